@@ -1,0 +1,25 @@
+"""The only code that imports `jax._src` or asks which JAX this is."""
+
+from . import (
+    constructs,
+    derivatives,
+    equations,
+    hijax,
+    interception,
+    jaxprs,
+    sources,
+    values,
+    version,
+)
+
+__all__ = [
+    "constructs",
+    "derivatives",
+    "equations",
+    "hijax",
+    "interception",
+    "jaxprs",
+    "sources",
+    "values",
+    "version",
+]

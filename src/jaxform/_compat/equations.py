@@ -1,0 +1,95 @@
+"""Running one equation again, as the user wrote it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax._src import config, core, source_info_util
+from jax._src.interpreters import partial_eval as pe
+
+from . import jaxprs
+
+Replay = Callable[[Any, Sequence[Any]], Sequence[Any]]
+
+
+def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Apply a primitive, given parameters in the form that equations hold them."""
+    return primitive.bind(*args, **primitive.get_bind_params(dict(params)))
+
+
+class Restored:
+    """A context with the source line, named scopes and settings of an equation."""
+
+    __slots__ = ("settings", "source")
+
+    def __init__(self, eqn: Any) -> None:
+        info = eqn.source_info
+        stack = source_info_util.current_name_stack()
+        if info.name_stack.stack:
+            stack = stack + info.name_stack
+        self.source = source_info_util.user_context(info.traceback, name_stack=stack)
+        self.settings = eqn.ctx.manager
+
+    def __enter__(self) -> None:
+        self.source.__enter__()
+        self.settings.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.settings.__exit__(*exception)
+        self.source.__exit__(*exception)
+
+
+def _rebind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+    with Restored(eqn):
+        results = bind(eqn.primitive, args, eqn.params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded in a jaxpr, with no transformation in between."""
+    return type(core.trace_ctx.trace) is pe.DynamicJaxprTrace
+
+
+def replayer(jaxpr: jaxprs.Jaxpr) -> Replay:
+    """A function that runs the equations of `jaxpr`, unchanged, in the current trace.
+
+    While a jaxpr is being recorded, an equation whose operand types are as they were is copied
+    across. That skips type inference, which is most of the cost of tracing.
+    """
+    trace = core.trace_ctx.trace
+    if (
+        not is_staging()
+        or trace.requires_low
+        or jaxprs.is_high(jaxpr)
+        or config.eager_constant_folding.value
+    ):
+        return _rebind
+    outer_stack = source_info_util.current_name_stack()
+    tracer_type, literal_type = pe.DynamicJaxprTracer, core.Literal
+
+    def copy(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+        if eqn.effects:
+            return _rebind(eqn, args)
+        info = eqn.source_info
+        if outer_stack.stack:
+            info = info.replace(name_stack=outer_stack + info.name_stack)
+        tracers = []
+        for atom, x in zip(eqn.invars, args, strict=True):
+            if type(atom) is literal_type:
+                x = tracer_type(trace, atom.aval, atom, info)
+            elif (
+                type(x) is not tracer_type
+                or x._trace is not trace
+                or (x.aval is not atom.aval and x.aval != atom.aval)
+            ):
+                return _rebind(eqn, args)
+            tracers.append(x)
+        types = [v.aval for v in eqn.outvars]
+        return trace.emit_eqn(tracers, types, eqn.primitive, eqn.params, eqn.effects, info, eqn.ctx)
+
+    return copy
+
+
+def infer(primitive: Any, types: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Any], Any]:
+    """The result types and effects of applying a primitive."""
+    results, effects = primitive.abstract_eval(*types, **params)
+    return list(results) if primitive.multiple_results else [results], effects

@@ -1,0 +1,158 @@
+"""Making and reshaping jaxprs, in one vocabulary for every supported release.
+
+JAX 0.10 has open and closed jaxprs. Later releases have one class, whose leading inputs may
+have values attached. A *plain* jaxpr, here, is an open one in which every binder is an input.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax._src import config, core, linear_util, util
+from jax._src.interpreters import partial_eval as pe
+
+from .version import SINCE_0_11
+
+Jaxpr = Any
+JAXPR_TYPES: tuple[type, ...] = (core.Jaxpr,) if SINCE_0_11 else (core.Jaxpr, core.ClosedJaxpr)
+
+
+class Parts(NamedTuple):
+    """The contents of a jaxpr. `constvars` lists only binders whose value is in `consts`."""
+
+    constvars: Sequence[Any]
+    consts: Sequence[Any]
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    eqns: Sequence[Any]
+
+
+def _is_closed(jaxpr: Jaxpr) -> bool:
+    return not SINCE_0_11 and isinstance(jaxpr, core.ClosedJaxpr)
+
+
+def _open(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr.jaxpr if _is_closed(jaxpr) else jaxpr
+
+
+def parts(jaxpr: Jaxpr) -> Parts:
+    inner = _open(jaxpr)
+    if SINCE_0_11 or inner is not jaxpr:
+        return Parts(inner.constvars, jaxpr.consts, inner.invars, inner.outvars, inner.eqns)
+    return Parts((), (), [*inner.constvars, *inner.invars], inner.outvars, inner.eqns)
+
+
+def debug_info(jaxpr: Jaxpr) -> Any:
+    return _open(jaxpr).debug_info
+
+
+def describe_function(name: str, arg_names: Sequence[str] | None = None) -> Any:
+    """Debug info that makes JAX's own errors name the user's function and arguments."""
+    return core.DebugInfo("jaxform", name, None if arg_names is None else tuple(arg_names), None)
+
+
+def trace(
+    fn: Callable[..., Sequence[Any]], types: Sequence[Any], info: Any
+) -> tuple[Jaxpr, list[Any]]:
+    """Trace a flat function to a plain jaxpr, and the constants that are its leading inputs.
+
+    Unlike `jax.make_jaxpr`, this always runs `fn`, and caches nothing.
+    """
+    if info.arg_names is not None and len(info.arg_names) != len(types):
+        info = info._replace(arg_names=None)
+    wrapped = linear_util.wrap_init(fn, debug_info=info._replace(result_paths=None))
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, types)
+    if not SINCE_0_11 and consts:
+        jaxpr = pe.convert_constvars_jaxpr(jaxpr)
+    return jaxpr, list(consts)
+
+
+def attach(plain: Jaxpr, consts: Sequence[Any]) -> Jaxpr:
+    """Make `consts` the values of the leading inputs."""
+    if SINCE_0_11:
+        return plain.with_consts(consts)
+    return core.ClosedJaxpr(with_constvars(plain, len(consts)), consts)
+
+
+def with_constvars(plain: Jaxpr, count: int) -> Jaxpr:
+    """The open jaxpr that JAX's own tracing gives for a function with `count` constants."""
+    if SINCE_0_11:
+        return plain
+    info = plain.debug_info
+    if info.arg_names is not None:
+        info = info._replace(arg_names=info.arg_names[count:])
+    binders = plain.invars
+    return plain.replace(constvars=binders[:count], invars=binders[count:], debug_info=info)
+
+
+def same_class(original: Jaxpr, plain: Jaxpr) -> Jaxpr:
+    """`plain` as the class, open or closed, that the holder of `original` expects."""
+    return pe.close_jaxpr(plain) if _is_closed(original) else plain
+
+
+def same_binders(original: Jaxpr, plain: Jaxpr) -> Jaxpr:
+    """A drop-in for `original`, from a plain jaxpr that takes its constants, then its inputs."""
+    if SINCE_0_11 or _is_closed(original):
+        return attach(plain, original.consts)
+    return with_constvars(plain, len(original.constvars))
+
+
+def embed(plain: Jaxpr, values: Sequence[Any]) -> Jaxpr:
+    """Replace the leading inputs by literals."""
+    if not values:
+        return plain
+    literals = {v: core.Literal(x, v.aval) for v, x in zip(plain.invars, values, strict=False)}
+
+    def substitute(atoms: Sequence[Any]) -> list[Any]:
+        return [v if isinstance(v, core.Literal) else literals.get(v, v) for v in atoms]
+
+    return plain.replace(
+        invars=plain.invars[len(values) :],
+        outvars=substitute(plain.outvars),
+        eqns=[eqn.replace(invars=substitute(eqn.invars)) for eqn in plain.eqns],
+    )
+
+
+def rewire(plain: Jaxpr, inputs: Sequence[Any], outputs: Sequence[int]) -> Jaxpr:
+    """Choose and reorder inputs and outputs by index. A type in `inputs` adds an unused input.
+
+    Equal arguments give the same object, so that JAX's compilation caches keep working.
+    """
+    inputs, outputs = tuple(inputs), tuple(outputs)
+    if inputs == tuple(range(len(plain.invars))) and outputs == tuple(range(len(plain.outvars))):
+        return plain
+    return _rewire(plain, inputs, outputs)
+
+
+@util.weakref_lru_cache
+def _rewire(plain: Jaxpr, inputs: tuple[Any, ...], outputs: tuple[int, ...]) -> Jaxpr:
+    binders = plain.invars
+    return plain.replace(
+        invars=[binders[i] if isinstance(i, int) else core.Var(i) for i in inputs],
+        outvars=[plain.outvars[i] for i in outputs],
+    )
+
+
+def prune(plain: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """Keep the `wanted` outputs and what they need. Also says which inputs are left."""
+    return pe.dce_jaxpr(plain, wanted)
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    """Run a jaxpr as it is."""
+    return list(core.eval_jaxpr(_open(jaxpr), parts(jaxpr).consts, *args))
+
+
+def is_high(jaxpr: Jaxpr) -> bool:
+    """Whether hijax primitives or types occur in it."""
+    return _open(jaxpr).is_high
+
+
+def has_side_effects(jaxpr: Jaxpr) -> bool:
+    """Whether running it twice can be told from running it once."""
+    harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
+    return any(not isinstance(effect, harmless) for effect in jaxpr.effects)
+
+
+def trace_context() -> Any:
+    """The settings on which the outcome of tracing depends."""
+    return config.trace_context()

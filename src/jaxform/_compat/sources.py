@@ -1,0 +1,23 @@
+"""Where an equation came from: Python frames and named scopes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src import source_info_util
+
+
+def hide_from_sources(directory: str) -> None:
+    """Keep JAX from attributing operations to the files in `directory`."""
+    source_info_util.register_exclusion(directory)
+
+
+def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
+    """File, line and function of each frame outside JAX and jaxform, innermost first."""
+    for frame in source_info_util.user_frames(traceback):
+        yield frame.file_name, frame.start_line, frame.function_name
+
+
+def scopes(source_info: Any) -> tuple[str, ...]:
+    """The `jax.named_scope`s, without the marks that `grad` and `vmap` leave among them."""
+    stack = source_info.name_stack.stack
+    return tuple(entry.name for entry in stack if isinstance(entry, source_info_util.Scope))

@@ -1,0 +1,109 @@
+"""`jax.custom_jvp` and `jax.custom_vjp`.
+
+The function and its rules are each transformed, the rules only when JAX asks for them. A rule is
+written for arrays, so boxes are materialised on the way in and out. State is `ambient.py`'s work.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.custom_derivatives import SymbolicZero
+
+from jaxform._compat import derivatives, jaxprs, values
+from jaxform._compat.derivatives import CustomCall, Flat
+
+from ..body import Body
+from ..construct import Builtin
+from ..deferred import Deferred
+from ..op import Op
+from .ambient import Primal
+from .calls import called
+
+# Given the ambient values and the operands, the leaves of the state that the function writes.
+NewState = Callable[..., list[Any]]
+
+
+class _CustomDerivative(Builtin):
+    lazy = True
+
+    def name(self, op: Op) -> str:
+        if "subfuns" in op.params:
+            return op.params["subfuns"][0].debug_info.func_name
+        return jaxprs.debug_info(op.params["call_jaxpr"]).func_name
+
+    def bodies(self, op: Op) -> Sequence[Body]:
+        return [called(op, op.params["call_jaxpr"])]
+
+    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+        arrays, call = op.unbox(*args), CustomCall(op.primitive, op.params)
+        if "subfuns" in op.params:  # From the eager front end, untraced and with no state.
+            later = Deferred(op)
+            rules = self.rules(call, later, 0, lambda *_: [])
+            return call.bind([lambda *xs: later.call(call.primal, xs, "body"), *rules], arrays)
+        primal = Primal(op)
+        count = sum(primal.passed)
+        rules = self.rules(call, Deferred(op, primal.passed), count, primal.new_state)
+        return primal.apply(op, arrays, lambda *xs: call.bind([primal.run, *rules], xs, count))
+
+    @abc.abstractmethod
+    def rules(self, call: CustomCall, later: Deferred, count: int, state: NewState) -> list[Flat]:
+        """The rules, for `count` more leading operands, and the new state as leading results."""
+
+
+class CustomJvp(_CustomDerivative):
+    params = ("call_jaxpr", "jvp_jaxpr_fun", "num_consts", "symbolic_zeros")
+
+    def rules(self, call: CustomCall, later: Deferred, count: int, state: NewState) -> list[Flat]:
+        def jvp(*args: Any) -> list[Any]:
+            primals, tangents = args[: len(args) // 2], args[len(args) // 2 :]
+            size = len(primals) - count
+            outputs = later.call(
+                call.rules[0],
+                [*primals[count:], *tangents[count:]],
+                "jvp",
+                passed=primals[:count],
+                operands=[*range(size), *[None] * size],
+                results=lambda total: [*range(total // 2)] * 2,
+            )
+            leaves, half = state(*primals), len(outputs) // 2
+            zeros = [SymbolicZero(values.type_of(x).to_tangent_aval()) for x in leaves]
+            return [*leaves, *outputs[:half], *zeros, *outputs[half:]]
+
+        return [jvp]
+
+
+class CustomVjp(_CustomDerivative):
+    params = ("call_jaxpr", "fwd_jaxpr_thunk", "bwd", "out_trees", "num_consts", "symbolic_zeros")
+
+    def rules(self, call: CustomCall, later: Deferred, count: int, state: NewState) -> list[Flat]:
+        written = 0
+
+        def results(total: int) -> list[int | None]:
+            residuals = call.residuals().returned
+            return [*[None] * residuals, *range(total - residuals)]
+
+        def fwd(*args: Any) -> list[Any]:
+            """Each operand is followed by whether it is perturbed."""
+            nonlocal written
+            primals, own = args[::2], args[2 * count :]
+            outputs = later.call(
+                call.rules[0],
+                own,
+                "fwd",
+                passed=primals[:count],
+                operands=[i // 2 for i in range(len(own))],
+                results=results,
+            )
+            leaves, residuals = state(*primals), call.residuals().returned
+            written = len(leaves)
+            return [*outputs[:residuals], *leaves, *outputs[residuals:]]
+
+        def bwd(*args: Any) -> Any:
+            passed, stop = args[:count], count + len(call.residuals().operands)
+            own = [*args[count:stop], *args[stop + written :]]
+            zeros = [derivatives.zero_cotangent(values.type_of(x)) for x in passed]
+            result = later.call(call.rules[1], own, "bwd", passed=passed)
+            return derivatives.with_cotangents(result, lambda cotangents: zeros + cotangents)
+
+        return [fwd, bwd]

@@ -1,0 +1,122 @@
+"""`lax.scan`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import mapped_aval
+
+from jaxform._compat import constructs, jaxprs
+
+from .. import forms, joins, tracing
+from ..body import Body
+from ..box import Box, is_leafwise
+from ..construct import Builtin
+from ..dispatch import conform
+from ..forms import Form
+from ..op import Op
+from ..tracing import select
+
+
+class _Row(Box):
+    """One step's slice of a box that has its own `slice`. Only `index` varies with the step."""
+
+    index: jax.Array
+    whole: Any
+
+
+def _run_on_rows(body: Body, *args: Any) -> list[Any]:
+    def resolve(x: Any, type_: Any) -> Any:
+        if not isinstance(x, _Row):
+            return x
+        return conform([x.whole.slice(x.index)], [type_], f"{type(x.whole).__name__}.slice")[0]
+
+    return body(*(resolve(x, v.aval) for x, v in zip(args, body.inputs, strict=True)))
+
+
+def _sliceable(op: Op, x: Any) -> Any:
+    if isinstance(x, Box) and type(x).slice is not Box.slice:
+        return _Row(jax.lax.iota(int, op.params["length"]), x)
+    return x if isinstance(x, Box) and is_leafwise(x) else op.unbox(x)[0]
+
+
+def _step_form(x: Any, type_: Any, length: Any) -> tuple[Form, list[bool]]:
+    """The form that the body sees for one of the `xs`, and which leaves are sliced to get it."""
+    if not isinstance(x, Box):
+        return Form.plain(type_), [True]
+    form = Form.of(x)
+    sliced = [i == 0 or not isinstance(x, _Row) for i in range(form.size)]
+    pairs = zip(form.types, sliced, strict=True)
+    return Form(form.tree, tuple(mapped_aval(length, 0, t) if s else t for t, s in pairs)), sliced
+
+
+def _stacked(op: Op, y: Any, step: Form, type_: Any) -> Any:
+    if not isinstance(y, Box):
+        return y
+    if (stacked := y.stack()) is not None:
+        return conform([stacked], [type_], f"{type(y).__name__}.stack")[0]
+    if is_leafwise(step.zeros()):
+        return y
+    return jax.vmap(lambda y: op.unbox(y)[0], axis_size=op.params["length"])(y)
+
+
+class Scan(Builtin):
+    params = ("jaxpr", "length", *constructs.SCAN_LAYOUT_PARAMS)
+
+    def bodies(self, op: Op) -> Sequence[Body]:
+        num_consts, num_carry = constructs.scan_layout(op.params)
+        parts = jaxprs.parts(op.params["jaxpr"])
+        outputs = range(len(parts.outputs))
+        body = Body(
+            op,
+            op.params["jaxpr"],
+            operands=range(len(parts.inputs)),
+            results=outputs,
+            carries=[num_consts + i if i < num_carry else None for i in outputs],
+        )
+        return [body]
+
+    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+        (body,) = op.bodies
+        start, count = constructs.scan_layout(op.params)
+        stop = start + count
+        types = [v.aval for v in body.inputs]
+        consts, xs = args[:start], [_sliceable(op, x) for x in args[stop:]]
+        const_forms = forms.forms_of(consts, types[:start])
+        steps = [
+            _step_form(x, t, op.params["length"]) for x, t in zip(xs, types[stop:], strict=True)
+        ]
+        run = _run_on_rows if any(isinstance(x, _Row) for x in xs) else None
+
+        def record(carry: tuple[Form, ...], targets: Any) -> tracing.Record:
+            runner = joins.conforming(run, *targets, "carry") if targets else run
+            inputs = (*const_forms, *carry, *(form for form, _ in steps))
+            return tracing.record(body, inputs, runner, targets)
+
+        carry, traced = joins.settle(op, args[start:stop], types[start:stop], record)
+
+        # Each input of the traced body is a constant (0), part of the carry (1) or sliced (2).
+        ambient, _ = op._frame.ambient()
+        carried = [False] * (len(ambient) - len(traced.writes)) + list(traced.writes)
+        leaves = [*traced.consts, *ambient, *jax.tree.leaves([*consts, *carry, *xs])]
+        kinds = [
+            *[0] * len(traced.consts),
+            *(
+                1 if c else 0 if read else None
+                for c, read in zip(carried, traced.reads, strict=True)
+            ),
+            *[0] * forms.size(const_forms),
+            *[1] * len(jax.tree.leaves(carry)),
+            *(2 * is_sliced for _, sliced in steps for is_sliced in sliced),
+        ]
+        groups = [select(range(len(kinds)), [k == kind for k in kinds]) for kind in range(3)]
+        order = [i for group in groups for i in group]
+        outputs = traced.outputs(traced.writes)
+        flat = op.bind(
+            *(leaves[i] for i in order),
+            jaxpr=jaxprs.same_class(body.jaxpr, jaxprs.rewire(traced.jaxpr, order, outputs)),
+            **constructs.scan_layout_params(*map(len, groups), len(outputs) - len(groups[1])),
+        )
+        results = traced.unpack(op._frame, traced.writes, flat)
+        ys = zip(results[count:], traced.results[count:], op.out_types[count:], strict=True)
+        return [*results[:count], *(_stacked(op, *y) for y in ys)]

@@ -1,0 +1,155 @@
+"""`lax.while_loop`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxform._compat import jaxprs, values
+
+from .. import forms, joins, tracing
+from ..body import Body
+from ..construct import Builtin
+from ..forms import Form
+from ..op import Op
+from ..tracing import Record, Runner, select
+
+
+class While(Builtin):
+    params = ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")
+
+    def bodies(self, op: Op) -> Sequence[Body]:
+        first, count = op.params["cond_nconsts"], op.params["body_nconsts"]
+        total = len(op.inputs)
+        carry = range(first + count, total)
+        return [
+            Body(op, op.params["cond_jaxpr"], "test", operands=[*range(first), *carry]),
+            Body(
+                op,
+                op.params["body_jaxpr"],
+                operands=range(first, total),
+                results=range(len(carry)),
+                carries=range(count, total - first),
+            ),
+        ]
+
+    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+        test, body = op.bodies
+        first, count = op.params["cond_nconsts"], op.params["body_nconsts"]
+        test_consts, consts, carry = (
+            args[:first],
+            args[first : first + count],
+            args[first + count :],
+        )
+        types = [v.aval for v in body.inputs]
+        # Under `vmap` the test has a value for each lane, and JAX selects the lanes of each
+        # carry by it. The leaves of a box or of the state need not have lanes.
+        batched = bool(test.outputs[0].aval.shape)
+        if batched:
+            carry = tuple(op.unbox(*carry))
+        run = tracing.run_unboxed if batched else None
+        carry, step = _settle(op, body, consts, carry, types, run, "batched" if batched else None)
+        test_forms = forms.forms_of([*test_consts, *carry], [v.aval for v in test.inputs])
+        check = tracing.record(test, test_forms, tracing.run_unboxed, "unboxed")
+        changes = any(check.writes) or check.state != step.state
+        if changes or (batched and any(step.writes)):
+            return _test_in_body(op, test_consts, consts, carry)
+        return _bind(op, check, test_consts, step, consts, carry)
+
+
+def _settle(
+    op: Op,
+    body: Body,
+    consts: Sequence[Any],
+    carry: Sequence[Any],
+    types: Sequence[Any],
+    run: Runner | None,
+    tag: Any,
+) -> tuple[list[Any], Record]:
+    const_forms = forms.forms_of(consts, types[: len(consts)])
+
+    def record(carry: tuple[Form, ...], targets: Any) -> Record:
+        runner = joins.conforming(run, *targets, "carry") if targets else run
+        return tracing.record(body, (*const_forms, *carry), runner, (tag, targets))
+
+    return joins.settle(op, carry, types[len(consts) :], record)
+
+
+def _bind(
+    op: Op,
+    check: Record,
+    test_consts: Sequence[Any],
+    step: Record,
+    consts: Sequence[Any],
+    carry: Sequence[Any],
+) -> list[Any]:
+    """Apply the loop, with the leaves of the state that `step` writes in front of its carry."""
+    ambient, _ = op._frame.ambient()
+    carried = [False] * (len(ambient) - len(step.writes)) + list(step.writes)
+    carry_leaves = jax.tree.leaves(list(carry))
+
+    def arrange(record: Record, consts: Sequence[Any], outputs: list[int]) -> tuple[Any, list[Any]]:
+        read = [r and not c for r, c in zip(record.reads, carried, strict=True)]
+        leaves = jax.tree.leaves(list(consts))
+        start = record.first_argument + len(leaves)
+        inputs = [
+            *range(len(record.consts)),
+            *record.ambient_inputs(read),
+            *range(record.first_argument, start),
+            *record.ambient_inputs(carried),
+            *range(start, start + len(carry_leaves)),
+        ]
+        jaxpr = jaxprs.rewire(record.jaxpr, inputs, outputs)
+        operands = [*record.consts, *select(ambient, read), *leaves]
+        return jaxprs.same_class(op.params["body_jaxpr"], jaxpr), operands
+
+    test_jaxpr, test_operands = arrange(check, test_consts, check.outputs(check.writes))
+    body_jaxpr, body_operands = arrange(step, consts, step.outputs(step.writes))
+    flat = op.bind(
+        *test_operands,
+        *body_operands,
+        *select(ambient, carried),
+        *carry_leaves,
+        cond_jaxpr=test_jaxpr,
+        body_jaxpr=body_jaxpr,
+        cond_nconsts=len(test_operands),
+        body_nconsts=len(body_operands),
+    )
+    return step.unpack(op._frame, step.writes, flat)
+
+
+def _test_in_body(
+    op: Op, test_consts: Sequence[Any], consts: Sequence[Any], carry: Sequence[Any]
+) -> list[Any]:
+    """Run the test before the loop and at the end of the body, and carry its answer."""
+    test, body = op.bodies
+    first, count = len(test_consts), len(test_consts) + len(consts)
+
+    def iterate(body: Body, *args: Any) -> list[Any]:
+        going, *old = args[count:]
+        if going.ndim:
+            new = tracing.run_unboxed(body, *args[first:count], *old)
+            lanes = range(going.ndim)
+            new = [
+                lax.select(lax.broadcast_in_dim(going, x.shape, lanes), x, y)
+                for x, y in zip(new, old, strict=True)
+            ]
+        else:
+            new = body(*args[first:count], *old)
+        return [*tracing.run_unboxed(test._under(body._frame), *args[:first], *new), *new]
+
+    (going,) = tracing.run_unboxed(test, *test_consts, *carry)
+    types = [v.aval for v in body.inputs]
+    types[len(consts) : len(consts)] = [values.type_of(going)]
+    types[:0] = [v.aval for v in test.inputs[:first]]
+    all_consts = [*test_consts, *consts]
+    carry, step = _settle(op, body, all_consts, [going, *carry], types, iterate, test.jaxpr)
+    check = tracing.record(
+        test,
+        forms.forms_of(carry, types[count:]),
+        lambda _, going, *carry: [jnp.any(going)],
+        "carried",
+    )
+    return _bind(op, check, (), step, all_consts, carry)[1:]

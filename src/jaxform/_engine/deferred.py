@@ -1,0 +1,142 @@
+"""Transforming the Python rules that JAX runs later, if at all: derivatives, batching and so on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxform._compat import jaxprs, values
+
+from . import boundary, errors, sealing, tracing
+from .cache import Store
+from .frame import Frame
+from .state import Cell, Missing
+
+if TYPE_CHECKING:
+    from .op import Op
+
+# Given the number of leaves in a rule's results, says which result of the operation each is.
+ResultWiring = Callable[[int], Sequence[int | None]]
+
+
+class Deferred:
+    """Enough of an operation's frame to transform its rules, when its trace may be long over.
+
+    The ambient values marked in `passed` are given to each call. The others are kept, but a
+    state is kept only if it is concrete.
+    """
+
+    def __init__(self, op: Op, passed: Sequence[bool] | None = None) -> None:
+        frame = op._frame
+        # A rule that has yet to run may read these, so bodies that hold it are not shared widely.
+        frame.observed.update(("scope", "inside"))
+        ambient, self._form = frame.ambient()
+        self._passed = passed or [False] * len(ambient)
+        self._kept = tracing.select(ambient, [not is_passed for is_passed in self._passed])
+        state = Cell(None if frame.state.exists else frame.state.value)
+        first = len(ambient) - self._form.size
+        count = len(self._kept) - self._passed[first:].count(False)
+        if not tracing.has_no_tracers(self._kept[count:]):
+            state = Cell(Missing.OUT_OF_REACH)
+            self._kept[count:] = [None] * (len(self._kept) - count)
+        claimed = op.name if op._claimed or op.name == frame.claimed else None
+        self._frame = frame.but(
+            transform=None, memo=None, state=state, site=frame.site.enter(op._eqn), claimed=claimed
+        )
+        self._eqn, self._construct = op._eqn.replace(params={}), op.primitive.name
+
+    def _resume(self, passed: Sequence[Any]) -> Frame:
+        given, kept = iter(passed), iter(self._kept)
+        ambient = [next(given if is_passed else kept) for is_passed in self._passed]
+        return self._frame.with_ambient(ambient, self._form).but(memo=Store(None), observed=set())
+
+    def call(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        role: str,
+        *,
+        passed: Sequence[Any] = (),
+        operands: Sequence[int | None] | None = None,
+        results: ResultWiring | None = None,
+    ) -> Any:
+        """Run `fn(*args)` under the transform. What it does to the state is discarded.
+
+        `operands` says which operand of the operation each leaf of `args` is.
+        """
+        return self._run(self._resume(passed), fn, args, role, operands, results)
+
+    def sealed(self, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
+        """Transform a rule. Unless it belongs to a derivative, it may not change the state."""
+
+        def transformed(*args: Any) -> Any:
+            frame = self._resume(()).but(sealed=True)
+            before = frame.state.flatten()
+            returned = self._run(frame, fn, args, role, None, None)
+            if role not in ("jvp", "fwd", "bwd", "transpose"):
+                try:
+                    sealing.refuse_changes(frame.state.changes(*before), self._construct)
+                except errors.UnsupportedError as error:
+                    errors.locate(error, lambda: f"In its {role} rule\n  at {frame.site.source}")
+                    raise
+            return returned
+
+        return transformed
+
+    def thunk(self, thunk: Callable[[], Any], role: str, *, lifted: bool) -> Callable[[], Any]:
+        """Transform a function that traces a rule to `(jaxpr, consts)`.
+
+        `lifted` says that the constants are leading inputs even in JAX 0.10.
+        """
+
+        @functools.cache
+        def transformed() -> tuple[Any, list[Any]]:
+            jaxpr, consts = thunk()
+            types = [v.aval for v in jaxprs.parts(jaxpr).inputs]
+            run = self.sealed(functools.partial(jaxprs.evaluate, jaxpr), role)
+            with self._frame.site.restored():
+                new, extra = jaxprs.trace(run, types, jaxprs.debug_info(jaxpr))
+            consts = [*extra, *consts[len(jaxprs.parts(jaxpr).consts) :]]
+            if lifted:
+                return jaxprs.same_class(jaxpr, new), consts
+            return jaxprs.with_constvars(new, len(consts)), consts
+
+        return transformed
+
+    def _run(
+        self,
+        frame: Frame,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        role: str,
+        operands: Sequence[int | None] | None,
+        results: ResultWiring | None,
+    ) -> Any:
+        # These need `Op`, whose module imports this one.
+        from . import eager, staged
+        from .op import Op
+
+        inputs, arguments = boundary.split(list(args))
+        returned: list[boundary.Split] = []
+
+        def flat(*inputs: Any) -> list[Any]:
+            outputs, rest = boundary.split(fn(*arguments.combine(inputs)))
+            returned.append(rest)
+            return outputs
+
+        def wiring() -> tuple[Any, Any]:
+            (rest,) = returned
+            outputs = None if results is None else results(len(rest.static))
+            return (
+                None if operands is None else [operands[i] for i in arguments.positions],
+                None if outputs is None else [outputs[i] for i in rest.positions],
+            )
+
+        if frame.eager:
+            outputs, _ = eager.intercept(frame, flat, inputs)
+        else:
+            types = [*map(values.type_of, inputs)]
+            info = jaxprs.describe_function(f"{role} rule")
+            outputs = staged.stage(frame, flat, types, info, role, wiring)(*inputs)
+        return returned[0].combine(Op(self._eqn, frame, None).unbox(*outputs))

@@ -1,0 +1,110 @@
+"""The eager front end: intercept operations while the function runs.
+
+Arrays flow through the function as they are. Only a box needs a tracer, to pass for an array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxform._compat import derivatives, interception, values
+
+from . import lookup, reach
+from .body import Body
+from .boundary import Call
+from .box import Box, type_of
+from .dispatch import dispatch
+from .errors import UnsupportedError
+from .frame import Frame
+from .op import Op
+
+
+class _Interpreter:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.rules = frame, frame.transform._rules
+        self.names: set[str] = set()
+        self.trace = interception.Interceptor(self.handle)
+
+    def hold(self, x: Any) -> Any:
+        return interception.Holder(self.trace, type_of(x), x) if isinstance(x, Box) else x
+
+    def release(self, x: Any) -> Any:
+        return x.held if isinstance(x, interception.Holder) and x._trace is self.trace else x
+
+    def run(self, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
+        inputs = [self.hold(x) for x in args]
+        with interception.current(self.trace):
+            return [self.release(x) for x in fn(*inputs)]
+
+    def handle(self, primitive: Any, held: Sequence[Any], params: dict[str, Any]) -> Any:
+        types = [values.type_of(x) for x in held]
+        eqn = interception.Equation(primitive, types, params, self.trace.source_info())
+        op = Op(eqn, self.frame, lookup.construct_for(eqn))
+        args = [self.release(x) for x in held]
+        if "subfuns" in params:
+            results = self.untraced(op, args)
+        elif interception.is_inlined(primitive, params) and self.is_inlined(op, args):
+            results = self.inline(eqn, params["jaxpr"], args)
+        else:
+            if self.rules.by_name:
+                self.names |= reach.matched_names([op])
+            results = dispatch(op, args)
+        results = [self.hold(x) for x in results]
+        return results if primitive.multiple_results else results[0]
+
+    def is_inlined(self, op: Op, args: Sequence[Any]) -> bool:
+        """Rules see the values in `jnp.add` and its like. If none applies, it stays compiled."""
+        return (
+            op.primitive in self.rules.by_primitive
+            or op.name in self.rules.by_name
+            or any(isinstance(x, Box) for x in args)
+            or reach.enters(op)
+        )
+
+    def inline(self, eqn: Any, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        """Run a jaxpr as if its operations had been written where `eqn` is."""
+        site = self.frame.site
+        site = site.enter(eqn)._replace(inside=site.inside)
+        body = Body._of_function(self.frame.but(site=site), jaxpr, "function", None, None)
+        if self.rules.by_name:
+            self.names |= reach.matched_names(body.ops)
+        return [x if isinstance(x, Box) else values.as_array(x) for x in body(*args)]
+
+    def untraced(self, op: Op, args: Sequence[Any]) -> list[Any]:
+        """Apply a primitive whose code is still Python, leaving it so wherever that can be."""
+        is_custom = op.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        if is_custom and not self.rules.by_name and reach.rule_for(op) is None:
+            if self.trace.is_outermost:  # Nothing will ask for the derivative.
+                return self.call_directly(op, op.unbox(*args))
+            if not self.frame.ambient()[0]:
+                return dispatch(op, args)
+        jaxpr, consts = interception.to_equation(op._eqn)
+        return self.inline(op._eqn, jaxpr, [*map(self.release, consts), *args])
+
+    def call_directly(self, op: Op, args: Sequence[Any]) -> list[Any]:
+        outer = self.frame
+        self.frame = outer.but(site=outer.site.enter(op._eqn)._replace(scope=outer.site.scope))
+        try:
+            primal = derivatives.CustomCall(op.primitive, op.params).primal
+            return op.unbox(*self.run(primal, args))
+        finally:
+            self.frame = outer
+
+
+def intercept(
+    frame: Frame, fn: Callable[..., Sequence[Any]], args: Sequence[Any]
+) -> tuple[list[Any], frozenset[str]]:
+    """Run a flat function under a transform. Also returns the names that `named` matched."""
+    interpreter = _Interpreter(frame)
+    return interpreter.run(fn, args), frozenset(interpreter.names)
+
+
+def run(frame: Frame, call: Call) -> tuple[list[Any], frozenset[str]]:
+    if frame.transform._rules.evaluates:
+        raise UnsupportedError(
+            f"{type(frame.transform).__name__} overrides evaluate, so it needs the whole program, "
+            "which the eager front end never has. Apply it staged: transform(fn)."
+        )
+    inputs = [x if isinstance(x, Box) else values.as_array(x) for x in call.inputs]
+    return intercept(frame, call, inputs)

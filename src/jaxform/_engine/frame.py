@@ -1,0 +1,56 @@
+"""What the interpreter knows while it runs one body."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .cache import Blueprint, Store
+from .forms import Form
+from .site import Site
+from .state import Cell
+
+if TYPE_CHECKING:
+    from .transform import Transform
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frame:
+    transform: Transform
+    blueprint: Blueprint
+    state: Cell
+    site: Site = Site()
+    # The bodies traced so far in this call.
+    memo: Store = dataclasses.field(default_factory=lambda: Store(limit=None))
+    # The attributes of `site` that rules have read: a traced body is reused where they agree.
+    observed: set[str] = dataclasses.field(default_factory=set)
+    # Whether an enclosing construct has no room for more operands or results.
+    sealed: bool = False
+    # The name of a call that a rule has taken, and that its own derivative rule calls again.
+    claimed: str | None = None
+    # Whether Python rules are intercepted as they run, or traced first.
+    eager: bool = False
+
+    @classmethod
+    def start(cls, transform: Transform, state: Cell, *, eager: bool = False) -> Frame:
+        return cls(transform, Blueprint(transform), state, eager=eager)
+
+    def but(self, **changes: Any) -> Frame:
+        return dataclasses.replace(self, **changes)
+
+    def ambient(self) -> tuple[list[Any], Form]:
+        """What a body needs besides its operands: the transform's tracers, then the state.
+
+        Returns those leaves, and the form of the state.
+        """
+        leaves, form = self.state.flatten()
+        return [*self.blueprint.tracers(self.transform), *leaves], form
+
+    def with_ambient(self, leaves: Sequence[Any], form: Form) -> Frame:
+        """This frame in another trace, where `leaves` stand for its ambient values."""
+        split = len(leaves) - form.size
+        return self.but(
+            transform=self.blueprint.fill(leaves[:split]),
+            state=self.state.like(form, leaves[split:]),
+        )

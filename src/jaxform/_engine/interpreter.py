@@ -1,0 +1,122 @@
+"""The loop that runs a body's equations through a transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.extend.core import Literal
+
+from jaxform._compat import equations
+
+from . import reach
+from .box import Box
+from .dispatch import Handler, dispatch
+from .forms import Form
+from .op import Op
+
+if TYPE_CHECKING:
+    from .body import Body
+
+Env = dict[Any, Any]
+
+
+def _read(env: Env, atoms: Sequence[Any]) -> list[Any]:
+    return [v.val if type(v) is Literal else env[v] for v in atoms]
+
+
+def _last_uses(body: Body) -> dict[Any, int]:
+    """The index of the last operation that reads each variable. Outputs are read after all."""
+    readers = [*(op.inputs for op in body.ops), body.outputs]
+    return {v: i for i, atoms in enumerate(readers) for v in atoms if type(v) is not Literal}
+
+
+def run(
+    body: Body,
+    args: Sequence[Any],
+    rules: Mapping[Op, Handler],
+    regions: Mapping[range, Callable[..., Any]],
+) -> list[Any]:
+    parts = body._parts
+    if len(args) != len(parts.inputs):
+        raise TypeError(f"The body takes {len(parts.inputs)} argument(s), but got {len(args)}.")
+    env = dict(zip((*parts.constvars, *parts.inputs), (*parts.consts, *args), strict=True))
+    # Outside a trace the values are real, and should be freed as soon as they are dead.
+    last_uses = _last_uses(body) if regions or not equations.is_staging() else None
+    done = 0
+    for span in sorted(regions, key=lambda span: span.start):
+        if span.step != 1 or not done <= span.start < span.stop <= len(parts.eqns):
+            raise ValueError(f"Regions must be disjoint, non-empty ranges of ops, unlike {span}.")
+        _run_span(body, range(done, span.start), env, rules, last_uses)
+        _run_region(body, span, regions[span], env, rules, last_uses or {})
+        done = span.stop
+    _run_span(body, range(done, len(parts.eqns)), env, rules, last_uses)
+    return _read(env, parts.outputs)
+
+
+def _run_span(
+    body: Body, span: range, env: Env, rules: Mapping[Op, Handler], last_uses: dict[Any, int] | None
+) -> None:
+    replay = equations.replayer(body.jaxpr)
+    ops = body.ops
+    for index in span:
+        op = ops[index]
+        eqn = op._eqn
+        args = _read(env, eqn.invars)
+        handler = rules.get(op)
+        if (
+            handler is None
+            and reach.rule_for(op) is None
+            and not reach.enters(op)
+            and not any(isinstance(x, Box) for x in args)
+        ):
+            results = replay(eqn, args)
+        else:
+            with equations.Restored(eqn):
+                results = dispatch(op, args, handler)
+        env.update(zip(eqn.outvars, results, strict=True))
+        if last_uses is not None:
+            _release(env, op, index, last_uses)
+
+
+def _release(env: Env, op: Op, index: int, last_uses: dict[Any, int]) -> None:
+    for v in (*op.inputs, *op.outputs):
+        if type(v) is not Literal and last_uses.get(v, index) == index:
+            env.pop(v, None)
+
+
+def _run_region(
+    body: Body,
+    span: range,
+    wrap: Callable[..., Any],
+    env: Env,
+    rules: Mapping[Op, Handler],
+    last_uses: dict[Any, int],
+) -> None:
+    ops, state = body.ops[span.start : span.stop], body._frame.state
+    read = dict.fromkeys(v for op in ops for v in op.inputs if type(v) is not Literal)
+    inputs = [v for v in read if v in env]
+    outputs = [v for op in ops for v in op.outputs if last_uses.get(v, -1) >= span.stop]
+    state_leaves, state_form = state.flatten()
+    leaves, tree = jax.tree.flatten((state_leaves, _read(env, inputs)))
+    returned: list[tuple[Form, Any]] = []
+
+    def region(*leaves: Any) -> list[Any]:
+        state_leaves, args = tree.unflatten(leaves)
+        state.load(state_form, state_leaves)
+        inner = dict(zip(inputs, args, strict=True))
+        _run_span(body, span, inner, rules, None)
+        state_leaves, form = state.flatten()
+        out_leaves, out_tree = jax.tree.flatten((state_leaves, _read(inner, outputs)))
+        returned.append((form, out_tree))
+        return out_leaves
+
+    out_leaves = wrap(region)(*leaves)
+    form, out_tree = returned[-1]
+    state_leaves, results = out_tree.unflatten(out_leaves)
+    state.load(form, state_leaves)
+    env.update(zip(outputs, results, strict=True))
+    for v in inputs:
+        if last_uses[v] < span.stop:
+            del env[v]

@@ -1,0 +1,78 @@
+"""Places in the user's program."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from jaxform._compat import sources
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+sources.hide_from_sources(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+class Source(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} ({self.function})"
+
+
+UNKNOWN = Source("<unknown>", 0, "<unknown>")
+
+
+def is_users(source: Source) -> bool:
+    """False for a line of an installed library, such as Flax."""
+    return source is not UNKNOWN and not any(
+        f"{os.sep}{folder}{os.sep}" in source.file for folder in ("site-packages", "dist-packages")
+    )
+
+
+def innermost(traceback: Any) -> Source:
+    """The innermost line of the user's, or failing that of a library other than JAX."""
+    fallback = UNKNOWN
+    for source in map(Source._make, sources.frames(traceback)):
+        if is_users(source):
+            return source
+        if fallback is UNKNOWN:
+            fallback = source
+    return fallback
+
+
+class Site(NamedTuple):
+    """What encloses a body. It holds no jaxpr, so that lazy rules can keep it for long."""
+
+    scope: tuple[str, ...] = ()
+    inside: tuple[str, ...] = ()
+    tracebacks: tuple[Any, ...] = ()
+    contexts: tuple[Context, ...] = ()
+
+    def enter(self, eqn: Any, context: Context | None = None) -> Site:
+        """The site of the bodies of an equation at this site."""
+        return Site(
+            self.scope + sources.scopes(eqn.source_info),
+            (*self.inside, eqn.primitive.name),
+            (*self.tracebacks, eqn.source_info.traceback),
+            self.contexts if context is None else (*self.contexts, context),
+        )
+
+    @property
+    def source(self) -> Source:
+        """The user's line that led here. JAX's tracebacks end at the nearest traced function."""
+        found = [innermost(traceback) for traceback in reversed(self.tracebacks)]
+        return next(filter(is_users, found), next((s for s in found if s is not UNKNOWN), UNKNOWN))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Bind the axis names that code here may use."""
+        with contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            yield

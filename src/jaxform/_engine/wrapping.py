@@ -1,0 +1,92 @@
+"""What a transform returns: a function, or a pytree if it was given one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from .cache import Blueprint
+
+if TYPE_CHECKING:
+    from .transform import Transform
+
+Apply = Callable[..., Any]
+
+
+def _signature(fn: Callable[..., Any], takes_state: bool) -> inspect.Signature | None:
+    try:
+        signature = inspect.signature(fn)
+    except (TypeError, ValueError):
+        return None
+    if not takes_state:
+        return signature
+    name = "state"
+    while name in signature.parameters:
+        name += "_"
+    state = inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY)
+    return inspect.Signature([state, *signature.parameters.values()])
+
+
+class _Recipe:
+    """The static part of a `Transformed`. Equal transforms give equal tree structures."""
+
+    def __init__(self, transform: Transform, apply: Apply, takes_state: bool) -> None:
+        self.transform, self.apply, self.takes_state = transform, apply, takes_state
+        self._key = Blueprint(transform).key, apply
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Recipe) and self._key == other._key
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Transformed:
+    """A transformed callable pytree, such as an Equinox module. `__wrapped__` is the original."""
+
+    def __init__(self, fn: Any, recipe: _Recipe) -> None:
+        self.__wrapped__, self._recipe = fn, recipe
+        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
+        self.__doc__ = fn.__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._recipe.apply(self._recipe.transform, self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":
+            return _signature(self.__wrapped__, self._recipe.takes_state)
+        raise AttributeError(
+            f"A transformed module has no attribute {name!r}. The original is its __wrapped__."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self._recipe.transform).__name__}({self.__wrapped__!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, _Recipe]:
+        return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__)], self._recipe
+
+    @classmethod
+    def tree_unflatten(cls, recipe: _Recipe, children: Any) -> Transformed:
+        return cls(children[0], recipe)
+
+
+def wrap(fn: Any, transform: Transform, apply: Apply, *, takes_state: bool = False) -> Any:
+    """A callable that does `apply(transform, fn, *args, **kwargs)`, and looks like `fn`."""
+    if not callable(fn):
+        raise TypeError(f"{type(transform).__name__} transforms a function, but was given {fn!r}.")
+    if not jax.tree_util.all_leaves([fn]):
+        return Transformed(fn, _Recipe(transform, apply, takes_state))
+
+    # The attributes of `fn` stay behind: the `lower` of a jitted function would skip the rules.
+    @functools.wraps(fn, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return apply(transform, fn, *args, **kwargs)
+
+    if takes_state:
+        transformed.__signature__ = _signature(fn, takes_state)  # type: ignore[attr-defined]
+    return transformed
