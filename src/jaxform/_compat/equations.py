@@ -6,7 +6,7 @@ from typing import Any
 from jax._src import config, core, source_info_util
 from jax._src.interpreters import partial_eval as pe
 
-from . import jaxprs
+from . import jaxprs, version
 
 Replay = Callable[[Any, Sequence[Any]], Sequence[Any]]
 
@@ -58,13 +58,15 @@ def replayer(jaxpr: jaxprs.Jaxpr) -> Replay:
     trace = core.trace_ctx.trace
     if (
         not is_staging()
+        or not version.is_tested()
         or trace.requires_low
         or jaxprs.is_high(jaxpr)
         or config.eager_constant_folding.value
     ):
         return _rebind
     outer_stack = source_info_util.current_name_stack()
-    tracer_type, literal_type = pe.DynamicJaxprTracer, core.Literal
+    tracer_type, literal_type, var_type = pe.DynamicJaxprTracer, core.Literal, core.Var
+    add_eqn = trace.frame.add_eqn
 
     def copy(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
         if eqn.effects:
@@ -72,19 +74,21 @@ def replayer(jaxpr: jaxprs.Jaxpr) -> Replay:
         info = eqn.source_info
         if outer_stack.stack:
             info = info.replace(name_stack=outer_stack + info.name_stack)
-        tracers = []
-        for atom, x in zip(eqn.invars, args, strict=True):
+        tracers = list(args)
+        for i, atom in enumerate(eqn.invars):
+            x = tracers[i]
             if type(atom) is literal_type:
-                x = tracer_type(trace, atom.aval, atom, info)
+                tracers[i] = tracer_type(trace, atom.aval, atom, info)
             elif (
                 type(x) is not tracer_type
                 or x._trace is not trace
                 or (x.aval is not atom.aval and x.aval != atom.aval)
             ):
                 return _rebind(eqn, args)
-            tracers.append(x)
-        types = [v.aval for v in eqn.outvars]
-        return trace.emit_eqn(tracers, types, eqn.primitive, eqn.params, eqn.effects, info, eqn.ctx)
+        outvars = [var_type(v.aval) for v in eqn.outvars]
+        new = pe.TracingEqn(tracers, outvars, eqn.primitive, eqn.params, eqn.effects, info, eqn.ctx)
+        add_eqn(new)
+        return [tracer_type(trace, v.aval, v, info, new) for v in outvars]
 
     return copy
 

@@ -11,10 +11,14 @@ TESTED = ((0, 10, 2), (0, 11, 2), (0, 12, 1))
 SINCE_0_11 = jax.__version_info__ >= (0, 11)
 
 
+def is_tested() -> bool:
+    return tuple(jax.__version_info__[:3]) in TESTED
+
+
 @functools.cache
 def warn_if_untested() -> None:
     """Warn, once in a process, if jaxform's tests have not run on this JAX release."""
-    if tuple(jax.__version_info__[:3]) not in TESTED:
+    if not is_tested():
         releases = ", ".join(".".join(map(str, release)) for release in TESTED)
         warnings.warn(
             f"jaxform is tested on JAX {releases}, and this is JAX {jax.__version__}. "

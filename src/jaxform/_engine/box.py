@@ -13,7 +13,9 @@ from .frozen import Frozen, make_dataclass
 
 # A box whose `materialize` uses only these can be sliced and stacked one leaf at a time.
 _ELEMENTWISE = frozenset(
-    ["abs", "add", "and", "complex", "convert_element_type", "copy", "cos", "div", "eq", "exp", "exp2", "expm1", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "pvary", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor"]
+    "abs add and complex convert_element_type copy cos div eq exp exp2 expm1 ge gt integer_pow le "
+    "log log1p logistic lt max min mul ne neg not or pow pvary rsqrt select_n sign sin sqrt square "
+    "stop_gradient sub tanh xor".split()
 )
 
 

@@ -20,7 +20,7 @@ class Frame:
     transform: Transform
     blueprint: Blueprint
     state: Cell
-    site: Site = Site()
+    site: Site = dataclasses.field(default_factory=Site)
     # The bodies traced so far in this call.
     memo: Store = dataclasses.field(default_factory=lambda: Store(limit=None))
     # The attributes of `site` that rules have read: a traced body is reused where they agree.

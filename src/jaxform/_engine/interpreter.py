@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.extend.core import Literal
+from jax.extend.core.primitives import jit_p
 
 from jaxform._compat import equations
 
-from . import reach
+from . import lookup, reach
 from .box import Box
 from .dispatch import Handler, dispatch
 from .forms import Form
+from .frame import Frame
 from .op import Op
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ def _read(env: Env, atoms: Sequence[Any]) -> list[Any]:
 
 def _last_uses(body: Body) -> dict[Any, int]:
     """The index of the last operation that reads each variable. Outputs are read after all."""
-    readers = [*(op.inputs for op in body.ops), body.outputs]
+    readers = [*(eqn.invars for eqn in body._parts.eqns), body.outputs]
     return {v: i for i, atoms in enumerate(readers) for v in atoms if type(v) is not Literal}
 
 
@@ -58,30 +60,67 @@ def run(
 def _run_span(
     body: Body, span: range, env: Env, rules: Mapping[Op, Handler], last_uses: dict[Any, int] | None
 ) -> None:
-    replay = equations.replayer(body.jaxpr)
-    ops = body.ops
+    """Most equations are first-order and have no rule, so they never become an `Op`."""
+    frame, eqns = body._frame, body._parts.eqns
+    table = frame.transform._rules
+    replay, repeats = equations.replayer(body.jaxpr), _Repeats(frame)
+    has_boxes = any(isinstance(x, Box) for x in env.values())
     for index in span:
-        op = ops[index]
-        eqn = op._eqn
-        args = _read(env, eqn.invars)
-        handler = rules.get(op)
-        if (
-            handler is None
-            and reach.rule_for(op) is None
-            and not reach.enters(op)
-            and not any(isinstance(x, Box) for x in args)
+        eqn = eqns[index]
+        args = [v.val if type(v) is Literal else env[v] for v in eqn.invars]
+        boxed = has_boxes and any(isinstance(x, Box) for x in args)
+        handler = rules.get(body.ops[index]) if rules else None
+        if not (boxed or handler) and (known := repeats.find(eqn)) is not None:
+            results = replay(known, args)
+        elif (construct := lookup.construct_for(eqn)) is None and not (
+            boxed or handler or table.fallback or eqn.primitive in table.by_primitive
         ):
             results = replay(eqn, args)
         else:
-            with equations.Restored(eqn):
-                results = dispatch(op, args, handler)
-        env.update(zip(eqn.outvars, results, strict=True))
+            op = Op(eqn, frame, construct)
+            if boxed or handler or reach.rule_for(op) is not None or reach.enters(op):
+                with equations.Restored(eqn):
+                    results = dispatch(op, args, handler)
+                has_boxes = has_boxes or any(isinstance(x, Box) for x in results)
+                if op._bound is not None and not (boxed or handler):
+                    repeats.note(op, args, results)
+            else:
+                results = replay(eqn, args)
+        for i, v in enumerate(eqn.outvars):
+            env[v] = results[i]
         if last_uses is not None:
-            _release(env, op, index, last_uses)
+            _release(env, eqn, index, last_uses)
 
 
-def _release(env: Env, op: Op, index: int, last_uses: dict[Any, int]) -> None:
-    for v in (*op.inputs, *op.outputs):
+class _Repeats:
+    """The `jit` calls whose only change was to get another body: the next one is just copied."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._params: dict[Any, Any] = {}
+
+    def _key(self, eqn: Any) -> Any:
+        scope = eqn.source_info.name_stack if "scope" in self._frame.observed else None
+        return scope, *eqn.params.values()
+
+    def find(self, eqn: Any) -> Any:
+        if not self._params or eqn.primitive is not jit_p or "source" in self._frame.observed:
+            return None
+        params = self._params.get(self._key(eqn))
+        return None if params is None else eqn.replace(params=params)
+
+    def note(self, op: Op, args: Sequence[Any], results: Sequence[Any]) -> None:
+        operands, params, outputs = op._bound
+        if (
+            op.primitive is jit_p
+            and not params["jaxpr"].effects
+            and [*map(id, (*operands, None, *outputs))] == [*map(id, (*args, None, *results))]
+        ):
+            self._params[self._key(op._eqn)] = params
+
+
+def _release(env: Env, eqn: Any, index: int, last_uses: dict[Any, int]) -> None:
+    for v in (*eqn.invars, *eqn.outvars):
         if type(v) is not Literal and last_uses.get(v, index) == index:
             env.pop(v, None)
 

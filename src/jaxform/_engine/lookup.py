@@ -21,7 +21,8 @@ FOREIGN, UNRECOGNISED = "<foreign>", "<unrecognised>"
 
 # These hold a function for the host, or a compiled program: there is nothing to enter.
 _OPAQUE = frozenset(
-    ["buffer_callback", "call_exported", "call_tf", "debug_callback", "debug_print", "ffi_call", "inspect_sharding", "io_callback", "pure_callback"]
+    "buffer_callback call_exported call_tf debug_callback debug_print ffi_call inspect_sharding "
+    "io_callback pure_callback".split()
 )
 _INERT = (
     *(bool, int, float, complex, str, bytes, type(None), type, enum.Enum, types.ModuleType),
@@ -29,7 +30,7 @@ _INERT = (
     *(jax.sharding.Sharding, jax.sharding.PartitionSpec),
     *(jax.sharding.Mesh, jax.sharding.AbstractMesh),
 )
-_PLAIN = frozenset((bool, int, float, str, type(None)))
+_CODE = (*jaxprs.JAXPR_TYPES, constructs.Thunk)
 _SEARCH_DEPTH = 8
 
 
@@ -47,20 +48,28 @@ def _children(value: Any) -> Any:
     return getattr(value, "__dict__", {}).values()
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_inert(kind: type) -> bool:
+    return issubclass(kind, _INERT)
+
+
 def find_code(value: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
     """The jaxprs, and JAX's lazily traced functions, anywhere within a parameter."""
-    if isinstance(value, (*jaxprs.JAXPR_TYPES, constructs.Thunk)):
+    if isinstance(value, _CODE):
         yield value
-    elif depth and not isinstance(value, _INERT):
+    elif depth and not _is_inert(type(value)):
         # Containers cost no depth: only objects can lead on without end.
         deeper = depth - (not isinstance(value, tuple | jax.tree_util.PyTreeDef))
         for child in _children(value):
-            if type(child) not in _PLAIN:
+            if not _is_inert(type(child)):
                 yield from find_code(child, deeper)
 
 
 def _holds_code(value: Any) -> bool:
-    return type(value) not in _PLAIN and any(True for _ in find_code(value))
+    kind = type(value)
+    if kind is tuple:
+        return any(map(_holds_code, value))
+    return not _is_inert(kind) and any(True for _ in find_code(value))
 
 
 def _recognises(builtin: Builtin, params: Mapping[str, Any]) -> bool:
@@ -83,6 +92,6 @@ def construct_for(eqn: Any) -> Construct | None:
             return builtin.select(params)
         if any(callable(value) or _holds_code(value) for value in params.values()):
             return BUILTIN[UNRECOGNISED].select(params)
-    elif primitive.name not in _OPAQUE and any(map(_holds_code, params.values())):
+    elif params and primitive.name not in _OPAQUE and any(map(_holds_code, params.values())):
         return BUILTIN[FOREIGN].select(params)
     return None

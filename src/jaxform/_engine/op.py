@@ -25,12 +25,18 @@ if TYPE_CHECKING:
 class Op:
     """One operation of a program. Calling it does what would have happened without a rule."""
 
-    __slots__ = ("_bodies", "_claimed", "_construct", "_eqn", "_frame", "_replaced", "_unwraps")
+    __slots__ = (
+        *("_eqn", "_frame", "_construct", "_bodies"),
+        *("_claimed", "_unwraps", "_replaced", "_bound"),
+    )
 
     def __init__(self, eqn: Any, frame: Frame, construct: Construct | None) -> None:
         self._eqn, self._frame, self._construct = eqn, frame, construct
         self._bodies: tuple[Body, ...] | None = None
-        self._claimed = self._replaced = self._unwraps = False
+        self._claimed = False  # A rule has taken this call.
+        self._unwraps = False  # That rule matched by name.
+        self._replaced = False  # `replace` made it.
+        self._bound: Any = None  # The operands, parameters and results of the latest `bind`.
 
     def _but(self, eqn: Any = None, frame: Frame | None = None) -> Op:
         op = Op(eqn or self._eqn, frame or self._frame, self._construct)
@@ -158,8 +164,11 @@ class Op:
 
         Nothing is transformed or unboxed, and the results are always a list.
         """
-        results = equations.bind(self.primitive, args, {**self._eqn.params, **params})
-        return list(results) if self.primitive.multiple_results else [results]
+        params = {**self._eqn.params, **params}
+        results = equations.bind(self.primitive, args, params)
+        results = list(results) if self.primitive.multiple_results else [results]
+        self._bound = args, params, results
+        return results
 
     def defer(self, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
         """For a `Construct`: the transformed version of a Python rule that JAX will run later.

@@ -86,6 +86,6 @@ class Selector(Builtin):
             name = op.params["select_prim"].name
             raise UnsupportedError(
                 f"{op.primitive.name} can compare only with ge or le, but the rule for {name} does "
-                f"something else. Have it return op(x, y) when {op.primitive.name!r} is in op.inside."
+                "something else. Have it return op(x, y) when that primitive is in op.inside."
             )
         return op.bind(*op.unbox(*args), select_prim=comparison)
