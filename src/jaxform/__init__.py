@@ -6,20 +6,32 @@ from ._engine.construct import Construct, register_construct
 from ._engine.errors import UnsupportedError
 from ._engine.op import Op
 from ._engine.rules import any_primitive, named, rule
+from ._engine.site import Source
 from ._engine.transform import Transform
-from ._engine.walk import walk
+from ._engine.walk import stage, walk
+
+# isort: split
+# The shipped transforms import the names above from here, as any user's would.
+from . import amp
+from .amp.policy import full_precision
+from .amp.rewrite import autocast
 
 __all__ = [
     "Body",
     "Box",
     "Construct",
     "Op",
+    "Source",
     "Transform",
     "UnsupportedError",
+    "amp",
     "any_primitive",
+    "autocast",
+    "full_precision",
     "materialize",
     "named",
     "register_construct",
     "rule",
+    "stage",
     "walk",
 ]

@@ -93,6 +93,11 @@ class Body:
         return self._parts.outputs
 
     @property
+    def constants(self) -> Mapping[Any, Any]:
+        """The value of each jaxpr variable that holds an array which the code closes over."""
+        return dict(zip(self._parts.constvars, self._parts.consts, strict=True))
+
+    @property
     def paths(self) -> tuple[str, ...]:
         """A name for each input, such as `params['w']`, or "" where it has none."""
         names = jaxprs.debug_info(self.jaxpr).arg_names

@@ -101,6 +101,14 @@ class Op:
         return "/".join(self._frame.site.scope + sources.scopes(self._eqn.source_info))
 
     @property
+    def local_scope(self) -> str:
+        """The part of `scope` that was entered in its own body.
+
+        A body whose rules read only this is transformed once, whatever scopes it is called in.
+        """
+        return "/".join(sources.scopes(self._eqn.source_info))
+
+    @property
     def inside(self) -> tuple[str, ...]:
         """The names of the enclosing higher-order primitives, outermost first."""
         self._frame.observed.add("inside")
@@ -121,6 +129,11 @@ class Op:
         if self._bodies is None:
             self._bodies = () if self._construct is None else tuple(self._construct.bodies(self))
         return self._bodies
+
+    @property
+    def has_lazy_rules(self) -> bool:
+        """Whether it holds derivative or batching rules that JAX has yet to trace."""
+        return self._construct is not None and self._construct.lazy
 
     def __call__(self, *args: Any) -> Any:
         """Apply the primitive. The bodies of a higher-order one are transformed.

@@ -67,7 +67,8 @@ class CustomJvp(_CustomDerivative):
                 results=lambda total: [*range(total // 2)] * 2,
             )
             leaves, half = state(*primals), len(outputs) // 2
-            zeros = [SymbolicZero(values.type_of(x).to_tangent_aval()) for x in leaves]
+            zero = SymbolicZero if call.params["symbolic_zeros"] else values.zeros
+            zeros = [zero(values.type_of(x).to_tangent_aval()) for x in leaves]
             return [*leaves, *outputs[:half], *zeros, *outputs[half:]]
 
         return [jvp]

@@ -1,0 +1,1 @@
+"""Helpers that several shipped transforms share. Like them, these use only the public engine."""

@@ -1,0 +1,36 @@
+"""The sizes of matrix products and convolutions."""
+
+import math
+from typing import Any
+
+from jaxform import Op
+
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+
+
+def is_product(op: Op) -> bool:
+    return op.primitive.name in PRODUCTS
+
+
+def contracted_size(op: Op) -> Any:
+    """How many terms are summed for one element of a product's result."""
+    lhs, rhs = (type_.shape for type_ in op.in_types[:2])
+    if op.primitive.name == "conv_general_dilated":
+        return math.prod(rhs[axis] for axis in op.params["dimension_numbers"].rhs_spec[1:])
+    return math.prod(lhs[axis] for axis in _contracted_axes(op))
+
+
+def product_flops(op: Op) -> Any:
+    """The work in a product, with a multiply-add counted as 2."""
+    shape = op.out_types[0].shape
+    if op.primitive.name == "ragged_dot_general":
+        (ragged,) = op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+        if ragged in _contracted_axes(op):  # The groups share out the terms among themselves.
+            shape = shape[1:]
+    return 2 * math.prod(shape) * contracted_size(op)
+
+
+def _contracted_axes(op: Op) -> Any:
+    if op.primitive.name == "ragged_dot_general":
+        return op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][0]
+    return op.params["dimension_numbers"][0][0]

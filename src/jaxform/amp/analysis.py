@@ -1,0 +1,140 @@
+"""What each value of a program is made from, and what it is used for."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jaxform import Body, Op
+from jaxform._common.products import is_product
+
+from . import contents, kinds
+from .dataflow import Bits, Dataflow, code_of, union
+
+# Facts.
+VARIES = 1  # It is not a constant.
+DERIVED = 2  # It is an activation: a product's result has gone into it.
+FRESH = 4  # It is a product's result after only steps whose derivatives need no stored value.
+TANGENT = 8  # It is linear in the tangents of a derivative rule, so JAX may transpose it.
+# The higher bits are the patterns that match the path of the argument that supplies it.
+PATTERNS_SHIFT = 4
+_PATTERNS = -1 << PATTERNS_SHIFT
+
+# Demands.
+EXACT = 1  # It is cast to an integer or factorised.
+LOGIT = 2  # Its differences count, however large it is.
+SUMMED = 4  # It is added up along an axis.
+
+
+def size(type_: Any) -> int:
+    """The number of elements, with a guess for each symbolic dimension."""
+    return math.prod(d if isinstance(d, int) else 1024 for d in getattr(type_, "shape", ()))
+
+
+def _is(type_: Any, kind: Any) -> bool:
+    return hasattr(type_, "dtype") and jnp.issubdtype(type_.dtype, kind)
+
+
+def _stays_fresh(name: str, operands: Bits) -> bool:
+    if name in kinds.SCALINGS:
+        return not operands[1] & VARIES or (name == "mul" and not operands[0] & VARIES)
+    if name == "select_n":
+        return not operands[0] & DERIVED
+    return name in kinds.MOVES or name in kinds.ADDITIONS
+
+
+class Analysis(Dataflow):
+    def __init__(self) -> None:
+        super().__init__()
+        self._feeds: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
+
+    def unknown_fact(self, body: Body, operands: Bits) -> int:
+        # A rule's residuals are taken to come from the same arguments as the call's operands.
+        inherited = union(operands) & (_PATTERNS | TANGENT)
+        return VARIES | inherited | (TANGENT if operands and body.role == "jvp" else 0)
+
+    def unknown_demand(self, body: Body) -> int:
+        return 0 if body.role == "fwd" else LOGIT
+
+    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
+        name, given = op.primitive.name, union(operands)
+        if is_product(op):
+            return [VARIES | DERIVED | FRESH | given & TANGENT]
+        facts = given & (VARIES | DERIVED | TANGENT)
+        if given & FRESH and _stays_fresh(name, operands):
+            facts |= FRESH
+        if not given & DERIVED and (name in kinds.MOVES or name in kinds.SCALINGS):
+            facts |= given & _PATTERNS
+        if code_of(op) or op.effects:
+            facts |= VARIES
+        # An index is no activation: a mask made of sampled tokens is still a mask.
+        return [facts & VARIES if _is(t, jnp.integer) else facts for t in op.out_types]
+
+    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
+        op = body.ops[index]
+        name = op.primitive.name
+        if name in kinds.FACTORISATIONS:
+            return [EXACT] * len(facts)
+        if name == "triangular_solve":
+            return [EXACT]
+        if name == "convert_element_type" and _is(op.out_types[0], jnp.integer):
+            return [EXACT if _is(op.in_types[0], jnp.floating) else 0]
+        common = demand & EXACT if name in kinds.ARITHMETIC else 0
+        if name in kinds.SUMS:
+            common |= SUMMED
+        elif name in kinds.MOVES or name in kinds.ADDITIONS or name in ("mul", "select_n"):
+            common |= demand & SUMMED
+        elif name in kinds.RANKINGS or (name in kinds.EXPONENTIALS and demand & SUMMED):
+            common |= LOGIT
+        logits = self._logits(body, index, facts) if demand & LOGIT else ()
+        return [
+            common | (LOGIT if i in logits else 0) if _is(type_, jnp.inexact) else 0
+            for i, type_ in enumerate(op.in_types)
+        ]
+
+    def _logits(self, body: Body, index: int, facts: Bits) -> Sequence[int]:
+        """Which operands are logits, given that the result is."""
+        op = body.ops[index]
+        name, everything = op.primitive.name, range(len(facts))
+        if name in kinds.SCALINGS:
+            sizes = [*map(size, op.in_types)]
+            scaled = [i for i in (0, 1) if not facts[1 - i] & DERIVED or sizes[1 - i] < sizes[i]]
+            return [i for i in scaled if name == "mul" or i == 0]
+        if name == "select_n":  # A mask, unless an activation chooses, as in a leaky ReLU.
+            return () if facts[0] & DERIVED else everything
+        if name in kinds.ADDITIONS:
+            return () if self._is_residual(body, index) else everything
+        return everything if name in kinds.MOVES else ()
+
+    def _is_residual(self, body: Body, index: int) -> bool:
+        """Whether an addition updates a stream: a value that has already fed a product."""
+        op, feeds = body.ops[index], self._first_product_fed(body)
+        return len(op.inputs) == 2 and any(
+            type(v) is not Literal
+            and v.aval.shape == op.out_types[0].shape
+            and feeds.get(v, index) < index
+            for v in op.inputs
+        )
+
+    def _first_product_fed(self, body: Body) -> dict[Any, int]:
+        """For each variable, the first product that it reaches other than through a softmax."""
+        if body.jaxpr not in self._feeds:
+            feeds: dict[Any, int] = {}
+            held = contents.of_ops(body)
+            for index, op in reversed(list(enumerate(body.ops))):
+                later = [feeds[v] for v in op.outputs if v in feeds]
+                if held[index].products or (later and not held[index].exponential):
+                    first = index if held[index].products else min(later)
+                    for v in op.inputs:
+                        if type(v) is not Literal:
+                            feeds[v] = min(first, feeds.get(v, first))
+            self._feeds[body.jaxpr] = feeds
+        return self._feeds[body.jaxpr]
+
+
+ANALYSIS = Analysis()

@@ -1,0 +1,92 @@
+"""What a piece of code holds, whatever it is applied to."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxform import Body, Op
+from jaxform._common.products import is_product
+
+from . import kinds, policy
+from .dataflow import code_of
+
+
+class Contents(NamedTuple):
+    products: int = 0
+    # Some product is in float32, and no autocast has decided about it yet.
+    undecided: bool = False
+    # Some derivative or batching rule has yet to be traced, and may hold products.
+    lazy: bool = False
+    draws: bool = False
+    exponential: bool = False
+    # It cannot share a checkpoint with its neighbours: see `_is_barrier`.
+    barrier: bool = False
+
+
+def is_undecided(op: Op) -> bool:
+    """Whether `op` is a product of float32 numbers that is autocast's to decide about."""
+    if not is_product(op) or op.out_types[0].dtype != jnp.float32:
+        return False
+    dtypes = [type_.dtype for type_ in op.in_types[:2]]
+    return (
+        any(dtype == jnp.float32 for dtype in dtypes)
+        and all(dtype.itemsize <= 4 for dtype in dtypes)
+        and policy.marked_reason(op.local_scope) is None
+    )
+
+
+def _total(parts: Iterable[Contents]) -> Contents:
+    products, *flags = zip(Contents(), *parts, strict=True)
+    return Contents(sum(products), *map(any, flags))
+
+
+def _is_barrier(op: Op, inner: Contents) -> bool:
+    """A checkpoint would repeat a loop or an opaque call whole, and must not hold effects."""
+    if op.effects or not all(hasattr(type_, "dtype") for type_ in (*op.in_types, *op.out_types)):
+        return True
+    if op.primitive.name == "custom_jvp_call":
+        return not all(map(_is_cheap, op.bodies))
+    if op.primitive.name == "jit":
+        return inner.barrier
+    return op.has_lazy_rules or bool(code_of(op))
+
+
+def _is_cheap(body: Body) -> bool:
+    return all(
+        all(map(_is_cheap, op.bodies))
+        if op.primitive.name in ("jit", "custom_jvp_call")
+        else op.primitive.name in kinds.CHEAP
+        for op in body.ops
+    )
+
+
+_KNOWN: weakref.WeakKeyDictionary[Any, list[Contents]] = weakref.WeakKeyDictionary()
+
+
+def of_ops(body: Body) -> list[Contents]:
+    """The contents of each operation of a body."""
+    if body.jaxpr not in _KNOWN:
+        each = [*map(_of_op, body.ops)]
+        _KNOWN[body.jaxpr] = [*each, _total(each)]
+    return _KNOWN[body.jaxpr]
+
+
+def of_body(body: Body) -> Contents:
+    return of_ops(body)[-1]
+
+
+def _of_op(op: Op) -> Contents:
+    name = op.primitive.name
+    inner = _total(map(of_body, code_of(op)))
+    return Contents(
+        inner.products + is_product(op),
+        inner.undecided or is_undecided(op),
+        inner.lazy or op.has_lazy_rules,
+        inner.draws or name in kinds.DRAWS,
+        inner.exponential or name in kinds.EXPONENTIALS,
+        _is_barrier(op, inner),
+    )

@@ -1,0 +1,154 @@
+"""Applying the policy to each product of a body, given the body's place in the program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax import lax
+
+from jaxform import Body, Op
+from jaxform._common.products import contracted_size, is_product
+
+from . import analysis, contents, kinds
+from .analysis import ANALYSIS
+from .dataflow import Bits, code_of, read, union
+from .policy import FULL_PRECISION, Policy, Reason, unmarked
+
+_LISTED = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """All that the rest of the program means to the bodies of one operation."""
+
+    facts: Bits
+    demands: Bits
+    # Why the products here stay in float32, if they all do.
+    reason: Reason | None = None
+    # Whether checkpoints may be put here, and whether one of autocast's is already around it.
+    may_checkpoint: bool = True
+    checkpointed: bool = False
+
+
+class Decision(NamedTuple):
+    """How one product runs. Without a `reason` to stay in float32, its operands are half."""
+
+    reason: Reason | None
+    is_logit: bool
+    is_tangent: bool
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its result is stored in half."""
+        return self.reason is None and not self.is_logit and not self.is_tangent
+
+
+def _has_precision(op: Op) -> bool:
+    precision = op.params["precision"]
+    parts = precision if isinstance(precision, tuple) else (precision,)
+    return not all(
+        p in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for p in parts
+    )
+
+
+class Decisions:
+    """The analysis of one body. `place` is None for the function that autocast was given."""
+
+    def __init__(self, body: Body, policy: Policy, place: Place | None) -> None:
+        if place is None:
+            matches = map(policy.matching_path, body.paths)
+            inputs = tuple(analysis.VARIES | m << analysis.PATTERNS_SHIFT for m in matches)
+            outputs = (analysis.LOGIT,) * len(body.outputs)
+        else:
+            inputs = ANALYSIS.input_facts(body, place.facts)
+            outputs = ANALYSIS.output_demands(body, place.demands)
+        self.body, self.policy, self.place = body, policy, place or Place((), ())
+        self.contents = contents.of_ops(body)
+        self.facts = ANALYSIS.facts(body, inputs)
+        self._demands = ANALYSIS.demands(body, inputs, outputs)
+
+    @functools.cached_property
+    def products(self) -> dict[int, Decision]:
+        """The decision for each of the body's own products, by its index."""
+        ops = enumerate(self.body.ops)
+        return {i: self._decide(op) for i, op in ops if contents.is_undecided(op)}
+
+    def is_logit(self, var: object) -> bool:
+        return bool(self._demands.get(var, 0) & analysis.LOGIT)
+
+    def matches(self, op: Op) -> int:
+        """The patterns that match a product."""
+        by_path = union(read(self.facts, op.inputs[:2])) >> analysis.PATTERNS_SHIFT
+        return by_path | self.policy.matching_op(op)
+
+    def _inherited(self, op: Op) -> Reason | None:
+        if FULL_PRECISION in op.local_scope.split("/"):
+            return Reason.FULL_PRECISION
+        if op.primitive.name in kinds.SOLVERS:
+            return Reason.SOLVER
+        return Reason.KERNEL if op.primitive.name in kinds.KERNELS else self.place.reason
+
+    def _decide(self, op: Op) -> Decision:
+        (demand,), terms = read(self._demands, op.outputs), contracted_size(op)
+        reason = self._inherited(op)
+        if reason is None and _has_precision(op):
+            reason = Reason.PRECISION
+        elif reason is None and isinstance(terms, int) and terms <= 1:
+            reason = Reason.OUTER
+        elif reason is None and demand & analysis.EXACT:
+            reason = Reason.EXACT
+        # A solver may transpose its operator, as JAX does the tangents of a derivative rule.
+        is_tangent = self.place.reason is Reason.SOLVER or bool(
+            union(read(self.facts, op.inputs)) & analysis.TANGENT
+        )
+        reason = self.policy.overrule(reason, self.matches(op))
+        return Decision(reason, bool(demand & analysis.LOGIT), is_tangent)
+
+    def place_of(self, op: Op, *, checkpointed: bool = False) -> Place:
+        facts = ANALYSIS.through(op, read(self.facts, op.inputs))[0]
+        demands = ANALYSIS.back_through(op, facts, read(self._demands, op.outputs))[1]
+        may_checkpoint = (
+            self.place.may_checkpoint
+            and not checkpointed
+            and op.primitive.name in kinds.DIFFERENTIATED_THROUGH
+        )
+        return Place(facts, demands, self._inherited(op), may_checkpoint, checkpointed)
+
+    def all_products(self) -> Iterator[tuple[Op, int]]:
+        """Each product here or further in, with the patterns that match it."""
+        for op, held in zip(self.body.ops, self.contents, strict=False):
+            if is_product(op):
+                yield op, self.matches(op)
+            elif held.products:
+                place = self.place_of(op)
+                for body in code_of(op):
+                    yield from Decisions(body, self.policy, place).all_products()
+
+    def warn_of_idle_patterns(self) -> None:
+        patterns = self.policy.patterns
+        idle, scopes = (1 << len(patterns)) - 1, {}
+        for op, matched in self.all_products() if idle else ():
+            idle &= ~matched
+            if not idle:
+                return
+            scopes[unmarked(op.scope)] = None
+        pairs = zip(self.body.paths, self.body.inputs, strict=True)
+        paths = sorted(pairs, key=lambda pair: len(getattr(pair[1].aval, "shape", ())) < 2)
+        for i, pattern in enumerate(patterns):
+            if idle >> i & 1:
+                warnings.warn(
+                    f"autocast's {'keep' if i < len(self.policy.keep) else 'force'} pattern "
+                    f"{pattern!r} matches no matmul or convolution.\n"
+                    f"Their scopes: {_listing([*filter(None, scopes)])}\n"
+                    f"The paths of the arguments: {_listing([path for path, _ in paths])}",
+                    stacklevel=7,
+                )
+
+
+def _listing(names: list[str]) -> str:
+    more = f", and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return (", ".join(names[:_LISTED]) or "none") + more

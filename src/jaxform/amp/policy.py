@@ -1,0 +1,134 @@
+"""What the user asked of autocast: a dtype, and the products to treat specially."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxform import Op
+
+Pattern = str | Callable[[Op], bool]
+Patterns = Pattern | Iterable[Pattern]
+
+FULL_PRECISION = "full_precision"
+
+
+def full_precision(fn: Callable[..., Any] | None = None, /) -> Any:
+    """Keep the matmuls and convolutions in a block of code in float32 under `autocast`.
+
+    Use it in a `with` statement, or as a decorator. Outside `autocast` it is only a
+    `jax.named_scope`.
+    """
+    return _scope() if fn is None else _scope()(fn)
+
+
+@contextlib.contextmanager
+def _scope() -> Any:
+    with jax.named_scope(FULL_PRECISION):
+        yield
+
+
+class Reason(enum.Enum):
+    """Why a product stays in float32."""
+
+    OFF = "autocast has dtype=float32"
+    KEEP = "matches keep"
+    FULL_PRECISION = "under full_precision"
+    PRECISION = "its author set a precision"
+    OUTER = "contracts a single element"
+    EXACT = "is cast to an integer or factorised"
+    SOLVER = "inside a linear solver"
+    KERNEL = "inside a Pallas kernel"
+
+    @property
+    def mark(self) -> str:
+        """The named scope that records the decision, for reports and any outer autocast."""
+        return f"float32[{self.name.lower()}]"
+
+
+_MARKS = {reason.mark: reason for reason in Reason}
+
+
+def marked_reason(scope: str) -> Reason | None:
+    return next((_MARKS[part] for part in scope.split("/") if part in _MARKS), None)
+
+
+def unmarked(scope: str) -> str:
+    return "/".join(part for part in scope.split("/") if part not in _MARKS)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(glob: str) -> re.Pattern[str]:
+    """A glob that matches a scope or a path also matches everything below it."""
+    parts = {"*": ".*", "?": "."}
+    return re.compile("".join(parts.get(c) or re.escape(c) for c in glob) + r"([/.\[].*)?", re.S)
+
+
+def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
+    single = isinstance(given, str) or callable(given) or not isinstance(given, Iterable)
+    patterns = (given,) if single else tuple(given)
+    for pattern in patterns:
+        if not (isinstance(pattern, str) or callable(pattern)):
+            raise TypeError(
+                f"{name} takes globs such as '*attention*', or predicates on a jaxform.Op, "
+                f"not {pattern!r}."
+            )
+    return patterns
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    dtype: np.dtype
+    keep: tuple[Pattern, ...]
+    force: tuple[Pattern, ...]
+    recompute: bool
+
+    @classmethod
+    def checked(cls, dtype: Any, keep: Patterns, force: Patterns, recompute: bool) -> Policy:
+        try:
+            parsed = None if dtype is None else jnp.dtype(dtype)
+        except TypeError:
+            parsed = None
+        if parsed is None or parsed not in (jnp.bfloat16, jnp.float16, jnp.float32):
+            raise ValueError(
+                "autocast's dtype must be jnp.bfloat16, jnp.float16, or jnp.float32 to turn it "
+                f"off, not {dtype if parsed is None else parsed.name!r}."
+            )
+        return cls(parsed, _patterns("keep", keep), _patterns("force", force), bool(recompute))
+
+    @property
+    def patterns(self) -> tuple[Pattern, ...]:
+        """A set of patterns is an integer, with a bit for each of these."""
+        return self.keep + self.force
+
+    def matching_path(self, path: str) -> int:
+        return _bits([isinstance(p, str) and _compile(p).fullmatch(path) for p in self.patterns])
+
+    def matching_op(self, op: Op) -> int:
+        return _bits(
+            [
+                _compile(p).fullmatch(op.scope) if isinstance(p, str) else p(op)
+                for p in self.patterns
+            ]
+        )
+
+    def overrule(self, reason: Reason | None, matched: int) -> Reason | None:
+        """Apply the user's choices to a product that would stay in float32 for `reason`."""
+        if self.dtype == jnp.float32:
+            return Reason.OFF
+        if matched & ((1 << len(self.keep)) - 1):
+            return Reason.KEEP
+        return None if matched else reason
+
+
+def _bits(flags: Sequence[Any]) -> int:
+    return sum(1 << i for i, flag in enumerate(flags) if flag)

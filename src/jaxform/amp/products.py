@@ -1,0 +1,70 @@
+"""A product with half operands, whose derivatives of every order have them too.
+
+JAX transposes a product into ones whose operand has the dtype of its result. So the product
+itself returns float32, and a custom rule gives it tangent products that return half.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxform import Op
+
+# The names of the calls, which tell a report how the result is stored.
+NARROW, LOGITS = "half_product", "half_logits"
+
+
+def _binder(op: Op) -> Callable[..., jax.Array]:
+    """Rules outlive the trace, so they keep the primitive and not the `Op`."""
+    primitive, params = op.primitive, {**op.params, "precision": None}
+    return lambda dtype, *args: primitive.bind(*args, **{**params, "preferred_element_type": dtype})
+
+
+def _halves(dtype: Any, x: Any, y: Any, *rest: Any) -> tuple[Any, ...]:
+    return lax.convert_element_type(x, dtype), lax.convert_element_type(y, dtype), *rest
+
+
+def transposable(op: Op, dtype: Any, *args: Any) -> jax.Array:
+    """The product of a tangent, which must be a plain linear operation."""
+    return _binder(op)(dtype, *_halves(dtype, *args)).astype(jnp.float32)
+
+
+def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
+    """The product of half operands, in float32."""
+    bind, wide = _binder(op), jnp.dtype(jnp.float32)
+
+    def tangent(primals: Any, tangents: Any) -> jax.Array:
+        (x, y, *rest), (dx, dy, *_) = primals, tangents
+        first, *second = (
+            bind(dtype, a, b, *rest).astype(wide)
+            for a, b in ((dx, y), (x, dy))
+            if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
+        )
+        return sum(second, first)
+
+    def product(*halves: Any) -> jax.Array:
+        return bind(wide, *halves)
+
+    def product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        # The bare primitive, unlike a call of `product`, is seen by checkpoint policies.
+        result = bind(wide, *map(lax.stop_gradient, primals))
+        return computed(result, *primals), tangent(primals, tangents)
+
+    @jax.custom_jvp
+    def computed(result: jax.Array, *halves: Any) -> jax.Array:
+        return result
+
+    def computed_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        return computed(*primals), tangent(primals[1:], tangents[1:])
+
+    computed.defjvp(computed_jvp, symbolic_zeros=True)
+    product.__name__ = product.__qualname__ = name
+    call = jax.custom_jvp(product)
+    call.defjvp(product_jvp, symbolic_zeros=True)
+    return call(*_halves(dtype, *args))

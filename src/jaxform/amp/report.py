@@ -1,0 +1,213 @@
+"""`explain`: what autocast did, read from the program that it made."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jaxform import Body, Op, Source, stage
+from jaxform._common.products import is_product, product_flops
+from jaxform._common.tables import Printable, Table, place, quantity
+
+from . import policy, products
+
+# JAX's own scopes in the backward pass of a checkpoint.
+_CHECKPOINT, _REPEATED = "checkpoint", "rematted_computation"
+_WHY_HALF = {products.NARROW: "result stored in half", products.LOGITS: "logits stay float32"}
+_HALVES = ("bfloat16", "float16")
+
+
+class Product(NamedTuple):
+    """The matmuls or convolutions of one line and scope in the function itself."""
+
+    source: Source
+    scope: str
+    dtype: str
+    reason: str
+    calls: int
+    flops: int
+
+
+class Stored(NamedTuple):
+    """What the backward pass keeps of one line and scope."""
+
+    source: Source
+    scope: str
+    dtype: str
+    bytes: int
+
+
+class Recomputed(NamedTuple):
+    """The primitives of one line and scope that the backward pass runs again."""
+
+    source: Source
+    scope: str
+    primitives: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Printable):
+    """What `explain` returns. A `while` loop counts as one trip, and every branch counts.
+
+    Attributes:
+        flops: The work of all products, by operand dtype, in the forward and backward pass.
+        not_differentiable: JAX's reason, if the function has no backward pass.
+    """
+
+    products: tuple[Product, ...]
+    stored: tuple[Stored, ...]
+    recomputed: tuple[Recomputed, ...]
+    flops: dict[str, int]
+    not_differentiable: str | None
+
+    @property
+    def half_share(self) -> float:
+        """The share of `flops` that has half-precision operands."""
+        return sum(self.flops.get(name, 0) for name in _HALVES) / (sum(self.flops.values()) or 1)
+
+    @property
+    def stored_bytes(self) -> int:
+        """All that the backward pass keeps, apart from the arguments themselves."""
+        return sum(row.bytes for row in self.stored)
+
+    def _sections(self) -> Sequence[str | Table]:
+        passes = "forward pass" if self.not_differentiable else "forward and backward pass"
+        totals = (
+            f"{self.half_share:.1%} of the {quantity(sum(self.flops.values()), 'FLOP')} of "
+            f"products in the {passes} has half operands. "
+        )
+        if self.not_differentiable:
+            totals += f"There is no backward pass: {self.not_differentiable}"
+        else:
+            totals += f"The backward pass keeps {quantity(self.stored_bytes, 'B')}."
+        tables = [
+            Table(
+                ("Products", "scope", "dtype", "why", "calls>", "FLOPs>"),
+                [(place(p.source), *p[1:5], quantity(p.flops)) for p in self.products],
+            ),
+            Table(
+                ("Stored", "scope", "dtype", "size>"),
+                [(place(s.source), s.scope, s.dtype, quantity(s.bytes, "B")) for s in self.stored],
+            ),
+            Table(
+                ("Recomputed", "scope", "primitives"),
+                [(place(r.source), r.scope, " ".join(r.primitives)) for r in self.recomputed],
+            ),
+        ]
+        return [*(table for table in tables if table.rows), totals]
+
+
+def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
+    """Report which products of `fn(*args)` run in which dtype, and what a gradient would store.
+
+    Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. `fn` is usually the result of
+    `autocast`, but any function will do, so a float32 one gives figures to compare with. The
+    gradient is taken with respect to every floating-point argument.
+    """
+    forward = stage(fn, *args)
+    types = [_as_struct(v.aval) for v in forward.inputs]
+    rows = _products(forward)
+    try:
+        kept = stage(lambda *xs: jax.tree.leaves(_vjp(forward, xs)[1]), *types)
+        both = stage(lambda *xs: _gradient(forward, xs), *types)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        return Explanation(rows, (), (), _flops(forward), str(error).splitlines()[0])
+    return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None)
+
+
+def _as_struct(type_: Any) -> jax.ShapeDtypeStruct:
+    sharding = type_.sharding if type_.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(
+        type_.shape, type_.dtype, weak_type=type_.weak_type, sharding=sharding
+    )
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def _vjp(body: Body, inputs: Sequence[Any]) -> tuple[Any, Any]:
+    def floats_of(varied: dict[int, Any]) -> list[Any]:
+        return [*filter(_is_inexact, body(*(varied.get(i, x) for i, x in enumerate(inputs))))]
+
+    return jax.vjp(floats_of, {i: x for i, x in enumerate(inputs) if _is_inexact(x)})
+
+
+def _gradient(body: Body, inputs: Sequence[Any]) -> Any:
+    outputs, backward = _vjp(body, inputs)
+    return outputs, backward(outputs)
+
+
+def _operations(body: Body, trips: int = 1, call: Any = None) -> Iterator[tuple[Op, int, Any]]:
+    """Each operation, with how often it runs and the name of the call that it is directly in."""
+    for op in body.ops:
+        yield op, trips, call
+        length = op.params["length"] if op.primitive.name == "scan" else 1
+        for inner in op.bodies:
+            yield from _operations(inner, trips * length, op.name)
+
+
+def _where(op: Op) -> tuple[Source, str]:
+    parts = policy.unmarked(op.scope).split("/")
+    return op.source, "/".join(part for part in parts if part not in (_CHECKPOINT, _REPEATED))
+
+
+def _dtype(op: Op) -> str:
+    return max((type_.dtype for type_ in op.in_types[:2]), key=lambda dtype: dtype.itemsize).name
+
+
+def _products(body: Body) -> tuple[Product, ...]:
+    totals: dict[Any, list[int]] = collections.defaultdict(lambda: [0, 0])
+    for op, trips, call in _operations(body):
+        if is_product(op):
+            reason = policy.marked_reason(op.scope)
+            why = reason.value if reason else _WHY_HALF.get(call, "as written")
+            total = totals[*_where(op), _dtype(op), why]
+            total[0] += trips
+            total[1] += trips * product_flops(op)
+    return tuple(Product(*key, *total) for key, total in totals.items())
+
+
+def _flops(body: Body) -> dict[str, int]:
+    totals: collections.Counter[str] = collections.Counter()
+    for op, trips, _ in _operations(body):
+        if is_product(op):
+            totals[_dtype(op)] += trips * product_flops(op)
+    return dict(totals)
+
+
+def _makers(body: Body) -> dict[Any, Op]:
+    """The innermost operation that computes each variable."""
+    makers: dict[Any, Op] = {}
+    for op in body.ops:
+        makers.update(dict.fromkeys(op.outputs, op))
+        for inner in op.bodies:
+            known = _makers(inner)
+            for atom, result in zip(inner.outputs, inner.results, strict=True):
+                if result is not None and type(atom) is not Literal and atom in known:
+                    makers[op.outputs[result]] = known[atom]
+    return makers
+
+
+def _stored(body: Body) -> tuple[Stored, ...]:
+    makers = _makers(body)
+    totals: collections.Counter[Any] = collections.Counter()
+    for var in dict.fromkeys(v for v in body.outputs if type(v) is not Literal and v in makers):
+        size = math.prod(var.aval.shape) * var.aval.dtype.itemsize
+        totals[*_where(makers[var]), str(var.aval.dtype)] += size
+    return tuple(Stored(*key, size) for key, size in totals.most_common())
+
+
+def _recomputed(body: Body) -> tuple[Recomputed, ...]:
+    names: dict[Any, dict[str, None]] = collections.defaultdict(dict)
+    for op, _, _ in _operations(body):
+        if not op.bodies and _REPEATED in op.scope.split("/"):
+            names[_where(op)][op.primitive.name] = None
+    return tuple(Recomputed(*key, tuple(found)) for key, found in names.items())

@@ -1,0 +1,142 @@
+"""`autocast`: carrying out the decisions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+
+from jaxform import Body, Op, Transform, materialize
+
+from . import products, regions, storage
+from .decisions import Decision, Decisions, Place
+from .policy import Patterns, Policy
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_UNCHANGED = Transform()
+
+
+class Autocast(Transform):
+    traces_floats: ClassVar[bool] = False
+    accepts_boxes: ClassVar[bool] = False
+
+    policy: Policy
+    place: Place | None = None
+
+    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+        decided = Decisions(body, self.policy, self.place)
+        if self.place is None:
+            decided.warn_of_idle_patterns()
+        own = regions.find(decided)
+        spans = [range(len(body.ops))] if decided.place.checkpointed else own
+        checkpointed = {i for span in spans for i in span}
+        marks: dict[Any, Callable[[Any], Any]] = {}
+        for span in spans:
+            marks |= dict.fromkeys(regions.draws(decided, span), storage.stored)
+            for var, axes in regions.softmaxes(decided, span).items():
+                marks[var] = lambda x, axes=axes: storage.softmax_logits(x, axes, self.policy.dtype)
+
+        rules = {}
+        for i, op in enumerate(body.ops):
+            held, rule = decided.contents[i], None
+            if i in decided.products:
+                rule = functools.partial(self._product, decided.products[i], i in checkpointed)
+            elif held.undecided or held.lazy:
+                inside = i in checkpointed and op.primitive.name == "jit"
+                place = decided.place_of(op, checkpointed=inside)
+                rule = functools.partial(_call, Autocast(self.policy, place))
+            elif op.bodies:
+                rule = functools.partial(_call, _UNCHANGED)
+            if marks and any(v in marks for v in op.outputs):
+                rule = functools.partial(_marked, rule, [marks.get(v) for v in op.outputs])
+            if rule is not None:
+                rules[op] = rule
+        outputs = body.run(*args, rules=rules, regions=dict.fromkeys(own, storage.checkpoint))
+        return [*map(materialize, outputs)]
+
+    def _product(self, decision: Decision, checkpointed: bool, op: Op, *args: Any) -> Any:
+        dtype, arrays = self.policy.dtype, op.unbox(*args)
+        if decision.reason is not None:
+            with jax.named_scope(decision.reason.mark):
+                return op(*arrays)
+        if decision.is_tangent:
+            return products.transposable(op, dtype, *arrays)
+        if decision.is_logit:
+            return products.accumulating(op, dtype, products.LOGITS, *arrays)
+        half = products.accumulating(op, dtype, products.NARROW, *arrays).astype(dtype)
+        if checkpointed and not op.out_types[0].weak_type:
+            return storage.Narrow(storage.stored(half))
+        return half.astype(jnp.float32)
+
+
+def _call(transform: Transform, op: Op, *args: Any) -> Any:
+    return op.using(transform)(*op.unbox(*args))
+
+
+def _marked(rule: Any, marks: Sequence[Any], op: Op, *args: Any) -> list[Any]:
+    results = rule(op, *args) if rule else op(*args)
+    results = results if isinstance(results, list | tuple) else [results]
+    return [mark(x) if mark else x for mark, x in zip(marks, results, strict=True)]
+
+
+@overload
+def autocast(
+    fn: Callable[P, R],
+    dtype: Any = ...,
+    *,
+    keep: Patterns = ...,
+    force: Patterns = ...,
+    recompute: bool = ...,
+) -> Callable[P, R]: ...
+
+
+@overload
+def autocast(
+    *, dtype: Any = ..., keep: Patterns = ..., force: Patterns = ..., recompute: bool = ...
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+def autocast(
+    fn: Any = None,
+    dtype: Any = jnp.bfloat16,
+    *,
+    keep: Patterns = (),
+    force: Patterns = (),
+    recompute: bool = True,
+) -> Any:
+    """Run the matmuls and convolutions of a float32 function in half precision.
+
+    Their operands are rounded and their sums are accumulated in float32, in the backward pass
+    too. Everything else runs as it was written, and the dtypes of arguments, results and
+    gradients do not change. `jaxform.amp.explain` shows each decision.
+
+    Args:
+        fn: Any JAX function or callable module. Leave it out to get a decorator.
+        dtype: `jnp.bfloat16`, `jnp.float16` (train it with a `LossScale`), or `jnp.float32` to
+            turn autocast off, also within an outer one.
+        keep: Products to leave in float32. Each entry is a predicate on an `Op`, or a glob for
+            `op.scope` or for the path of the argument that supplies an operand, such as
+            `"*layers[2].weight"`. Only `*` and `?` are special.
+        force: Products to run in half although autocast would not. `keep` takes priority.
+        recompute: Keep only half-precision results for the backward pass, and repeat the cheap
+            work between them. This changes no result of the function.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxform as jf
+        >>> layer = jf.autocast(lambda x, w: jnp.tanh(x @ w))
+        >>> layer(jnp.ones((2, 3)), jnp.ones((3, 4))).dtype
+        dtype('float32')
+    """
+    if isinstance(fn, type | str | jnp.dtype):
+        raise TypeError(
+            f"autocast takes a function first, not {fn!r}. For a decorator with another dtype, "
+            "write @autocast(dtype=...)."
+        )
+    transform = Autocast(Policy.checked(dtype, keep, force, recompute))
+    return transform if fn is None else transform(fn)

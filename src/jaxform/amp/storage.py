@@ -1,0 +1,105 @@
+"""What the backward pass keeps: half results, and the logits of a softmax as half offsets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Literal, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxform import Box
+
+from . import kinds
+
+_STORED = "autocast"
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """Mark a value that the backward pass keeps, if it needs it, and never computes again."""
+    return checkpoint_name(x, _STORED)
+
+
+def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
+    if primitive.name == "name":
+        return params["name"] == _STORED
+    # A checkpoint holds only those custom derivatives whose function is cheap.
+    return primitive.name not in kinds.CHEAP and primitive.name != "custom_jvp_call"
+
+
+def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.checkpoint(fn, policy=_is_saved)
+
+
+class Narrow(Box):
+    """A float32 value that is held in half, so that it is half where a checkpoint takes it in."""
+
+    half: jax.Array
+
+    @property
+    def type(self) -> Any:
+        return jax.typeof(self.half).update(dtype=jnp.dtype(jnp.float32))
+
+    @functools.cached_property
+    def _wide(self) -> jax.Array:
+        """One cast serves all the readers in a trace, so their cotangents add up in float32."""
+        return self.half.astype(jnp.float32)
+
+    def materialize(self) -> jax.Array:
+        return self._wide
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def softmax_logits(logits: jax.Array, axes: tuple[int, ...], dtype: Any) -> jax.Array:
+    """The identity. The backward pass keeps each row's peak, and the offsets from it in half.
+
+    An offset is precise where it is small, which is where the probability is large.
+    """
+    return logits
+
+
+@softmax_logits.defjvp
+def _softmax_logits_jvp(axes: tuple[int, ...], dtype: Any, primals: Any, tangents: Any) -> Any:
+    (logits,), (tangent,) = primals, tangents
+    peak = jnp.max(lax.stop_gradient(logits), axes, keepdims=True, initial=-jnp.inf)
+    peak = stored(jnp.where(jnp.isfinite(peak), peak, 0.0))
+    offsets = stored(jnp.maximum(logits - peak, float(jnp.finfo(dtype).min)).astype(dtype))
+    return stand_in_p.bind(logits, peak + offsets.astype(logits.dtype)), tangent
+
+
+# `stand_in(exact, rebuilt)` is `exact`, except where a checkpoint computes it a second time.
+stand_in_p = Primitive("stand_in")
+stand_in_p.def_impl(lambda exact, rebuilt: exact)
+stand_in_p.def_abstract_eval(lambda exact, rebuilt: exact)
+mlir.register_lowering(stand_in_p, lambda context, exact, rebuilt: [exact])
+
+
+def _stand_in_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return stand_in_p.bind(*primals), tangents[0]
+
+
+def _stand_in_batch(args: Any, axes: Any) -> tuple[Any, Any]:
+    """Both operands come from the same logits, so both are batched."""
+    return stand_in_p.bind(args[0], jnp.moveaxis(args[1], axes[1], axes[0])), axes[0]
+
+
+def _stand_in_split(
+    saveable: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: Any
+) -> tuple[Any, ...]:
+    """Split into an equation for the forward pass and one for the backward pass."""
+    pairs = zip(eqn.invars, available, strict=True)
+    missing = [v for v, has in pairs if not has and type(v) is not Literal]
+    if any(unknown):
+        return None, eqn, [True], [True], missing
+    forward, backward = (eqn.replace(primitive=lax.copy_p, invars=[v]) for v in eqn.invars)
+    return forward, backward, [False], [True], [v for v in missing if v is eqn.invars[1]]
+
+
+ad.primitive_jvps[stand_in_p] = _stand_in_jvp
+batching.primitive_batchers[stand_in_p] = _stand_in_batch
+partial_eval.partial_eval_jaxpr_custom_rules[stand_in_p] = _stand_in_split
