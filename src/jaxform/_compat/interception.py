@@ -89,12 +89,21 @@ class Interceptor(core.Trace):
     def process_custom_jvp_call(
         self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
     ) -> Any:
-        return self.process_primitive(primitive, args, {**params, "subfuns": (fun, jvp)})
+        return self._process_custom(primitive, (fun, jvp), args, params)
 
     def process_custom_vjp_call(
         self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
     ) -> Any:
-        return self.process_primitive(primitive, args, {**params, "subfuns": (fun, fwd, bwd)})
+        return self._process_custom(primitive, (fun, fwd, bwd), args, params)
+
+    def _process_custom(self, primitive: Any, subfuns: Any, args: Any, params: Any) -> Any:
+        results = self.process_primitive(primitive, args, {**params, "subfuns": subfuns})
+        # JAX expects either the function or its rule to have run, and both may have.
+        fun, rule = ([store for store in f.stores if store is not None] for f in subfuns[:2])
+        if rule and all(rule):
+            for store in fun:
+                store.reset()
+        return results
 
     def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
         return self.process_primitive(primitive, args, {**params, "subfuns": (fun,)})

@@ -44,8 +44,9 @@ def explained() -> Iterator[None]:
         if kind.__module__.startswith("flax") and kind.__name__ in _FLAX_ADVICE:
             errors.locate(error, lambda: _FLAX_ADVICE[kind.__name__])
         raise
+    # Haiku would put its own advice, which does not apply, in place of an UnexpectedTracerError.
     if any(map(values.is_of_current_trace, _haiku_values())):
-        raise jax.errors.UnexpectedTracerError(
+        raise errors.UnsupportedError(
             "A transformed function created or changed Haiku parameters, state or random keys "
             "from inside hk.transform, which fails as it does under jax.jit. Transform the pure "
             "function instead: hk.transform(f).apply, or the loss function that calls it."

@@ -65,17 +65,17 @@ def find_code(value: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
                 yield from find_code(child, deeper)
 
 
-def _holds_code(value: Any) -> bool:
+def holds_code(value: Any) -> bool:
     kind = type(value)
     if kind is tuple:
-        return any(map(_holds_code, value))
+        return any(map(holds_code, value))
     return not _is_inert(kind) and any(True for _ in find_code(value))
 
 
 def _recognises(builtin: Builtin, params: Mapping[str, Any]) -> bool:
     known = (*builtin.params, *builtin.optional)
     return all(name in params for name in builtin.params) and not any(
-        isinstance(value, types.FunctionType) or _holds_code(value)
+        isinstance(value, types.FunctionType) or holds_code(value)
         for name, value in params.items()
         if name not in known
     )
@@ -90,8 +90,8 @@ def construct_for(eqn: Any) -> Construct | None:
     if builtin is not None:
         if "subfuns" in params or _recognises(builtin, params):
             return builtin.select(params)
-        if any(callable(value) or _holds_code(value) for value in params.values()):
+        if any(callable(value) or holds_code(value) for value in params.values()):
             return BUILTIN[UNRECOGNISED].select(params)
-    elif params and primitive.name not in _OPAQUE and any(map(_holds_code, params.values())):
+    elif params and primitive.name not in _OPAQUE and any(map(holds_code, params.values())):
         return BUILTIN[FOREIGN].select(params)
     return None

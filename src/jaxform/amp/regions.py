@@ -143,9 +143,9 @@ def draws(decided: Decisions, span: range) -> list[Any]:
     drawn: dict[Any, None] = {}
     for i in span:
         op, held = decided.body.ops[i], decided.contents[i]
-        if held.draws and not held.products:
+        is_mask = op.primitive.name in ("lt", "le", "gt", "ge") and any(
+            type(v) is not Literal and v in drawn for v in op.inputs
+        )
+        if is_mask or (held.draws and not held.products):
             drawn.update(dict.fromkeys(op.outputs))
-        elif any(type(v) is not Literal and v in drawn for v in op.inputs):
-            if op.primitive.name in ("lt", "le", "gt", "ge"):
-                drawn.update(dict.fromkeys(op.outputs))
     return list(drawn)

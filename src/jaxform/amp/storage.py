@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxform import Box
 from . import kinds
 
 _STORED = "autocast"
+_LONG_ROW = 16
 
 
 def stored(x: jax.Array) -> jax.Array:
@@ -28,6 +30,10 @@ def stored(x: jax.Array) -> jax.Array:
 def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
     if primitive.name == "name":
         return params["name"] == _STORED
+    if primitive.name in ("reduce_max", "reduce_sum"):
+        # A row's statistics take little room, and with them the rest fuses into its readers.
+        terms = math.prod(types[0].shape[axis] for axis in params["axes"])
+        return not isinstance(terms, int) or terms >= _LONG_ROW
     # A checkpoint holds only those custom derivatives whose function is cheap.
     return primitive.name not in kinds.CHEAP and primitive.name != "custom_jvp_call"
 

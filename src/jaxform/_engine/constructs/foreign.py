@@ -4,6 +4,9 @@ They are other libraries' primitives, and those of JAX that need nothing special
 `reduce_window` and `run_state`.
 """
 
+import copy
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,15 +22,27 @@ from ..op import Op
 
 
 def _map_jaxprs(change: Callable[[Any], Any], value: Any) -> Any:
-    """Replace the jaxprs in a parameter, as far as it is made of tuples, lists and dicts."""
+    """Replace the jaxprs in a parameter, as far as it is made of containers and dataclasses."""
     if isinstance(value, jaxprs.JAXPR_TYPES):
         return change(value)
+    if not lookup.holds_code(value):
+        return value
+    inside = functools.partial(_map_jaxprs, change)
     if type(value) is dict:
-        return {key: _map_jaxprs(change, item) for key, item in value.items()}
+        return {key: inside(item) for key, item in value.items()}
     if type(value) in (tuple, list):
-        return type(value)(_map_jaxprs(change, item) for item in value)
+        return type(value)(map(inside, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_map_jaxprs(change, item) for item in value)
+        return value._make(map(inside, value))
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        parts = inside(value.node_data()), inside(value.children())
+        return value.from_node_data_and_children(jax.tree_util.default_registry, *parts)
+    if dataclasses.is_dataclass(value):
+        new = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if lookup.holds_code(item := getattr(value, field.name, None)):
+                object.__setattr__(new, field.name, inside(item))
+        return new
     return value
 
 

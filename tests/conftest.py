@@ -1,0 +1,20 @@
+import os
+
+# Four devices, quick compiles, and every rounding that a program asks for.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+    "--xla_allow_excess_precision=false"
+)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import jax
+import pytest
+
+# A GPU would otherwise run the float32 oracles in TensorFloat-32.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,104 @@
+"""Transforms and measures that many tests use."""
+
+import inspect
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxform as jf
+
+
+class Swap(jf.Transform):
+    """`sin` becomes `cos`."""
+
+    @jf.rule(lax.sin_p)
+    def sin(self, op, x):
+        return lax.cos(x)
+
+
+class Count(jf.Transform):
+    """Counts the elements that `sin` is applied to."""
+
+    @jf.rule(lax.sin_p)
+    def sin(self, op, x):
+        op.state = op.state + x.size
+        return op(x)
+
+    def merge_shards(self, before, after, axes):
+        return before + lax.psum(after - before, axes)
+
+
+class Halves(jf.Box):
+    left: jax.Array
+    right: jax.Array
+
+    def materialize(self):
+        return self.left + self.right
+
+
+class SwapBoxed(jf.Transform):
+    """`sin` becomes `cos`, in a box."""
+
+    @jf.rule(lax.sin_p)
+    def sin(self, op, x):
+        half = 0.5 * lax.cos(jf.materialize(x))
+        return Halves(half, half)
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), jnp.float32)
+
+
+def mesh(size=4, kind=jax.sharding.AxisType.Auto):
+    return jax.make_mesh((size,), ("i",), axis_types=(kind,), devices=jax.devices()[:size])
+
+
+def here():
+    """The number of the calling line."""
+    return inspect.currentframe().f_back.f_lineno
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x)), tree)
+
+
+def inexact(tree):
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
+
+
+def relative_error(actual, expected):
+    """The relative L2 error over all leaves. It is infinite if anything is not finite."""
+    got, want = (
+        np.concatenate([np.asarray(x, np.complex128).ravel() for x in [0, *jax.tree.leaves(tree)]])
+        for tree in (actual, expected)
+    )
+    if not np.isfinite(got).all():
+        return math.inf
+    return float(np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert types(actual) == types(expected)
+    assert relative_error(actual, expected) <= tolerance
+
+
+_PRODUCT = re.compile(
+    r"(?:stablehlo\.dot_general|stablehlo\.convolution|chlo\.ragged_dot).*"
+    r": \(tensor<([^>]*)>, tensor<([^>]*)>"
+)
+
+
+def lowered_products(fn, *args):
+    """The operand dtype of each product that `fn` lowers to, such as "bf16", or "bf16/f32"."""
+    return [
+        "/".join(dict.fromkeys(operand.rpartition("x")[2] for operand in operands))
+        for operands in _PRODUCT.findall(jax.jit(fn).lower(*args).as_text())
+    ]
+
+
+def primitives(fn, *args):
+    return [op.primitive.name for op in jf.walk(fn, *args)]
