@@ -13,6 +13,7 @@ from ._engine.walk import stage, walk
 # isort: split
 # The shipped transforms import the names above from here, as any user's would.
 from . import amp
+from ._simplify import simplify
 from .amp.policy import full_precision
 from .amp.rewrite import autocast
 
@@ -32,6 +33,7 @@ __all__ = [
     "named",
     "register_construct",
     "rule",
+    "simplify",
     "stage",
     "walk",
 ]

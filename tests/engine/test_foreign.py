@@ -43,7 +43,10 @@ def test_jaxprs_in_tuples_are_rewritten_in_place(swap):
 
 
 def test_jaxprs_in_dataclasses_are_rewritten_in_a_copy():
-    primitive, code = make_call("theirs", lambda code: code.jaxpr), Field(jax.make_jaxpr(jnp.sin)(X))
+    primitive, code = (
+        make_call("theirs", lambda code: code.jaxpr),
+        Field(jax.make_jaxpr(jnp.sin)(X)),
+    )
     fn = lambda x: primitive.bind(x, code=code)[0]
     assert_close(Swap()(fn)(X), jnp.cos(X))
     assert_close(fn(X), jnp.sin(X))

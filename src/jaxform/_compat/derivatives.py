@@ -15,13 +15,25 @@ def zero_cotangent(type_: Any) -> Any:
     return ad_util.Zero(type_.to_ct_aval())
 
 
+def has_run(thunk: Any) -> bool:
+    """Whether one of JAX's wrapped functions has left the notes that it makes when it runs."""
+    try:
+        return bool([store.val for store in thunk.stores if store is not None])
+    except linear_util.StoreException:
+        return False
+
+
+def forget_run(thunk: Any) -> None:
+    for store in thunk.stores:
+        if store is not None:
+            store.reset()
+
+
 def rerunnable(thunk: Any) -> Callable[..., Any]:
     """A function that calls one of JAX's wrapped functions, which by themselves run once."""
 
     def call(*args: Any) -> Any:
-        for store in thunk.stores:
-            if store:
-                store.reset()
+        forget_run(thunk)
         return thunk.call_wrapped(*args)
 
     return call

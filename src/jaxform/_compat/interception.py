@@ -5,23 +5,43 @@ from typing import Any
 
 from jax._src import api, core, source_info_util
 
-from . import constructs, equations, jaxprs
+from . import constructs, derivatives, equations, jaxprs
 from .version import SINCE_0_11
 
 current = core.set_current_trace
 
 
+def _of_array(name: str) -> Callable[..., Any]:
+    def method(self: "Holder", *args: Any, **kwargs: Any) -> Any:
+        with core.set_current_trace(self._trace.parent_trace):
+            return getattr(self.to_array(self.held), name)(*args, **kwargs)
+
+    return method
+
+
 class Holder(core.Tracer):
-    """Passes through JAX as an array, and holds a value that is not one."""
+    """Passes through JAX as an array, and holds a value that is not one.
 
-    __slots__ = ("held",)
+    It has no `to_concrete_value`, which JAX calls unasked. Only Python's own conversions, as in
+    `if x`, turn the value into an array.
+    """
 
-    def __init__(self, trace: Any, type_: Any, held: Any) -> None:
+    __slots__ = ("held", "to_array")
+
+    def __init__(self, trace: Any, type_: Any, held: Any, to_array: Callable[[Any], Any]) -> None:
         super().__init__(trace, type_)
-        self.held = held
+        self.held, self.to_array = held, to_array
 
     def __repr__(self) -> str:
         return repr(self.held)
+
+    __str__ = __repr__
+    __array__, __bool__, __complex__ = map(_of_array, ("__array__", "__bool__", "__complex__"))
+    __float__, __index__, __int__ = map(_of_array, ("__float__", "__index__", "__int__"))
+    item, tolist = map(_of_array, ("item", "tolist"))
+
+    def __format__(self, spec: str) -> str:
+        return _of_array("__format__")(self, spec) if spec else repr(self)
 
 
 class Equation:
@@ -99,10 +119,8 @@ class Interceptor(core.Trace):
     def _process_custom(self, primitive: Any, subfuns: Any, args: Any, params: Any) -> Any:
         results = self.process_primitive(primitive, args, {**params, "subfuns": subfuns})
         # JAX expects either the function or its rule to have run, and both may have.
-        fun, rule = ([store for store in f.stores if store is not None] for f in subfuns[:2])
-        if rule and all(rule):
-            for store in fun:
-                store.reset()
+        if derivatives.has_run(subfuns[1]):
+            derivatives.forget_run(subfuns[0])
         return results
 
     def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:

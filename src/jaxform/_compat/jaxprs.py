@@ -137,6 +137,13 @@ def prune(plain: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     return pe.dce_jaxpr(plain, wanted)
 
 
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr of the same class, with the same binders."""
+    inner = _open(jaxpr)
+    pruned, _ = pe.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
+    return core.ClosedJaxpr(pruned, jaxpr.consts) if inner is not jaxpr else pruned
+
+
 def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     """Run a jaxpr as it is."""
     return list(core.eval_jaxpr(_open(jaxpr), parts(jaxpr).consts, *args))

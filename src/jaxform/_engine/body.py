@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxform._compat import jaxprs
+from jaxform._compat import equations, jaxprs
 
 from . import interpreter, lookup, sealing, tracing
-from .dispatch import Handler, conform
+from .dispatch import Handler, conform, dispatch
 from .frame import Frame
 from .op import Op
 from .site import Context
@@ -136,6 +136,21 @@ class Body:
                 `jax.checkpoint`. It is applied to the range, as a function of arrays.
         """
         return interpreter.run(self, args, rules or {}, regions or {})
+
+    def step(self, op: Op, *args: Any, rule: Handler | None = None) -> list[Any]:
+        """For an `evaluate` with a loop of its own: run one of `ops`, as `run` would.
+
+        What it computes has the source line, scopes and settings of `op`.
+        """
+        with equations.Restored(op._eqn):
+            return dispatch(op, args, rule)
+
+    def pruned(self) -> Body:
+        """This body without its dead code, at any depth. Inputs and outputs stay as they are."""
+        body = self._under(self._frame)
+        body.jaxpr = jaxprs.without_dead_code(self.jaxpr)
+        body._parts = jaxprs.parts(body.jaxpr)._replace(consts=self._parts.consts)
+        return body
 
     def trace(self, *args: Any) -> tracing.Traced:
         """For a `Construct` that has room for more operands and results: transform the code.

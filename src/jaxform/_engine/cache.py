@@ -69,7 +69,7 @@ def _is_hashable(x: Any) -> bool:
     return True
 
 
-def _leaf_key(leaf: Any) -> Hashable:
+def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, values.Tracer):
         return values.type_of(leaf)
     if isinstance(leaf, float | complex | np.generic):
@@ -92,7 +92,7 @@ class Blueprint:
         }
         leaves, self._tree = jax.tree.flatten(fields)
         self._holes = [i for i, x in enumerate(leaves) if isinstance(x, values.Tracer)]
-        self.key: Hashable = (type(transform), self._tree, *map(_leaf_key, leaves))
+        self.key: Any = (type(transform), self._tree, *map(_leaf_key, leaves))
         if not _is_hashable(self._tree):
             self.key = _Identity(transform)
         self._leaves = [None if isinstance(x, values.Tracer) else x for x in leaves]

@@ -13,7 +13,7 @@ from jaxform._compat import derivatives, interception, values
 from . import lookup, reach
 from .body import Body
 from .boundary import Call
-from .box import Box, type_of
+from .box import Box, materialize, type_of
 from .dispatch import dispatch
 from .errors import UnsupportedError
 from .frame import Frame
@@ -27,7 +27,9 @@ class _Interpreter:
         self.trace = interception.Interceptor(self.handle)
 
     def hold(self, x: Any) -> Any:
-        return interception.Holder(self.trace, type_of(x), x) if isinstance(x, Box) else x
+        if not isinstance(x, Box):
+            return x
+        return interception.Holder(self.trace, type_of(x), x, materialize)
 
     def release(self, x: Any) -> Any:
         return x.held if isinstance(x, interception.Holder) and x._trace is self.trace else x

@@ -54,9 +54,20 @@ def widen(op: Op, value: Any, other: Form, type_: values.Type, *, first: bool) -
     return unified.coerce(value)
 
 
-def join_forms(op: Op, first: Form, second: Form, type_: values.Type) -> Form:
-    if first == second:
-        return first
+def join_forms(op: Op, given: Sequence[Form], type_: values.Type) -> Form:
+    """The form that the results of all branches can take."""
+    joined, *boxes = sorted(given, key=lambda form: not form.is_plain)
+    if all(form.is_plain for form in given):
+        return Form.plain(type_)
+    for form in boxes:
+        if form != joined and not form.is_plain:
+            joined = _join_pair(op, joined, form, type_)
+            if joined.is_plain:
+                break
+    return joined
+
+
+def _join_pair(op: Op, first: Form, second: Form, type_: values.Type) -> Form:
     found: list[Form] = []
 
     def probe(*leaves: Any) -> list[Any]:
@@ -67,17 +78,17 @@ def join_forms(op: Op, first: Form, second: Form, type_: values.Type) -> Form:
     return found[0]
 
 
-def conforming(run: Runner | None, state: Form, targets: Sequence[Form], what: str) -> Runner:
+def conforming(run: Runner | None, what: str, state: Form, targets: Sequence[Form]) -> Runner:
     """Extend a runner so that the state and the leading results end in the given forms."""
 
     def conform(body: Body, *args: Any) -> list[Any]:
         results = list(run(body, *args) if run else body(*args))
         op = body._holder._but(frame=body._frame)
         for i, target in enumerate(targets):
-            if Form.of(results[i]) != target:
-                results[i] = widen(
-                    op, results[i], target, _type_of(results[i], target), first=False
-                )
+            if target.is_plain:
+                results[i] = values.coerce(op.unbox(results[i])[0], target.types[0])
+            elif Form.of(results[i]) != target:
+                results[i] = widen(op, results[i], target, type_of(results[i]), first=False)
             if (form := Form.of(results[i])).unify(target) is None:
                 raise UnsupportedError(
                     f"Joining {what} {i} gave {target} on one path and {form} on another. "
@@ -88,10 +99,6 @@ def conforming(run: Runner | None, state: Form, targets: Sequence[Form], what: s
         return results
 
     return conform
-
-
-def _type_of(value: Any, target: Form) -> values.Type:
-    return target.types[0] if target.is_plain else type_of(value)
 
 
 def settle(
@@ -106,6 +113,7 @@ def settle(
     `state` and `targets` of `conforming`. Returns the carry and the final trace.
     """
     cell, carry = op._frame.state, list(carry)
+    materialised: set[int] = set()  # These stay arrays, or they would grow all over again.
     # A change can take one iteration to pass from each part of the carry to the next.
     for _ in range(8 + 2 * (len(carry) + cell.flatten()[1].size)):
         leaves, state = cell.flatten()
@@ -114,10 +122,11 @@ def settle(
         after = traced.results[: len(carry)]
         joined_state = unify_states(state, traced.state, _IN_LOOP)
         cell.load(joined_state, map(values.coerce, leaves, joined_state.types))
-        carry = [
-            x if old == new else widen(op, x, new, type_, first=True)
-            for x, old, new, type_ in zip(carry, before, after, types, strict=True)
-        ]
+        for i, (old, new) in enumerate(zip(before, after, strict=True)):
+            if old != new and i not in materialised:
+                carry[i] = widen(op, carry[i], new, types[i], first=True)
+                if not isinstance(carry[i], Box):
+                    materialised.add(i)
         joined = forms.forms_of(carry, types)
         if joined == before and joined_state == state:
             exact = traced.state == state and all(map(fits, after, before))

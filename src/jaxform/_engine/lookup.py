@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -48,9 +48,7 @@ def _children(value: Any) -> Any:
     return getattr(value, "__dict__", {}).values()
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_inert(kind: type) -> bool:
-    return issubclass(kind, _INERT)
+_is_inert: Callable[[type], bool] = functools.lru_cache(1024)(lambda kind: issubclass(kind, _INERT))
 
 
 def find_code(value: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -79,6 +79,11 @@ class Op:
     def effects(self) -> frozenset[Any]:
         """Its JAX effects, and those of its bodies: callbacks, Refs and collectives."""
         return frozenset(self._eqn.effects)
+
+    @property
+    def settings(self) -> Hashable:
+        """Stands for the JAX settings that it runs under. It can only be compared and hashed."""
+        return self._eqn.ctx
 
     @property
     def name(self) -> str | None:

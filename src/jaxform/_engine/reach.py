@@ -61,7 +61,7 @@ def matched_names(ops: Iterable[Op]) -> frozenset[str]:
         if op._construct is None:
             continue
         rules = op._frame.transform._rules
-        if op.name in rules.by_name:
+        if op.name is not None and op.name in rules.by_name:
             found.add(op.name)
         for body in op.bodies:
             if body.jaxpr not in rules.matched:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from jax.extend.core import Primitive
 
@@ -27,7 +27,7 @@ class AnyPrimitive:
         return "any_primitive"
 
 
-Matcher = Primitive | Named | AnyPrimitive
+Matcher: TypeAlias = Primitive | Named | AnyPrimitive
 
 any_primitive = AnyPrimitive()
 """Matches each first-order primitive that has no rule of its own."""

@@ -130,7 +130,8 @@ class Decisions:
 
     def warn_of_idle_patterns(self) -> None:
         patterns = self.policy.patterns
-        idle, scopes = (1 << len(patterns)) - 1, {}
+        idle = (1 << len(patterns)) - 1
+        scopes: dict[str, None] = {}
         for op, matched in self.all_products() if idle else ():
             idle &= ~matched
             if not idle:

@@ -7,7 +7,7 @@ itself returns float32, and a custom rule gives it tangent products that return 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 from jaxform import Op
 
 # The names of the calls, which tell a report how the result is stored.
-NARROW, LOGITS = "half_product", "half_logits"
+NARROW: Final = "half_product"
+LOGITS: Final = "half_logits"
 
 
 def _binder(op: Op) -> Callable[..., jax.Array]:

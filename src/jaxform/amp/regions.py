@@ -34,16 +34,15 @@ def find(decided: Decisions) -> list[range]:
         decided.products[i].reason is None if i in decided.products else inner.undecided
         for i, inner in enumerate(held)
     )
-    if not (has_half and decided.policy.recompute and decided.place.may_checkpoint):
+    policy = decided.policy
+    if policy.dtype == jnp.float32 or not (
+        has_half and policy.recompute and decided.place.may_checkpoint
+    ):
         return []
     barriers = {i for i, c in enumerate(held) if c.barrier or c.products > _PRODUCTS_IN_A_LAYER}
     edges = {0, len(held), *barriers, *(i + 1 for i in barriers)}
     spans = itertools.pairwise(sorted(edges | _cuts(decided, barriers)))
-    return [
-        range(start, stop)
-        for start, stop in spans
-        if start not in barriers and (stop - start > 1 or held[start].products)
-    ]
+    return [range(start, stop) for start, stop in spans if start not in barriers]
 
 
 def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
@@ -57,7 +56,8 @@ def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
         return analysis.size(v.aval) * width
 
     # `live[i]` is the bytes that the operations before `i` pass to the others.
-    changes, dying = [0] * (len(ops) + 2), [[] for _ in range(len(ops) + 1)]  # type: Any, Any
+    changes = [0] * (len(ops) + 2)
+    dying: list[list[tuple[Any, int]]] = [[] for _ in range(len(ops) + 1)]
     for i, op in enumerate(ops):
         for v in filter(last_use.__contains__, op.outputs):
             changes[i + 1] += weight(v)

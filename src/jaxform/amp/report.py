@@ -202,7 +202,7 @@ def _stored(body: Body) -> tuple[Stored, ...]:
     for var in dict.fromkeys(v for v in body.outputs if type(v) is not Literal and v in makers):
         size = math.prod(var.aval.shape) * var.aval.dtype.itemsize
         totals[*_where(makers[var]), str(var.aval.dtype)] += size
-    return tuple(Stored(*key, size) for key, size in totals.most_common())
+    return tuple(Stored._make((*key, size)) for key, size in totals.most_common())
 
 
 def _recomputed(body: Body) -> tuple[Recomputed, ...]:
@@ -210,4 +210,4 @@ def _recomputed(body: Body) -> tuple[Recomputed, ...]:
     for op, _, _ in _operations(body):
         if not op.bodies and _REPEATED in op.scope.split("/"):
             names[_where(op)][op.primitive.name] = None
-    return tuple(Recomputed(*key, tuple(found)) for key, found in names.items())
+    return tuple(Recomputed._make((*key, tuple(found))) for key, found in names.items())

@@ -39,7 +39,7 @@ class Autocast(Transform):
         for span in spans:
             marks |= dict.fromkeys(regions.draws(decided, span), storage.stored)
             for var, axes in regions.softmaxes(decided, span).items():
-                marks[var] = lambda x, axes=axes: storage.softmax_logits(x, axes, self.policy.dtype)
+                marks[var] = functools.partial(storage.softmax_logits, axes, self.policy.dtype)
 
         rules = {}
         for i, op in enumerate(body.ops):
@@ -70,7 +70,7 @@ class Autocast(Transform):
             return products.accumulating(op, dtype, products.LOGITS, *arrays)
         half = products.accumulating(op, dtype, products.NARROW, *arrays).astype(dtype)
         if checkpointed and not op.out_types[0].weak_type:
-            return storage.Narrow(storage.stored(half))
+            return storage.Narrow(storage.stored_result(half))
         return half.astype(jnp.float32)
 
 

@@ -15,6 +15,7 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxform import Box
+from jaxform._common.products import PRODUCTS
 
 from . import kinds
 
@@ -27,6 +28,11 @@ def stored(x: jax.Array) -> jax.Array:
     return checkpoint_name(x, _STORED)
 
 
+def stored_result(half: jax.Array) -> jax.Array:
+    """`stored`, for a product's result. Unlike a name, a copy can be transposed. It is free."""
+    return lax.copy_p.bind(half)
+
+
 def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
     if primitive.name == "name":
         return params["name"] == _STORED
@@ -34,8 +40,11 @@ def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
         # A row's statistics take little room, and with them the rest fuses into its readers.
         terms = math.prod(types[0].shape[axis] for axis in params["axes"])
         return not isinstance(terms, int) or terms >= _LONG_ROW
-    # A checkpoint holds only those custom derivatives whose function is cheap.
-    return primitive.name not in kinds.CHEAP and primitive.name != "custom_jvp_call"
+    if primitive.name == "copy":
+        return types[0].dtype in (jnp.bfloat16, jnp.float16)
+    if primitive.name == "custom_jvp_call":  # In a checkpoint, it is cheap or a half product.
+        return any(eqn.primitive.name in PRODUCTS for eqn in params["call_jaxpr"].eqns)
+    return primitive.name not in kinds.CHEAP
 
 
 def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,8 +69,8 @@ class Narrow(Box):
         return self._wide
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def softmax_logits(logits: jax.Array, axes: tuple[int, ...], dtype: Any) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def softmax_logits(axes: tuple[int, ...], dtype: Any, logits: jax.Array) -> jax.Array:
     """The identity. The backward pass keeps each row's peak, and the offsets from it in half.
 
     An offset is precise where it is small, which is where the probability is large.

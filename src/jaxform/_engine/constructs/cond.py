@@ -26,12 +26,10 @@ def _agreeing(op: Op, inputs: tuple[Form, ...]) -> list[Record]:
         functools.partial(unify_states, where=_IN_BRANCHES), (r.state for r in records)
     )
     targets = tuple(
-        Form.plain(type_)
-        if all(form.is_plain for form in given)
-        else functools.reduce(functools.partial(joins.join_forms, op, type_=type_), given)
+        joins.join_forms(op, given, type_)
         for type_, *given in zip(op.out_types, *(r.results for r in records), strict=True)
     )
-    conform = joins.conforming(None, state, targets, "result")
+    conform = joins.conforming(None, "result", state, targets)
     return [
         record
         if record.state == state and all(map(joins.fits, record.results, targets))

@@ -89,7 +89,7 @@ class Scan(Builtin):
         run = _run_on_rows if any(isinstance(x, _Row) for x in xs) else None
 
         def record(carry: tuple[Form, ...], targets: Any) -> tracing.Record:
-            runner = joins.conforming(run, *targets, "carry") if targets else run
+            runner = joins.conforming(run, "carry", *targets) if targets else run
             inputs = (*const_forms, *carry, *(form for form, _ in steps))
             return tracing.record(body, inputs, runner, targets)
 
@@ -112,10 +112,11 @@ class Scan(Builtin):
         groups = [select(range(len(kinds)), [k == kind for k in kinds]) for kind in range(3)]
         order = [i for group in groups for i in group]
         outputs = traced.outputs(traced.writes)
+        fixed, kept, scanned = map(len, groups)
         flat = op.bind(
             *(leaves[i] for i in order),
             jaxpr=jaxprs.same_class(body.jaxpr, jaxprs.rewire(traced.jaxpr, order, outputs)),
-            **constructs.scan_layout_params(*map(len, groups), len(outputs) - len(groups[1])),
+            **constructs.scan_layout_params(fixed, kept, scanned, len(outputs) - kept),
         )
         results = traced.unpack(op._frame, traced.writes, flat)
         ys = zip(results[count:], traced.results[count:], op.out_types[count:], strict=True)

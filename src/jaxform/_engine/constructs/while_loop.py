@@ -38,17 +38,14 @@ class While(Builtin):
     def apply(self, op: Op, *args: Any) -> Sequence[Any]:
         test, body = op.bodies
         first, count = op.params["cond_nconsts"], op.params["body_nconsts"]
-        test_consts, consts, carry = (
-            args[:first],
-            args[first : first + count],
-            args[first + count :],
-        )
+        test_consts, consts = args[:first], args[first : first + count]
+        carry = list(args[first + count :])
         types = [v.aval for v in body.inputs]
         # Under `vmap` the test has a value for each lane, and JAX selects the lanes of each
         # carry by it. The leaves of a box or of the state need not have lanes.
         batched = bool(test.outputs[0].aval.shape)
         if batched:
-            carry = tuple(op.unbox(*carry))
+            carry = op.unbox(*carry)
         run = tracing.run_unboxed if batched else None
         carry, step = _settle(op, body, consts, carry, types, run, "batched" if batched else None)
         test_forms = forms.forms_of([*test_consts, *carry], [v.aval for v in test.inputs])
@@ -71,7 +68,7 @@ def _settle(
     const_forms = forms.forms_of(consts, types[: len(consts)])
 
     def record(carry: tuple[Form, ...], targets: Any) -> Record:
-        runner = joins.conforming(run, *targets, "carry") if targets else run
+        runner = joins.conforming(run, "carry", *targets) if targets else run
         return tracing.record(body, (*const_forms, *carry), runner, (tag, targets))
 
     return joins.settle(op, carry, types[len(consts) :], record)

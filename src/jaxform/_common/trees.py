@@ -1,0 +1,36 @@
+"""Separating the arrays in a pytree from its other leaves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_array(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUMm" and x.dtype != jax.dtypes.float0
+    return isinstance(x, jax.Array)
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` is a floating-point or complex array."""
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def partition(
+    tree: Any, is_chosen: Callable[[Any], bool] = is_array
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The chosen leaves, and a function that rebuilds the tree with others in their place."""
+    leaves, structure = jax.tree.flatten(tree)
+    positions = [i for i, leaf in enumerate(leaves) if is_chosen(leaf)]
+    chosen = [leaves[i] for i in positions]
+    for i in positions:
+        leaves[i] = None
+
+    def combine(new: Sequence[Any]) -> Any:
+        filled = dict(zip(positions, new, strict=True))
+        return structure.unflatten([filled.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return chosen, combine

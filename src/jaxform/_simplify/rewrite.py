@@ -1,0 +1,42 @@
+"""Running only what a plan needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, ParamSpec, TypeVar
+
+from jax.extend.core import Literal
+
+from jaxform import Body, Transform
+
+from .plan import Plan
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Simplify(Transform):
+    traces_floats: ClassVar[bool] = False
+    accepts_boxes: ClassVar[bool] = False
+
+    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+        body = body.pruned()
+        plan = Plan(body)
+        values = plan.values | dict(zip(body.inputs, args, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [v.val if type(v) is Literal else values[v] for v in map(plan.resolve, atoms)]
+
+        for op in plan.ops:
+            values.update(zip(op.outputs, body.step(op, *read(op.inputs)), strict=True))
+        return read(body.outputs)
+
+
+def simplify(fn: Callable[P, R]) -> Callable[P, R]:
+    """Remove dead code, repeated work, operations on small constants and lossless cast pairs.
+
+    It works inside every body and derivative rule, and changes no bit of the results. Effects
+    and Refs stay, and nothing is merged across a `jax.checkpoint`. XLA does much the same when it
+    compiles, so the gain is in what comes before: other transforms, lowering and export.
+    """
+    return Simplify()(fn)
