@@ -5,16 +5,23 @@ os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
     "--xla_allow_excess_precision=false"
 )
+# A GPU would otherwise run the float32 oracles in TensorFloat-32.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import jax
+import jax.numpy as jnp
 import pytest
 
-# A GPU would otherwise run the float32 oracles in TensorFloat-32.
-os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+import gpt2
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    return gpt2.load_params(), jnp.array(gpt2.TOKENS)

@@ -73,13 +73,13 @@ def inexact(tree):
 
 def relative_error(actual, expected):
     """The relative L2 error over all leaves. It is infinite if anything is not finite."""
-    got, want = (
-        np.concatenate([np.asarray(x, np.complex128).ravel() for x in [0, *jax.tree.leaves(tree)]])
-        for tree in (actual, expected)
-    )
-    if not np.isfinite(got).all():
-        return math.inf
-    return float(np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30))
+    error = size = 0.0
+    for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        got, want = (np.asarray(x, complex if np.iscomplexobj(x) else float) for x in pair)
+        if not np.isfinite(got).all():
+            return math.inf
+        error, size = error + np.sum(np.abs(got - want) ** 2), size + np.sum(np.abs(want) ** 2)
+    return math.sqrt(error / max(size, 1e-60))
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -4,8 +4,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import count_calls
+import intervals
 import jaxform as jf
-from examples import count_calls, intervals, lora, random_handler
+import lora
+import random_handler
 from tests.helpers import assert_close, normal
 
 

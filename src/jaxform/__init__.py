@@ -14,6 +14,7 @@ from ._engine.walk import stage, walk
 # The shipped transforms import the names above from here, as any user's would.
 from . import amp
 from ._simplify import simplify
+from .amp.loss_scale import LossScale, all_finite
 from .amp.policy import full_precision
 from .amp.rewrite import autocast
 
@@ -21,10 +22,12 @@ __all__ = [
     "Body",
     "Box",
     "Construct",
+    "LossScale",
     "Op",
     "Source",
     "Transform",
     "UnsupportedError",
+    "all_finite",
     "amp",
     "any_primitive",
     "autocast",

@@ -6,8 +6,8 @@ import pytest
 from jax import lax
 from jax.extend.core import Literal
 
+import gpt2
 import jaxform as jf
-from examples import gpt2
 from tests.helpers import assert_close, lowered_products, normal, primitives
 
 X, WS = normal(0, 64, 32), [normal(i, 32, 32) / 6 for i in range(4)]

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxform as jf
-from examples.swap import Swap as AddToMul
+from swap import Swap as AddToMul
 from tests.helpers import Count, Swap, SwapBoxed, assert_close
 
 X = jnp.array([0.3, -0.7])

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxform import Body, Op, Source, stage
 from jaxform._common.products import is_product, product_flops
 from jaxform._common.tables import Printable, Table, place, quantity
+from jaxform._common.trees import is_inexact
 
 from . import policy, products
 
@@ -129,15 +129,11 @@ def _as_struct(type_: Any) -> jax.ShapeDtypeStruct:
     )
 
 
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
-
-
 def _vjp(body: Body, inputs: Sequence[Any]) -> tuple[Any, Any]:
     def floats_of(varied: dict[int, Any]) -> list[Any]:
-        return [*filter(_is_inexact, body(*(varied.get(i, x) for i, x in enumerate(inputs))))]
+        return [*filter(is_inexact, body(*(varied.get(i, x) for i, x in enumerate(inputs))))]
 
-    return jax.vjp(floats_of, {i: x for i, x in enumerate(inputs) if _is_inexact(x)})
+    return jax.vjp(floats_of, {i: x for i, x in enumerate(inputs) if is_inexact(x)})
 
 
 def _gradient(body: Body, inputs: Sequence[Any]) -> Any:

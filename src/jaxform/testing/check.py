@@ -188,8 +188,7 @@ def _difference(what: str, actual: list[Any], expected: list[Any], tolerance: fl
     if types[0] != types[1]:
         return f"the {what} has types {types[0]}, not {types[1]}"
     for index, pair in enumerate(zip(actual, expected, strict=True)):
-        is_key = jnp.issubdtype(pair[0].dtype, jax.dtypes.prng_key)
-        got, want = (np.asarray(jax.random.key_data(x) if is_key else x) for x in pair)
+        got, want = (np.asarray(jax.random.key_data(x) if trees.is_key(x) else x) for x in pair)
         allowed = 0.0
         if trees.is_inexact(want):
             got, want = got.astype(complex), want.astype(complex)

@@ -1,0 +1,39 @@
+# Each target makes the virtual environment that it needs. Delete it to start afresh.
+PYTHON ?= python3
+VENV ?= .venv
+# Set JAX=0.11.2, with its own VENV, to use that release and not the newest.
+JAX ?=
+# Arguments for the demo, pytest or the benchmarks.
+ARGS ?=
+
+RUN := $(VENV)/bin/python
+PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
+
+.PHONY: demo test lint docs benchmark
+.PRECIOUS: $(VENV)/.extra-%
+
+demo: $(VENV)/.extra-demo
+	$(RUN) examples/finetune.py $(ARGS)
+
+test: $(VENV)/.extra-test
+	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+docs: $(VENV)/.extra-docs
+	$(RUN) -m mkdocs build --strict
+
+benchmark: $(VENV)/.extra-benchmarks
+	$(RUN) benchmarks/precision.py $(ARGS)
+
+$(RUN):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxform needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.extra-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]' $(PIN)
+	@touch $@

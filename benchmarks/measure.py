@@ -1,0 +1,29 @@
+"""Timing and printing, for all the benchmarks. Importing it makes the examples importable."""
+
+import os
+import pathlib
+import platform
+import sys
+import time
+
+import jax
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+
+
+def best_times(runs, rounds=7, clock=time.perf_counter):
+    """The least time of each named function. They take turns, so that they share any noise."""
+    best = dict.fromkeys(runs, float("inf"))
+    for _ in range(rounds):
+        for name, run in runs.items():
+            start = clock()
+            jax.block_until_ready(run())
+            best[name] = min(best[name], clock() - start)
+    return best
+
+
+def print_table(title, headings, rows):
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores"
+    print(f"\n{title} (JAX {jax.__version__}; {machine})\n")
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)

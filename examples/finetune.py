@@ -1,0 +1,82 @@
+"""Fine-tune distilgpt2 for a few steps in float32 and under autocast, and compare the runs."""
+
+import argparse
+import pathlib
+import sys
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import gpt2
+import jaxform as jf
+from jaxform.train import TrainStep
+
+DTYPES = ("float32", "bfloat16", "float16")
+BATCH, LENGTH = 2, 64
+
+
+def load(folder, text):
+    """The model's parameters, the text's tokens and a learning rate."""
+    try:
+        paths = [gpt2.fetch(name, folder) for name in ("tokenizer.json", "model.safetensors")]
+    except Exception as error:  # The hub's client raises many kinds, one for each way to fail.
+        print(f"Could not download distilgpt2 ({type(error).__name__}); is the network down?")
+        print("Training a small fresh model on the text's bytes instead.")
+        return gpt2.random_params(256, 128, depth=2, context=LENGTH), list(text.encode()), 1e-3
+    for path in paths:
+        if not pathlib.Path(path).is_file():
+            sys.exit(f"{path} is missing. The folder must hold a GPT-2 model from Hugging Face.")
+    tokenizer = Tokenizer.from_file(paths[0]).compile()
+    return gpt2.load_params(folder), tokenizer.encode(text).ids, 5e-5
+
+
+def train(params, batches, rate, dtype):
+    """One column of the table."""
+    scale = jf.LossScale(2.0**10) if dtype == "float16" else None
+    step = TrainStep(gpt2.loss, optax.adam(rate), dtype=dtype, loss_scale=scale)
+    state, column, times = step.init(params), {}, []
+    for i, batch in enumerate(tqdm(batches, desc=f"{dtype:>8}", unit="step")):
+        start = time.perf_counter()
+        state, metrics = step(state, batch)
+        column[f"loss at step {i + 1}"] = f"{metrics.loss:.4f}" + "*" * bool(metrics.skipped)
+        times.append(time.perf_counter() - start)
+    report = jf.amp.explain(jf.autocast(gpt2.loss, dtype), params, batches[0])
+    column["matmul work in half"] = f"{report.half_share:.0%}"
+    column["kept for the backward pass"] = f"{report.stored_bytes / 1e6:.1f} MB"
+    column["seconds per step"] = f"{min(times):.2f}"
+    return column
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    own_text = pathlib.Path(__file__).with_name("harbour.txt")
+    parser.add_argument("--model", help="a folder with model.safetensors and tokenizer.json")
+    parser.add_argument("--text", type=pathlib.Path, default=own_text, help="a UTF-8 text file")
+    parser.add_argument("--steps", type=int, default=6)
+    options = parser.parse_args(argv)
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    try:
+        text = options.text.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
+    if not text.strip():
+        parser.error(f"{options.text} holds no text")
+
+    params, tokens, rate = load(options.model, text)
+    batches = jnp.asarray(np.resize(tokens, (options.steps, BATCH, LENGTH)))
+    columns = [train(params, batches, rate, dtype) for dtype in DTYPES]
+    print(f"\n{'':28}" + "".join(f"{dtype:>12}" for dtype in DTYPES))
+    for row in columns[0]:
+        print(f"{row:28}" + "".join(f"{column[row]:>12}" for column in columns))
+    if any("*" in cell for column in columns for cell in column.values()):
+        print("* The gradients overflowed, so the step was skipped and the loss scale halved.")
+    print("\nA CPU gains no speed from half precision: it has no fast half arithmetic.")
+
+
+if __name__ == "__main__":
+    main()

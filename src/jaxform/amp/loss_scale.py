@@ -1,0 +1,139 @@
+"""Dynamic loss scaling, which keeps small gradients from vanishing in float16."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxform._common import trees
+
+T = TypeVar("T")
+
+_FIELDS = ("value", "finite_steps", "growth_interval", "minimum", "maximum")
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, float | complex) or trees.is_inexact(x)
+
+
+def all_finite(tree: Any, axis_name: Hashable | Sequence[Hashable] = ()) -> jax.Array:
+    """Whether every floating-point leaf of `tree` is free of infinities and NaNs.
+
+    Args:
+        tree: Any pytree. Other leaves are ignored.
+        axis_name: Axes of a `shard_map` or `vmap` along which all must get one answer.
+    """
+    checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if _is_float(x)]
+    finite = jnp.stack(checks).all() if checks else jnp.array(True)
+    return finite if axis_name == () else jax.lax.psum(jnp.int32(~finite), axis_name) == 0
+
+
+def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    number = value.item() if trees.is_array(value) and not np.shape(value) else value
+    if isinstance(number, bool) or not isinstance(number, kind) or not low <= number <= high:
+        what = "an integer" if kind is numbers.Integral else "a number"
+        raise ValueError(
+            f"LossScale's {name} must be {what} from {low:g} to {high:g}, not {value!r}."
+        )
+    return number
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class LossScale:
+    """A factor for the loss that finds the largest value at which gradients stay finite.
+
+    It is an immutable pytree. Its settings are leaves too, so a checkpoint holds them.
+
+    Args:
+        initial: The first value.
+        growth_interval: It doubles after this many finite steps in a row.
+        minimum: It halves after a step that is not finite, down to this.
+        maximum: It never grows beyond this.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxform as jf
+        >>> scale = jf.LossScale(initial=1024.0)
+        >>> grads = scale.unscale(jax.grad(lambda w: scale.scale(w * w))(3.0))
+        >>> float(grads), float(scale.update(jf.all_finite(grads)).value)
+        (6.0, 1024.0)
+    """
+
+    value: jax.Array
+    finite_steps: jax.Array
+    growth_interval: jax.Array
+    minimum: jax.Array
+    maximum: jax.Array
+
+    def __init__(
+        self,
+        initial: float = 2.0**15,
+        growth_interval: int = 2000,
+        minimum: float = 2.0**-14,
+        maximum: float = 2.0**24,
+    ) -> None:
+        # Within these, a value and its reciprocal are both normal float32 numbers.
+        minimum = _number("minimum", minimum, numbers.Real, 2.0**-126, 2.0**126)
+        maximum = _number("maximum", maximum, numbers.Real, minimum, 2.0**126)
+        vars(self).update(
+            value=jnp.float32(_number("initial", initial, numbers.Real, minimum, maximum)),
+            finite_steps=jnp.int32(0),
+            growth_interval=jnp.int32(
+                _number("growth_interval", growth_interval, numbers.Integral, 1, 2**31 - 1)
+            ),
+            minimum=jnp.float32(minimum),
+            maximum=jnp.float32(maximum),
+        )
+
+    def scale(self, loss: T) -> T:
+        """Multiply each floating-point leaf by the value, in float32 or wider."""
+        return jax.tree.map(lambda x: _widen(x) * self.value if _is_float(x) else x, loss)
+
+    def unscale(self, grads: T) -> T:
+        """Divide each floating-point leaf by the value, keeping its dtype.
+
+        Call it on the scale that scaled the loss, before `update`.
+        """
+
+        def divide(x: Any) -> Any:
+            return (_widen(x) / self.value).astype(jnp.result_type(x)) if _is_float(x) else x
+
+        return jax.tree.map(divide, grads)
+
+    def update(self, finite: Any) -> LossScale:
+        """The scale for the next step, given whether this one's gradients were `all_finite`."""
+        if not (isinstance(finite, bool) or trees.is_array(finite)) or (
+            jnp.shape(finite) or jnp.result_type(finite) != jnp.bool_
+        ):
+            raise TypeError("LossScale.update takes one boolean, as in update(all_finite(grads)).")
+        steps = jnp.where(finite, self.finite_steps + 1, 0)
+        grows = steps >= self.growth_interval
+        value = jnp.where(finite, jnp.where(grows, 2 * self.value, self.value), self.value / 2)
+        changed = jnp.clip(value, self.minimum, self.maximum), jnp.where(grows, 0, steps)
+        return self.tree_unflatten(
+            None, (*changed, self.growth_interval, self.minimum, self.maximum)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A LossScale is immutable. Its update method returns a new one.")
+
+    def __repr__(self) -> str:
+        return f"LossScale({', '.join(f'{name}={getattr(self, name)}' for name in _FIELDS)})"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Any) -> LossScale:
+        scale = cls.__new__(cls)
+        vars(scale).update(zip(_FIELDS, leaves, strict=True))
+        return scale
+
+
+def _widen(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x

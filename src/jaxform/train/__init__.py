@@ -1,0 +1,7 @@
+"""A mixed-precision, data-parallel training step. It needs the `train` extra."""
+
+from .batches import global_batch
+from .state import Metrics, TrainState
+from .step import TrainStep
+
+__all__ = ["Metrics", "TrainState", "TrainStep", "global_batch"]

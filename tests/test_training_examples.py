@@ -1,0 +1,53 @@
+import jax
+import numpy as np
+import pytest
+
+import convergence
+import data_parallel
+import finetune
+import gpt2
+
+
+def table(output):
+    rows = [line for line in output.splitlines() if line.startswith(("loss", "matmul", "kept"))]
+    return {row[:28].strip(): row[28:].replace(" MB", "").split() for row in rows}
+
+
+def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, capsys):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr(gpt2, "fetch", offline)
+    finetune.main(["--steps", "3"])
+    output = capsys.readouterr().out
+    assert "is the network down?" in output
+    assert "A CPU gains no speed" in output
+    rows = table(output)
+    first, last = (np.float32(rows[f"loss at step {i}"]) for i in (1, 3))
+    assert last == pytest.approx(last[0], rel=1e-2)
+    assert (last < first).all()
+    assert rows["matmul work in half"] == ["0%", "100%", "100%"]
+    wide, half, _ = map(float, rows["kept for the backward pass"])
+    assert half < 0.4 * wide
+
+
+def test_the_demo_names_a_bad_folder_or_file(tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"tokenizer\.json is missing"):
+        finetune.main(["--model", str(tmp_path)])
+    (tmp_path / "binary").write_bytes(b"\xff\xfe\x00")
+    with pytest.raises(SystemExit):
+        finetune.main(["--text", str(tmp_path / "binary")])
+    assert "as UTF-8" in capsys.readouterr().err
+
+
+def test_bfloat16_converges_as_float32_does(tmp_path):
+    plot = tmp_path / "curves.png"
+    scores = convergence.main(["--seeds", "1", "--steps", "100", "--plot", str(plot)])
+    assert min(min(s) for s in scores.values()) > 0.9
+    assert plot.stat().st_size
+
+
+def test_float16_learns_only_with_a_loss_scale(tmp_path):
+    scores = data_parallel.main(["--steps", "60", "--plot", str(tmp_path / "curves.png")])
+    assert jax.device_count() > 1
+    assert scores["no scale"] < 0.3 < 0.9 < scores["dynamic scale"]

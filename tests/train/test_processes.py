@@ -1,0 +1,34 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import optax
+
+from tests.helpers import assert_close
+from tests.train.problem import reference
+
+
+def test_two_processes_train_as_one_and_skip_together():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment.update(XLA_FLAGS="--xla_force_host_platform_device_count=2", JAX_PLATFORMS="cpu")
+    command = [sys.executable, "-m", "tests.train.worker", address]
+    workers = [
+        subprocess.Popen([*command, str(rank)], env=environment, stdout=subprocess.PIPE, text=True)
+        for rank in range(2)
+    ]
+    try:
+        first, second = (worker.communicate(timeout=180)[0].splitlines()[-1] for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+    assert first == second
+    skipped, params = json.loads(first)
+    assert skipped == [False, True, False]
+    assert_close({k: np.float32(w) for k, w in params.items()}, reference(optax.sgd(0.1, 0.9), 2))
