@@ -3,7 +3,6 @@
 import argparse
 import pathlib
 import sys
-import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,16 +37,13 @@ def train(params, batches, rate, dtype):
     """One column of the table."""
     scale = jf.LossScale(2.0**10) if dtype == "float16" else None
     step = TrainStep(gpt2.loss, optax.adam(rate), dtype=dtype, loss_scale=scale)
-    state, column, times = step.init(params), {}, []
+    state, column = step.init(params), {}
     for i, batch in enumerate(tqdm(batches, desc=f"{dtype:>8}", unit="step")):
-        start = time.perf_counter()
         state, metrics = step(state, batch)
         column[f"loss at step {i + 1}"] = f"{metrics.loss:.4f}" + "*" * bool(metrics.skipped)
-        times.append(time.perf_counter() - start)
     report = jf.amp.explain(jf.autocast(gpt2.loss, dtype), params, batches[0])
     column["matmul work in half"] = f"{report.half_share:.0%}"
     column["kept for the backward pass"] = f"{report.stored_bytes / 1e6:.1f} MB"
-    column["seconds per step"] = f"{min(times):.2f}"
     return column
 
 
@@ -75,7 +71,7 @@ def main(argv=None):
         print(f"{row:28}" + "".join(f"{column[row]:>12}" for column in columns))
     if any("*" in cell for column in columns for cell in column.values()):
         print("* The gradients overflowed, so the step was skipped and the loss scale halved.")
-    print("\nA CPU gains no speed from half precision: it has no fast half arithmetic.")
+    print("\nA CPU gains no speed from half precision, bar the few with bfloat16 matrix units.")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax._src import config, core, source_info_util
+from jax._src import config, core, source_info_util, util
 from jax._src.interpreters import partial_eval as pe
 
 from . import jaxprs, version
@@ -95,5 +95,14 @@ def replayer(jaxpr: jaxprs.Jaxpr) -> Replay:
 
 def infer(primitive: Any, types: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Any], Any]:
     """The result types and effects of applying a primitive."""
-    results, effects = primitive.abstract_eval(*types, **params)
+    is_simple = all(value is None for value in params.values())
+    infer = _infer_elementwise if is_simple else _infer
+    results, effects = infer(primitive, *types, **params)
     return list(results) if primitive.multiple_results else [results], effects
+
+
+def _infer(primitive: Any, /, *types: Any, **params: Any) -> Any:
+    return primitive.abstract_eval(*types, **params)
+
+
+_infer_elementwise = util.cache(1024)(_infer)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, dataclass_transform
 
 import jax
 
 from jaxform._compat import jaxprs, values
 
+from .forms import Form
 from .frozen import Frozen, make_dataclass
 
 # A box whose `materialize` uses only these can be sliced and stacked one leaf at a time.
@@ -39,7 +41,7 @@ class Box(Frozen):
     @property
     def type(self) -> Any:
         """The shape and dtype of that array. Override this if `materialize` can raise."""
-        return jax.eval_shape(materialize, self)
+        return _type_of_form(Form.of(self), jaxprs.trace_context())
 
     def join(self, other: Any) -> tuple[Any, Any] | None:
         """This box and `other` in one common form, for a loop's carry or a branch's result.
@@ -78,6 +80,16 @@ def materialize(x: Any) -> jax.Array:
     return x
 
 
+def _trace_materialize(form: Form) -> tuple[jaxprs.Jaxpr, list[Any]]:
+    info = jaxprs.describe_function("materialize")
+    return jaxprs.trace(lambda *leaves: [materialize(form.take(iter(leaves)))], form.types, info)
+
+
+@functools.lru_cache(maxsize=1024)
+def _type_of_form(form: Form, settings: Any) -> Any:
+    return _trace_materialize(form)[0].outvars[0].aval
+
+
 def is_box(x: Any) -> bool:
     return isinstance(x, Box)
 
@@ -89,17 +101,11 @@ def type_of(x: Any) -> values.Type:
 
 def is_leafwise(box: Box) -> bool:
     """Whether a part of the array is the box of the same part of each leaf."""
-    leaves, tree = jax.tree.flatten(box)
-    types = [values.type_of(leaf) for leaf in leaves]
-    shape = box.type.shape
-    if not types or any(type_.shape != shape for type_ in types):
+    form, shape = Form.of(box), box.type.shape
+    if not form.types or any(type_.shape != shape for type_ in form.types):
         return False
     try:
-        jaxpr, consts = jaxprs.trace(
-            lambda *leaves: [materialize(tree.unflatten(leaves))],
-            types,
-            jaxprs.describe_function("materialize"),
-        )
+        jaxpr, consts = _trace_materialize(form)
     except Exception:  # A box may refuse to be materialised. Then its shapes are all there is.
         return True
     return not any(values.type_of(c).shape for c in consts) and _is_elementwise(jaxpr)

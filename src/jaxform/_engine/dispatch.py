@@ -37,8 +37,11 @@ def dispatch(op: Op, args: Sequence[Any], handler: Handler | None = None) -> lis
 
 
 def _conform(op: Op, handler: Handler, returned: Any) -> list[Any]:
+    outputs = op.outputs
+    if outputs and len(outputs) == 1 and getattr(returned, "aval", None) is outputs[0].aval:
+        return [returned]  # The usual case, by far.
     name = getattr(handler, "__qualname__", "").rpartition("<locals>.")[2]
-    if op.outputs is None:  # Only the eager front end runs primitives that cannot infer types.
+    if outputs is None:  # Only the eager front end runs primitives that cannot infer types.
         return list(returned) if op.primitive.multiple_results else [returned]
     return conform(returned, op.out_types, f"The rule {name}")
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax.extend.core.primitives import jit_p
+
 from jaxform._compat import derivatives, interception, values
 
 from . import lookup, reach
@@ -40,6 +42,8 @@ class _Interpreter:
             return [self.release(x) for x in fn(*inputs)]
 
     def handle(self, primitive: Any, held: Sequence[Any], params: dict[str, Any]) -> Any:
+        if self.is_untouched(primitive, held, params):
+            return primitive.bind(*held, **params)
         types = [values.type_of(x) for x in held]
         eqn = interception.Equation(primitive, types, params, self.trace.source_info())
         op = Op(eqn, self.frame, lookup.construct_for(eqn))
@@ -54,6 +58,17 @@ class _Interpreter:
             results = dispatch(op, args)
         results = [self.hold(x) for x in results]
         return results if primitive.multiple_results else results[0]
+
+    def is_untouched(self, primitive: Any, held: Sequence[Any], params: dict[str, Any]) -> bool:
+        """A quick test that passes most of the operations to which no rule applies."""
+        rules = self.rules
+        if rules.fallback or primitive in rules.by_primitive:
+            return False
+        if interception.Holder in map(type, held):
+            return False
+        if primitive is jit_p:
+            return not rules.by_name and rules.reached.get(params["jaxpr"]) is False
+        return lookup.construct_of(primitive, params) is None
 
     def is_inlined(self, op: Op, args: Sequence[Any]) -> bool:
         """Rules see the values in `jnp.add` and its like. If none applies, it stays compiled."""

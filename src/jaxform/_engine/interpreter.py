@@ -70,7 +70,7 @@ def _run_span(
         args = [v.val if type(v) is Literal else env[v] for v in eqn.invars]
         boxed = has_boxes and any(isinstance(x, Box) for x in args)
         handler = rules.get(body.ops[index]) if rules else None
-        if not (boxed or handler) and (known := repeats.find(eqn)) is not None:
+        if eqn.primitive is jit_p and not (boxed or handler) and (known := repeats.find(eqn)):
             results = replay(known, args)
         elif (construct := lookup.construct_for(eqn)) is None and not (
             boxed or handler or table.fallback or eqn.primitive in table.by_primitive
@@ -81,7 +81,8 @@ def _run_span(
             if boxed or handler or reach.rule_for(op) is not None or reach.enters(op):
                 with equations.Restored(eqn):
                     results = dispatch(op, args, handler)
-                has_boxes = has_boxes or any(isinstance(x, Box) for x in results)
+                for x in results:
+                    has_boxes = has_boxes or isinstance(x, Box)
                 if op._bound is not None and not (boxed or handler):
                     repeats.note(op, args, results)
             else:
@@ -104,7 +105,7 @@ class _Repeats:
         return scope, *eqn.params.values()
 
     def find(self, eqn: Any) -> Any:
-        if not self._params or eqn.primitive is not jit_p or "source" in self._frame.observed:
+        if not self._params or "source" in self._frame.observed:
             return None
         params = self._params.get(self._key(eqn))
         return None if params is None else eqn.replace(params=params)

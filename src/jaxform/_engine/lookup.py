@@ -81,7 +81,10 @@ def _recognises(builtin: Builtin, params: Mapping[str, Any]) -> bool:
 
 def construct_for(eqn: Any) -> Construct | None:
     """The construct that opens an equation, or None if it is first-order."""
-    primitive, params = eqn.primitive, eqn.params
+    return construct_of(eqn.primitive, eqn.params)
+
+
+def construct_of(primitive: Any, params: Mapping[str, Any]) -> Construct | None:
     if primitive in REGISTERED:
         return REGISTERED[primitive]
     builtin = BUILTIN.get(primitive.name)
