@@ -1,5 +1,6 @@
-"""Timing and printing, for all the benchmarks. Importing it makes the examples importable."""
+"""Timing, printing and the examples' transformer, for all the benchmarks."""
 
+import importlib
 import os
 import pathlib
 import platform
@@ -9,6 +10,7 @@ import time
 import jax
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+gpt2 = importlib.import_module("gpt2")
 
 
 def best_times(runs, rounds=7, clock=time.perf_counter):

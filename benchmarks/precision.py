@@ -13,9 +13,8 @@ import jmp
 import numpy as np
 from jax import lax
 
-import gpt2
 import jaxform as jf
-from measure import best_times, print_table
+from measure import best_times, gpt2, print_table
 
 
 def by_hand(product, dtype, x, w):

@@ -11,10 +11,9 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import gpt2
 import jaxform as jf
 from jaxform.train import TrainStep
-from measure import best_times, print_table
+from measure import best_times, gpt2, print_table
 
 OPTIMIZER, MICROBATCHES, STEPS = optax.adam(1e-4), 2, 3
 

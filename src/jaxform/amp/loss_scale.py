@@ -33,7 +33,7 @@ def all_finite(tree: Any, axis_name: Hashable | Sequence[Hashable] = ()) -> jax.
     return finite if axis_name == () else jax.lax.psum(jnp.int32(~finite), axis_name) == 0
 
 
-def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+def _number(name: str, value: Any, kind: Any, low: float, high: float) -> Any:
     number = value.item() if trees.is_array(value) and not np.shape(value) else value
     if isinstance(number, bool) or not isinstance(number, kind) or not low <= number <= high:
         what = "an integer" if kind is numbers.Integral else "a number"
