@@ -84,3 +84,8 @@ def test_a_refusal_is_listed_and_is_no_failure():
 def test_a_class_is_not_a_transform():
     with pytest.raises(TypeError, match="instance"):
         check_transform(Swap, jnp.sin, X)
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_is_no_disagreement():
+    fn = lambda x, shift: jax.nn.softmax(jnp.sin(x) + shift)
+    assert not check_transform(lambda f: Swap()(f), fn, X, jnp.float32(0.3)).failures

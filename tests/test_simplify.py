@@ -17,7 +17,9 @@ def bits(tree):
 
 def wasteful(x):
     jnp.tanh(x)
-    return lax.sin(x) + lax.sin(x) * (jnp.float32(2) * 3 + jnp.arange(3.0).sum())
+    return lax.sin(x) + lax.sin(x) * (
+        jnp.float32(2) * 3 + lax.reduce_sum(lax.full((2,), 1.5), (0,))
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def wasteful(x):
 def test_dead_repeated_and_constant_work_goes_from_every_body(wrap):
     fn = wrap(wasteful)
     names = primitives(jf.simplify(fn), X)
-    assert [names.count(n) for n in ("tanh", "sin", "mul", "add", "iota")] == [0, 1, 1, 1, 0]
+    assert [names.count(n) for n in ("tanh", "sin", "mul", "add", "reduce_sum")] == [0, 1, 1, 1, 0]
     assert bits(jf.simplify(fn)(X)) == bits(fn(X))
     assert bits(jax.jit(jf.simplify(fn))(X)) == bits(jax.jit(fn)(X))
 
@@ -103,6 +105,17 @@ def test_a_donated_array_is_not_shared():
     consume = jax.jit(lambda x: x * x, donate_argnums=0)
     fn = lambda x: (consume(x + 1), x + 1)
     assert bits(jf.simplify(fn)(X)) == bits(fn(X))
+
+    def recast(x):
+        wide = x.astype(jnp.float32)
+        return consume(x) + wide.astype(x.dtype)
+
+    assert bits(jf.simplify(recast)(X.astype("bfloat16"))) == bits(recast(X.astype("bfloat16")))
+
+
+def test_no_new_constant_lets_xla_rearrange_arithmetic():
+    fn = lambda x: x[:32] / (jnp.arange(32.0) + 3)
+    assert bits(jax.jit(jf.simplify(fn))(X)) == bits(jax.jit(fn)(X))
 
 
 def test_a_checkpoint_still_recomputes():

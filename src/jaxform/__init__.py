@@ -8,7 +8,7 @@ from ._engine.op import Op
 from ._engine.rules import any_primitive, named, rule
 from ._engine.site import Source
 from ._engine.transform import Transform
-from ._engine.walk import stage, walk
+from ._engine.walk import Program, stage, walk
 
 # isort: split
 # The shipped transforms import the names above from here, as any user's would.
@@ -24,6 +24,7 @@ __all__ = [
     "Construct",
     "LossScale",
     "Op",
+    "Program",
     "Source",
     "Transform",
     "UnsupportedError",

@@ -45,6 +45,17 @@ def test_a_path_is_followed_into_a_scan():
     assert dtypes(jf.autocast(fn, keep="*['a']"), stacked, X) == ["float32", "bfloat16"]
 
 
+def test_a_path_follows_a_weight_but_not_what_is_made_with_it():
+    def fn(p, tokens):
+        x = p["table"][tokens] @ jax.nn.standardize(p["w"]) + p["bias"]
+        return x @ (p["v"] + p["a"] @ p["a"].T).T @ p["table"].T
+
+    p = dict.fromkeys(["table", "w", "v", "a"], PARAMS["layers"][0]) | {"bias": X[0]}
+    for keep, expected in (("*['w']", 0), ("*['v']", 2), (["*['table']"], 3)):
+        found = dtypes(jf.autocast(fn, keep=keep), p, jnp.arange(4))
+        assert [i for i, dtype in enumerate(found) if dtype == "float32"] == [expected]
+
+
 def test_force_overrules_the_policy_and_keep_overrules_force():
     with_precision = jax.default_matmul_precision("highest")(model)
     assert dtypes(jf.autocast(with_precision, force="first")) == ["bfloat16", "float32"]

@@ -37,6 +37,7 @@ def test_values_and_gradients_match_casts_placed_by_hand(dtype, label):
 def test_a_long_sum_neither_stalls_nor_overflows():
     ones = jnp.ones(100_000)
     assert jf.autocast(jnp.dot, jnp.float16)(ones, ones) == 100_000
+    assert jf.autocast(lambda x: jnp.log(x @ x), jnp.float16)(ones) == jnp.log(1e5)
 
 
 TRANSFORMS = {

@@ -128,3 +128,51 @@ def test_a_users_checkpoint_keeps_its_policy(policy):
     assert count(jf.autocast(loss)) == count(loss)
     assert count(jax.checkpoint(jf.autocast(mlp(jnp.tanh)), policy=policy)) == count(loss)
     assert primitives(jf.autocast(loss), (X, WS)).count("remat2") == 1
+
+
+def top_two(scores):
+    p = jax.nn.softmax(scores)
+    return jnp.where(p >= lax.top_k(p, 2)[0][:, -1:], p, 0) * X
+
+
+def masked_after_the_peak(scores):
+    e = jnp.exp(scores - lax.stop_gradient(scores.max(1, keepdims=True))) * (scores[0] < 0)
+    return e / e.sum(1, keepdims=True) * X
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        top_two,
+        masked_after_the_peak,
+        lambda s: jax.nn.softmax(s).max(1),
+        lambda s: jax.nn.logsumexp(s, 1).sum() + s.max(0).sum(),
+        lambda s: jax.nn.softmax(s, 0) * jax.nn.softmax(s, 1),
+        lambda s: jax.nn.log_softmax(s)[
+            jnp.arange(64), jax.random.categorical(jax.random.key(0), s)
+        ],
+    ],
+)
+def test_logits_that_are_compared_or_ranked_are_kept_exactly(use):
+    loss = lambda x: use(4 * x @ WS[0]).sum()
+    on, off = (jax.jit(jax.grad(jf.autocast(loss, recompute=r)))(X) for r in (True, False))
+    assert_close(on, off, 1e-4)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_scan_keeps_its_carry_in_half_and_only_the_signs_at_a_last_relu(residual):
+    def loss(params):
+        def step(x, w):
+            h = jax.nn.relu(x @ w + 0.1)
+            return x + h @ w.T if residual else h, None
+
+        return lax.scan(step, *params)[0].sum()
+
+    params = X, jnp.stack(WS)
+    assert kept(jf.autocast(loss), params) == 4 * X.size * (4 if residual else 3)
+    assert kept(jf.autocast(loss), params) < 0.95 * kept(all_half(loss), params)
+
+
+def test_a_users_policy_saves_half_results():
+    loss = jax.checkpoint(mlp(jnp.tanh), policy=jax.checkpoint_policies.dots_saveable)
+    assert kept(jf.autocast(loss), (X, WS)) == 4 * X.size * 2

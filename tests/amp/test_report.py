@@ -23,7 +23,9 @@ def test_rows_and_totals():
     ]
     assert report.flops == {"bfloat16": 9 * one, "float32": 3 * one}
     assert report.half_share == 0.75
-    assert (LINE, "bfloat16", 3 * 4 * 32 * 2) in [(s.source.line, *s[2:]) for s in report.stored]
+    assert (LINE, "bfloat16", 2 * 3 * 4 * 32 * 2) in [
+        (s.source.line, *s[2:]) for s in report.stored
+    ]
     assert any("tanh" in r.primitives and r.source.line == LINE for r in report.recomputed)
 
 

@@ -60,6 +60,11 @@ EXITS = {
     "scan carry": lambda x: lax.scan(lambda c, _: (jnp.sin(x), None), jnp.sin(-x), length=2)[0],
     "scan outputs": lambda x: lax.map(jnp.sin, x),
     "scan inputs": lambda x: lax.map(lambda row: jnp.sin(jnp.cos(row) / 2), jnp.sin(x)),
+    "batched while": lambda x: jax.vmap(
+        lambda row, n: lax.while_loop(
+            lambda c: c[0] < n, lambda c: (c[0] + 1, jnp.sin(row)), (0, jnp.sin(row))
+        )[1]
+    )(x, jnp.arange(4)),
     "while": lambda x: lax.while_loop(
         lambda c: c[0] < 2, lambda c: (c[0] + 1, jnp.sin(x)), (0, jnp.sin(-x))
     )[1],

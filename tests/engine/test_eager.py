@@ -104,3 +104,14 @@ def test_the_inner_transform_goes_first():
 
     assert_close(CosToExp().eager(Swap().eager(jnp.sin))(X), jnp.exp(X))
     assert_close(Swap().eager(CosToExp().eager(jnp.sin))(X), jnp.cos(X))
+
+
+def test_a_named_rule_leaves_other_custom_derivatives_concrete():
+    class Soft(Swap):
+        @jf.rule(jf.named("softplus"))
+        def softplus(self, op, x):
+            return 2 * x
+
+    fn = jax.custom_jvp(lambda x: jax.nn.softplus(jnp.sin(x)) if x > 0 else x)
+    fn.defjvp(lambda xs, ts: (fn(*xs), ts[0]))
+    assert_close(jax.value_and_grad(Soft().eager(fn))(0.3)[0], 2 * jnp.cos(0.3))

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxform as jf
-from tests.helpers import Swap, assert_close, here, primitives
+from tests.helpers import Swap, assert_close, here, mesh, primitives
 
 X = jnp.array([0.3, -0.7])
 
@@ -267,3 +267,47 @@ def test_evaluate_can_wrap_regions_and_single_out_operations():
     assert primitives(fn, X) == ["remat2", "sin", "neg"]
     with pytest.raises(jf.UnsupportedError, match="whole program"):
         LastSin().eager(lax.sin)(X)
+
+
+def test_attributes_that_are_not_compared_or_are_mutable_are_never_stale():
+    class Uncompared(Scale):
+        factor: float = dataclasses.field(compare=False)
+
+    class Settings:
+        value = 1.0
+
+        def __mul__(self, x):
+            return self.value * x
+
+    fn, settings = jax.jit(lambda x: jnp.sin(x)), Settings()
+    for settings.value in (2.0, 3.0):
+        assert_close(Uncompared(settings.value)(fn)(X), settings.value * jnp.sin(X))
+        assert_close(Scale(settings)(fn)(X), settings.value * jnp.sin(X))
+
+
+def test_a_transformed_pytree_carries_traced_fields():
+    call, module = jax.jit(lambda m: m(X)), jax.tree_util.Partial(jnp.sin)
+    both = jax.jit(lambda a, b: (call(Scale(a)(module)), call(Scale(b)(module))))
+    assert_close(both(1.0, 10.0), (jnp.sin(X), 10 * jnp.sin(X)))
+
+
+def test_named_refuses_a_call_that_has_been_differentiated(apply):
+    class Tanh(jf.Transform):
+        @jf.rule(jf.named("act"))
+        def act(self, op, x):
+            return jnp.tanh(x)
+
+    @jax.jit
+    def act(x):
+        return 2 * x
+
+    with pytest.raises(jf.UnsupportedError, match="already differentiated"):
+        apply(Tanh(), jax.grad(act))(3.0)
+    assert_close(apply(Tanh(), lambda c: jax.grad(lambda x: x * act(c))(1.0))(3.0), jnp.tanh(3.0))
+    assert_close(apply(Tanh(), jax.vmap(act))(X), jnp.tanh(X))
+
+
+def test_a_transform_with_no_rules_changes_nothing(apply):
+    sharded = jax.shard_map(jnp.cos, mesh=mesh(2), in_specs=jax.P("i"), out_specs=jax.P("i"))
+    assert_close(jax.jit(apply(jf.Transform(), jax.nn.relu))(X), jax.nn.relu(X))
+    assert_close(apply(Swap(), sharded)(X), jnp.cos(X))

@@ -155,3 +155,20 @@ def test_a_sealed_body_is_fine_if_the_state_does_not_change(run):
 def test_leaves_must_be_numbers():
     with pytest.raises(TypeError, match=r"state\['name'\] is 'x'"):
         Count().with_state(jnp.sin)({"name": "x"}, X)
+
+
+def test_a_weak_state_takes_the_dtype_of_the_rule(run):
+    fn = lambda x: lax.map(jnp.sin, x)
+    assert run(Total(), fn)(0.0, X.astype(jnp.bfloat16))[1].dtype == jnp.bfloat16
+
+
+def test_a_repeated_call_sees_a_new_structure(run):
+    class Gain(jf.Transform):
+        @jf.rule(lax.cos_p, lax.sin_p)
+        def both(self, op, x):
+            if op.primitive is lax.cos_p:
+                op.state = {"gain": 10.0}
+            return op.state.get("gain", 1.0) * x
+
+    layer = jax.jit(lambda x: jnp.sin(x))
+    assert run(Gain(), lambda x: (layer(x), jnp.cos(x), layer(x)))({}, 1.0)[0] == (1, 10, 10)

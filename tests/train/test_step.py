@@ -139,6 +139,7 @@ def test_aux_is_that_of_the_full_batch():
     def with_aux(params, batch):
         out = predict(params, batch["x"])
         aux = {"out": out, "mean": out.mean(), "count": (out > 0).sum(), "four": jnp.arange(4.0)}
+        aux |= {"flat": out.ravel(), "transposed": out.T}
         return loss(params, batch), aux
 
     options = {"dtype": jnp.float32, "mesh": mesh(), "microbatches": 2, "has_aux": True}
@@ -215,3 +216,20 @@ def test_a_bad_batch_is_refused_and_the_state_survives(batch, message):
 def test_misuse(fn, options, init, message):
     with pytest.raises(TypeError, match=message):
         run(TrainStep(fn, optax.sgd(0.1), **options), 1, **init)
+
+
+def test_aux_of_a_loss_written_for_one_batch_size():
+    fixed = lambda params, batch: (loss(params, batch), batch["y"].reshape(16, 2))
+    _, metrics = run(TrainStep(fixed, optax.sgd(0.1), microbatches=2, has_aux=True), 1)
+    assert_close(metrics.aux, BATCH["y"], 0)
+
+
+def test_complex_parameters_go_downhill():
+    step = TrainStep(lambda z, x: jnp.mean(jnp.abs(z - x) ** 2), optax.sgd(0.5))
+    assert step(step.init(jnp.complex64(0)), jnp.full(2, 1 + 2j))[0].params == 1 + 2j
+
+
+def test_a_nan_in_the_model_state_is_not_kept():
+    fn = lambda params, batch, model_state: (loss(params, batch), jnp.log(model_state - 2))
+    state, metrics = run(TrainStep(fn, optax.sgd(0.1)), 1, model_state=1.0)
+    assert (metrics.skipped, state.model_state) == (True, 1.0)

@@ -27,7 +27,9 @@ def product_flops(op: Op) -> Any:
         (ragged,) = op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
         if ragged in _contracted_axes(op):  # The groups share out the terms among themselves.
             shape = shape[1:]
-    return 2 * math.prod(shape) * contracted_size(op)
+    # The zeros that a transposed convolution puts between its inputs take no work.
+    spacing = math.prod(op.params.get("lhs_dilation", ()))
+    return 2 * math.prod(shape) * contracted_size(op) // spacing
 
 
 def _contracted_axes(op: Op) -> Any:

@@ -41,7 +41,7 @@ class Restored:
 def _rebind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
     with Restored(eqn):
         results = bind(eqn.primitive, args, eqn.params)
-    return results if eqn.primitive.multiple_results else [results]
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def is_staging() -> bool:

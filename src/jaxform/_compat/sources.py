@@ -21,3 +21,26 @@ def scopes(source_info: Any) -> tuple[str, ...]:
     """The `jax.named_scope`s, without the marks that `grad` and `vmap` leave among them."""
     stack = source_info.name_stack.stack
     return tuple(entry.name for entry in stack if isinstance(entry, source_info_util.Scope))
+
+
+def current_traceback() -> Any:
+    return source_info_util.current().traceback
+
+
+def is_differentiated(source_info: Any) -> bool:
+    """Whether JAX made an equation while it was differentiating."""
+    stack = source_info.name_stack.stack
+    return any(e.name == "jvp" and not isinstance(e, source_info_util.Scope) for e in stack)
+
+
+def is_backward(source_info: Any, around: bool) -> bool:
+    """Whether JAX made an equation by transposing, given whether it made the enclosing one so.
+
+    What a checkpoint repeats in the backward pass is forward computation.
+    """
+    for entry in source_info.name_stack.stack:
+        if isinstance(entry, source_info_util.Scope):
+            around = around and entry.name != "rematted_computation"
+        else:
+            around = around or entry.name == "transpose"
+    return around

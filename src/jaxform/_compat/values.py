@@ -66,7 +66,8 @@ def unify(a: Type, b: Type) -> Type | None:
         if not weak.weak_type or dtypes.issubdtype(other.dtype, dtypes.extended):
             return None
         with jax.numpy_dtype_promotion("standard"):
-            dtype = dtypes.result_type(a, b)
+            number = dtypes.scalar_type_of(np.zeros((), weak.dtype))(0)
+            dtype = dtypes.result_type(number, other.dtype)
         if dtype != other.dtype and not other.weak_type:
             return None
     else:

@@ -111,6 +111,15 @@ class Body:
             self._ops = [Op(eqn, frame, lookup.construct_for(eqn)) for eqn in self._parts.eqns]
         return self._ops
 
+    @property
+    def state(self) -> Any:
+        """For `Transform.evaluate`: the same as `op.state`."""
+        return self._frame.state.get()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._frame.state.set(state)
+
     def __call__(self, *args: Any) -> list[Any]:
         """Run the transformed code in the current trace. Arguments and results may be boxes."""
         transform = self._frame.transform

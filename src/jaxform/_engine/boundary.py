@@ -113,6 +113,10 @@ class Call(contextlib.ExitStack):
             _refuse_hidden_tracers(leaf)
         return outputs
 
+    def results_only(self, outputs: Sequence[Any]) -> Any:
+        """Like `finish`, but it updates no module, so it can be called at any time."""
+        return self._graphs.results_only(self._results.combine(outputs))
+
     def finish(self, outputs: Sequence[Any]) -> Any:
         """Build the results from the values of what `__call__` returned."""
         return self._graphs.finish(self._results.combine(outputs))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 
 from jaxform._compat import values
 
@@ -69,6 +70,13 @@ def _is_hashable(x: Any) -> bool:
     return True
 
 
+def _is_immutable(x: Any) -> bool:
+    """False for what can change between calls: a NumPy array, or a plain object of settings."""
+    if isinstance(x, jax.Array | Primitive) or x is None:
+        return True
+    return _is_hashable(x) and (callable(x) or type(x).__hash__ is not object.__hash__)
+
+
 def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, values.Tracer):
         return values.type_of(leaf)
@@ -93,17 +101,17 @@ class Blueprint:
         leaves, self._tree = jax.tree.flatten(fields)
         self._holes = [i for i, x in enumerate(leaves) if isinstance(x, values.Tracer)]
         self.key: Any = (type(transform), self._tree, *map(_leaf_key, leaves))
-        if not _is_hashable(self._tree):
-            self.key = _Identity(transform)
+        # Other attributes, such as fields that are not compared, may still change what it does.
+        self._is_described = vars(transform).keys() <= {*fields, OWN_STORE}
+        if not (self._is_described and _is_hashable(self._tree)):
+            self.key = _Identity(transform), self.key if _is_hashable(self._tree) else None
         self._leaves = [None if isinstance(x, values.Tracer) else x for x in leaves]
         self._blank = transform
         self._blank = self.fill([None] * len(self._holes))
         self.store = self._choose_store(transform, fields)
 
     def _choose_store(self, transform: Transform, fields: dict[str, Any]) -> Store | None:
-        if not all(isinstance(x, jax.Array) or _is_hashable(x) for x in self._leaves):
-            return None  # A NumPy array, say, can change between calls.
-        if self._holes:
+        if self._holes or not self._is_described or not all(map(_is_immutable, self._leaves)):
             return None
         if all(map(_is_hashable, fields.values())):
             return _SHARED

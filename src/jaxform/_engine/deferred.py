@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from jaxform._compat import jaxprs, values
 
 from . import boundary, errors, sealing, tracing
@@ -30,7 +32,7 @@ class Deferred:
     def __init__(self, op: Op, passed: Sequence[bool] | None = None) -> None:
         frame = op._frame
         # A rule that has yet to run may read these, so bodies that hold it are not shared widely.
-        frame.observed.update(("scope", "inside"))
+        frame.observed.update(("scope", "inside", "backward"))
         ambient, self._form = frame.ambient()
         self._passed = passed or [False] * len(ambient)
         self._kept = tracing.select(ambient, [not is_passed for is_passed in self._passed])
@@ -65,7 +67,16 @@ class Deferred:
 
         `operands` says which operand of the operation each leaf of `args` is.
         """
-        return self._run(self._resume(passed), fn, args, role, operands, results)
+        try:
+            return self._run(self._resume(passed), fn, args, role, operands, results)
+        except jax.errors.UnexpectedTracerError as error:
+            errors.append(
+                error,
+                "A derivative rule runs after its function has been traced, so neither it nor a "
+                "transform's rule may close over a traced value. Make the value an argument of "
+                "the function, or a field of the transform.",
+            )
+            raise
 
     def sealed(self, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
         """Transform a rule. Unless it belongs to a derivative, it may not change the state."""
@@ -134,7 +145,7 @@ class Deferred:
             )
 
         if frame.eager:
-            outputs, _ = eager.intercept(frame, flat, inputs)
+            outputs = eager.intercept(frame, flat, inputs)
         else:
             types = [*map(values.type_of, inputs)]
             info = jaxprs.describe_function(f"{role} rule")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxform._compat import values
+from jaxform._compat import jaxprs, values
 
 from . import errors, reach
 from .box import Box, type_of
@@ -26,6 +26,8 @@ def dispatch(op: Op, args: Sequence[Any], handler: Handler | None = None) -> lis
             if op._construct is not None:
                 op = op._but()
                 op._claimed, op._unwraps = True, op.name in transform._rules.by_name
+                if op._unwraps:
+                    _refuse_if_derivative(op)
         if handler is None:
             results = op(*args)
             return results if op.primitive.multiple_results else [results]
@@ -34,6 +36,19 @@ def dispatch(op: Op, args: Sequence[Any], handler: Handler | None = None) -> lis
     except Exception as error:
         errors.locate(error, op._describe)
         raise
+
+
+def _refuse_if_derivative(op: Op) -> None:
+    """JAX keeps a jitted function's name on its derivatives, but forgets its arguments' names."""
+    if op.primitive.name != "jit" or not op._frame.site.enter(op._eqn).differentiated:
+        return
+    info = jaxprs.debug_info(op.params["jaxpr"])
+    if info.arg_names is None or info.result_paths is None or op.backward:
+        raise errors.UnsupportedError(
+            f"There is a rule for named({op.name!r}), but JAX has already differentiated this "
+            "call, so it is no longer that function. Apply the transform first: "
+            "jax.grad(transform(fn))."
+        )
 
 
 def _conform(op: Op, handler: Handler, returned: Any) -> list[Any]:

@@ -25,7 +25,6 @@ from .op import Op
 class _Interpreter:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.rules = frame, frame.transform._rules
-        self.names: set[str] = set()
         self.trace = interception.Interceptor(self.handle)
 
     def hold(self, x: Any) -> Any:
@@ -54,7 +53,7 @@ class _Interpreter:
             results = self.inline(eqn, params["jaxpr"], args)
         else:
             if self.rules.by_name:
-                self.names |= reach.matched_names([op])
+                self.frame.matched.update(reach.matched_names([op]))
             results = dispatch(op, args)
         results = [self.hold(x) for x in results]
         return results if primitive.multiple_results else results[0]
@@ -85,13 +84,13 @@ class _Interpreter:
         site = site.enter(eqn)._replace(inside=site.inside)
         body = Body._of_function(self.frame.but(site=site), jaxpr, "function", None, None)
         if self.rules.by_name:
-            self.names |= reach.matched_names(body.ops)
+            self.frame.matched.update(reach.matched_names(body.ops))
         return [x if isinstance(x, Box) else values.as_array(x) for x in body(*args)]
 
     def untraced(self, op: Op, args: Sequence[Any]) -> list[Any]:
         """Apply a primitive whose code is still Python, leaving it so wherever that can be."""
         is_custom = op.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-        if is_custom and not self.rules.by_name and reach.rule_for(op) is None:
+        if is_custom and reach.rule_for(op) is None:
             if self.trace.is_outermost:  # Nothing will ask for the derivative.
                 return self.call_directly(op, op.unbox(*args))
             if not self.frame.ambient()[0]:
@@ -109,15 +108,12 @@ class _Interpreter:
             self.frame = outer
 
 
-def intercept(
-    frame: Frame, fn: Callable[..., Sequence[Any]], args: Sequence[Any]
-) -> tuple[list[Any], frozenset[str]]:
-    """Run a flat function under a transform. Also returns the names that `named` matched."""
-    interpreter = _Interpreter(frame)
-    return interpreter.run(fn, args), frozenset(interpreter.names)
+def intercept(frame: Frame, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
+    """Run a flat function under a transform."""
+    return _Interpreter(frame).run(fn, args)
 
 
-def run(frame: Frame, call: Call) -> tuple[list[Any], frozenset[str]]:
+def run(frame: Frame, call: Call) -> list[Any]:
     if frame.transform._rules.evaluates:
         raise UnsupportedError(
             f"{type(frame.transform).__name__} overrides evaluate, so it needs the whole program, "

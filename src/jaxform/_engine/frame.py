@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxform._compat import sources
+
 from .cache import Blueprint, Store
 from .forms import Form
 from .site import Site
@@ -25,6 +27,8 @@ class Frame:
     memo: Store = dataclasses.field(default_factory=lambda: Store(limit=None))
     # The attributes of `site` that rules have read: a traced body is reused where they agree.
     observed: set[str] = dataclasses.field(default_factory=set)
+    # The names that `named` rules have matched in this call.
+    matched: set[str] = dataclasses.field(default_factory=set)
     # Whether an enclosing construct has no room for more operands or results.
     sealed: bool = False
     # The name of a call that a rule has taken, and that its own derivative rule calls again.
@@ -34,7 +38,13 @@ class Frame:
 
     @classmethod
     def start(cls, transform: Transform, state: Cell, *, eager: bool = False) -> Frame:
-        return cls(transform, Blueprint(transform), state, eager=eager)
+        return cls(
+            transform,
+            Blueprint(transform),
+            state,
+            Site(caller=sources.current_traceback()),
+            eager=eager,
+        )
 
     def but(self, **changes: Any) -> Frame:
         return dataclasses.replace(self, **changes)

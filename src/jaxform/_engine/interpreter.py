@@ -101,7 +101,7 @@ class _Repeats:
         self._params: dict[Any, Any] = {}
 
     def _key(self, eqn: Any) -> Any:
-        scope = eqn.source_info.name_stack if "scope" in self._frame.observed else None
+        scope = eqn.source_info.name_stack if self._frame.observed else None
         return scope, *eqn.params.values()
 
     def find(self, eqn: Any) -> Any:
@@ -114,6 +114,7 @@ class _Repeats:
         operands, params, outputs = op._bound
         if (
             op.primitive is jit_p
+            and not self._frame.state.exists
             and not params["jaxpr"].effects
             and [*map(id, (*operands, None, *outputs))] == [*map(id, (*args, None, *results))]
         ):

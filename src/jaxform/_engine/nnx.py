@@ -51,6 +51,10 @@ def _extract(tree: Any) -> tuple[Any, dict[int, Any], list[Any]]:
     return skeleton, dict(enumerate(x for _, x in found)), [path for path, _ in found]
 
 
+def _has_slots(skeleton: Any) -> bool:
+    return any(isinstance(x, _Slot) for x in jax.tree.leaves(skeleton))
+
+
 def _insert(skeleton: Any, nodes: dict[int, Any]) -> Any:
     return jax.tree.map(lambda x: nodes[x.index] if isinstance(x, _Slot) else x, skeleton)
 
@@ -69,6 +73,9 @@ class NoGraphs:
         return fn(pure)
 
     def finish(self, returned: Any) -> Any:
+        return returned
+
+    def results_only(self, returned: Any) -> Any:
         return returned
 
 
@@ -124,6 +131,11 @@ class Graphs(NoGraphs):
         if changed:
             nnx.update(self._nodes, changed)
         return _insert(skeleton, nnx.merge(graphdef.value, state, copy=True))
+
+    def results_only(self, returned: Any) -> Any:
+        skeleton, changed, graphdef, state = returned
+        nodes = self._nnx.merge(graphdef.value, state, copy=True) if _has_slots(skeleton) else {}
+        return _insert(skeleton, nodes[1] if nodes and changed is None else nodes)
 
     def _ids(self, nodes: dict[int, Any]) -> set[int]:
         return {id(x) for _, x in self._nnx.iter_graph(nodes, graph=True) if _is_node(x)}

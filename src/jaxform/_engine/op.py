@@ -120,6 +120,12 @@ class Op:
         return self._frame.site.inside
 
     @property
+    def backward(self) -> bool:
+        """Whether it belongs to the transposed part of a gradient that the function takes."""
+        self._frame.observed.add("backward")
+        return sources.is_backward(self._eqn.source_info, self._frame.site.backward)
+
+    @property
     def state(self) -> Any:
         """The pytree given to `Transform.with_state`, as it stands when this operation runs."""
         return self._frame.state.get()

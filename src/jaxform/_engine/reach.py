@@ -36,7 +36,7 @@ def enters(op: Op) -> bool:
     """Whether the transform may change what is inside `op`. If not, it is left as it is."""
     rules = op._frame.transform._rules
     if op._construct is None or rules.is_empty:
-        return False
+        return "subfuns" in op._eqn.params  # Only its construct can bind untraced code.
     if _is_first_order(op):
         return any(inner.primitive in rules.by_primitive for inner in op.bodies[0].ops)
     return rules.evaluates or op._construct.lazy or any(map(reaches, op.bodies))

@@ -53,6 +53,10 @@ class Site(NamedTuple):
     inside: tuple[str, ...] = ()
     tracebacks: tuple[Any, ...] = ()
     contexts: tuple[Context, ...] = ()
+    backward: bool = False
+    differentiated: bool = False
+    # Where the transformed function was called.
+    caller: Any = None
 
     def enter(self, eqn: Any, context: Context | None = None) -> Site:
         """The site of the bodies of an equation at this site."""
@@ -61,13 +65,17 @@ class Site(NamedTuple):
             (*self.inside, eqn.primitive.name),
             (*self.tracebacks, eqn.source_info.traceback),
             self.contexts if context is None else (*self.contexts, context),
+            sources.is_backward(eqn.source_info, self.backward),
+            self.differentiated or sources.is_differentiated(eqn.source_info),
+            self.caller,
         )
 
     @property
     def source(self) -> Source:
         """The user's line that led here. JAX's tracebacks end at the nearest traced function."""
         found = [innermost(traceback) for traceback in reversed(self.tracebacks)]
-        return next(filter(is_users, found), next((s for s in found if s is not UNKNOWN), UNKNOWN))
+        known = [*filter(is_users, found), *(s for s in found if s is not UNKNOWN)]
+        return known[0] if known else innermost(self.caller)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -50,8 +50,8 @@ def stage_call(frame: Frame, call: Call) -> Body:
         raise
 
 
-def run(frame: Frame, call: Call) -> tuple[list[Any], frozenset[str]]:
-    """Apply a transform to a call. Also returns the names that its `named` rules matched."""
+def run(frame: Frame, call: Call) -> list[Any]:
     body = stage_call(frame, call)
-    names = reach.matched_names(body.ops) if frame.transform._rules.by_name else frozenset()
-    return body(*call.inputs), names
+    if frame.transform._rules.by_name:
+        frame.matched.update(reach.matched_names(body.ops))
+    return body(*call.inputs)

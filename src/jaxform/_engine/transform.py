@@ -139,8 +139,8 @@ class _Application:
         frame = Frame.start(transform, state, eager=self.eager)
         floats, boxes = transform.traces_floats, transform.accepts_boxes
         with Call(fn, args, kwargs, floats=floats, boxes=boxes) as call:
-            outputs, names = (eager if self.eager else staged).run(frame, call)
-            for name in sorted(transform._rules.by_name.keys() - names):
+            outputs = (eager if self.eager else staged).run(frame, call)
+            for name in sorted(transform._rules.by_name.keys() - frame.matched):
                 warnings.warn(
                     f"{type(transform).__name__} has a rule for named({name!r}), but {call.name} "
                     "makes no jitted or custom-derivative call by that name. This JAX release "

@@ -14,11 +14,30 @@ from .state import Cell
 from .transform import Transform
 
 
-def stage(fn: Callable[..., Any], *args: Any) -> Body:
+class Program(Body):
+    """The body of a whole function, with what was flattened to make it. `stage` returns one.
+
+    Attributes:
+        arguments: The value that was given for each input.
+    """
+
+    arguments: Sequence[Any]
+    _rebuild: Callable[[Sequence[Any]], Any]
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        """The function's results, with these leaves for the outputs.
+
+        If the function changes a Flax NNX argument, the new values are outputs too, after
+        those of the results. They are left out here.
+        """
+        return self._rebuild(outputs)
+
+
+def stage(fn: Callable[..., Any], *args: Any) -> Program:
     """The program of `fn(*args)`, for a tool that analyses or translates it.
 
-    Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. The body's inputs are the arrays
-    in `fn` and `args`, in the order of their leaves. Every other leaf is static.
+    Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. The inputs are the arrays in `fn`
+    and `args`, in the order of their leaves. Every other leaf is static.
     """
     return _stage(fn, args, floats=False)
 
@@ -33,10 +52,13 @@ def walk(fn: Callable[..., Any], *args: Any) -> Iterator[Op]:
     return _descend(_stage(fn, args, floats=True))
 
 
-def _stage(fn: Callable[..., Any], args: Sequence[Any], *, floats: bool) -> Body:
+def _stage(fn: Callable[..., Any], args: Sequence[Any], *, floats: bool) -> Program:
     version.warn_if_untested()
     with Call(fn, args, {}, floats=floats, boxes=floats, abstract=True) as call:
-        return staged.stage_call(Frame.start(Transform(), Cell()), call)
+        body = staged.stage_call(Frame.start(Transform(), Cell()), call)
+    program = Program.__new__(Program)
+    vars(program).update(vars(body), arguments=call.inputs, _rebuild=call.results_only)
+    return program
 
 
 def _descend(body: Body) -> Iterator[Op]:

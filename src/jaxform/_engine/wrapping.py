@@ -35,8 +35,8 @@ class _Recipe:
     """The static part of a `Transformed`. Equal transforms give equal tree structures."""
 
     def __init__(self, transform: Transform, apply: Apply, takes_state: bool) -> None:
-        self.transform, self.apply, self.takes_state = transform, apply, takes_state
-        self._key = Blueprint(transform).key, apply
+        self.blueprint, self.apply, self.takes_state = Blueprint(transform), apply, takes_state
+        self._key = self.blueprint.key, apply
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -47,15 +47,22 @@ class _Recipe:
 
 @jax.tree_util.register_pytree_with_keys_class
 class Transformed:
-    """A transformed callable pytree, such as an Equinox module. `__wrapped__` is the original."""
+    """A transformed callable pytree, such as an Equinox module. `__wrapped__` is the original.
 
-    def __init__(self, fn: Any, recipe: _Recipe) -> None:
-        self.__wrapped__, self._recipe = fn, recipe
+    Any tracers in the transform's fields are leaves too.
+    """
+
+    def __init__(self, recipe: _Recipe, fn: Any, *tracers: Any) -> None:
+        self.__wrapped__, self._recipe, self._tracers = fn, recipe, tracers
         self.__name__ = getattr(fn, "__name__", type(fn).__name__)
         self.__doc__ = fn.__doc__
 
+    @property
+    def _transform(self) -> Transform:
+        return self._recipe.blueprint.fill(self._tracers)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._recipe.apply(self._recipe.transform, self.__wrapped__, *args, **kwargs)
+        return self._recipe.apply(self._transform, self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name == "__signature__":
@@ -65,14 +72,15 @@ class Transformed:
         )
 
     def __repr__(self) -> str:
-        return f"{type(self._recipe.transform).__name__}({self.__wrapped__!r})"
+        return f"{type(self._transform).__name__}({self.__wrapped__!r})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, _Recipe]:
-        return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__)], self._recipe
+        fields = ((jax.tree_util.SequenceKey(i), x) for i, x in enumerate(self._tracers))
+        return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__), *fields], self._recipe
 
     @classmethod
     def tree_unflatten(cls, recipe: _Recipe, children: Any) -> Transformed:
-        return cls(children[0], recipe)
+        return cls(recipe, *children)
 
 
 def wrap(fn: Any, transform: Transform, apply: Apply, *, takes_state: bool = False) -> Any:
@@ -80,7 +88,8 @@ def wrap(fn: Any, transform: Transform, apply: Apply, *, takes_state: bool = Fal
     if not callable(fn):
         raise TypeError(f"{type(transform).__name__} transforms a function, but was given {fn!r}.")
     if not jax.tree_util.all_leaves([fn]):
-        return Transformed(fn, _Recipe(transform, apply, takes_state))
+        recipe = _Recipe(transform, apply, takes_state)
+        return Transformed(recipe, fn, *recipe.blueprint.tracers(transform))
 
     # The attributes of `fn` stay behind: the `lower` of a jitted function would skip the rules.
     @functools.wraps(fn, updated=())

@@ -15,9 +15,10 @@ from jaxform import Op
 
 _SMALL = 64
 
-# These give the same bits whether XLA folds them while compiling or runs them.
+# These give the same bits whether XLA folds them while compiling or runs them. XLA leaves an
+# `iota` alone, and would rearrange the arithmetic around a constant in its place.
 _EXACT = frozenset(
-    "and broadcast_in_dim concatenate eq ge gt iota le lt ne not or pad reshape rev select_n slice "
+    "and broadcast_in_dim concatenate eq ge gt le lt ne not or pad reshape rev select_n slice "
     "split squeeze stack stop_gradient transpose xor".split()
 )
 _ARITHMETIC = frozenset(

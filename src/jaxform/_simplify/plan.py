@@ -69,13 +69,13 @@ class Plan:
         self._casts: dict[Any, Any] = {}  # The operand of each lossless cast.
         self._seen: dict[Hashable, Op] = {}
         # A donated array is deleted, so it must not be one that something else reads.
-        donated = {
+        self._donated = {
             v
             for op in body.ops
             for v, is_donated in zip(op.inputs, op.params.get("donated_invars", ()), strict=False)
             if is_donated and type(v) is not Literal
         }
-        kept = [op for op in body.ops if donated.intersection(op.outputs) or not self._replace(op)]
+        kept = [op for op in body.ops if not self._replace(op)]
         live = {v for v in map(self.resolve, body.outputs) if type(v) is not Literal}
         self.ops: list[Op] = []
         for op in reversed(kept):
@@ -95,6 +95,8 @@ class Plan:
 
     def _replace(self, op: Op) -> bool:
         """Find an operation's results without running it, if that can be done."""
+        if self._donated.intersection(op.outputs):
+            return False
         atoms = [*map(self.resolve, op.inputs)]
         if op.primitive.name == "convert_element_type" and self._replace_cast(op, *atoms):
             return True
@@ -117,7 +119,7 @@ class Plan:
 
     def _replace_cast(self, op: Op, operand: Any) -> bool:
         (result,), origin = op.outputs, operand
-        while origin is not None:
+        while origin is not None and (type(origin) is Literal or origin not in self._donated):
             if origin.aval == result.aval:
                 self._same[result] = origin
                 return True

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxform import Body, Op
+from jaxform._common.primitives import FACTORISATIONS
 from jaxform._common.products import is_product
 
 from . import contents, kinds
@@ -48,6 +49,28 @@ def _stays_fresh(name: str, operands: Bits) -> bool:
     return name in kinds.MOVES or name in kinds.ADDITIONS
 
 
+def _patterns_passed(op: Op, operands: Bits) -> int:
+    """A weight is followed while it is being prepared, and not into the activations."""
+    name, given = op.primitive.name, union(operands)
+    if name not in kinds.ARITHMETIC or (name == "gather" and op.in_types[0].ndim == 2):
+        return 0  # Rows looked up in a table are activations.
+    if not given & DERIVED:
+        return given & _PATTERNS
+    # A matrix may have a product added to it, as a low-rank update.
+    shape = op.out_types[0].shape
+    matrices = (
+        facts
+        for facts, type_ in zip(operands, op.in_types, strict=True)
+        if name in kinds.MOVES or (type_.shape == shape and sum(d != 1 for d in shape) > 1)
+    )
+    return union(matrices) & _PATTERNS
+
+
+def _is_far_bound(atom: Any) -> bool:
+    """Whether this is a limit that guards against overflow, and not the corner of a ReLU."""
+    return type(atom) is Literal and not atom.aval.shape and abs(atom.val) > 16
+
+
 class Analysis(Dataflow):
     def __init__(self) -> None:
         super().__init__()
@@ -68,8 +91,8 @@ class Analysis(Dataflow):
         facts = given & (VARIES | DERIVED | TANGENT)
         if given & FRESH and _stays_fresh(name, operands):
             facts |= FRESH
-        if not given & DERIVED and (name in kinds.MOVES or name in kinds.SCALINGS):
-            facts |= given & _PATTERNS
+        if given & _PATTERNS:
+            facts |= _patterns_passed(op, operands)
         if code_of(op) or op.effects:
             facts |= VARIES
         # An index is no activation: a mask made of sampled tokens is still a mask.
@@ -78,8 +101,10 @@ class Analysis(Dataflow):
     def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
         op = body.ops[index]
         name = op.primitive.name
-        if name in kinds.FACTORISATIONS:
+        if name in FACTORISATIONS or name == "linear_solve" or op.name in ("det", "_det"):
             return [EXACT] * len(facts)
+        if name == "custom_linear_solve":  # The operator, but not the right-hand side.
+            return [EXACT] * sum(op.params["const_lengths"])
         if name == "triangular_solve":
             return [EXACT]
         if name == "convert_element_type" and _is(op.out_types[0], jnp.integer):
@@ -107,6 +132,8 @@ class Analysis(Dataflow):
             return [i for i in scaled if name == "mul" or i == 0]
         if name == "select_n":  # A mask, unless an activation chooses, as in a leaky ReLU.
             return () if facts[0] & DERIVED else everything
+        if name in ("max", "min"):
+            return everything if any(map(_is_far_bound, op.inputs)) else ()
         if name in kinds.ADDITIONS:
             return () if self._is_residual(body, index) else everything
         return everything if name in kinds.MOVES else ()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from .dataflow import Bits, code_of, read, union
 from .policy import FULL_PRECISION, Policy, Reason, unmarked
 
 _LISTED = 30
+_TOTAL = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +43,13 @@ class Decision(NamedTuple):
     reason: Reason | None
     is_logit: bool
     is_tangent: bool
+    # Its result is so small beside its operands that rounding it would save nothing.
+    is_total: bool
 
     @property
     def is_narrow(self) -> bool:
         """Whether its result is stored in half."""
-        return self.reason is None and not self.is_logit and not self.is_tangent
+        return self.reason is None and not (self.is_logit or self.is_tangent or self.is_total)
 
 
 def _has_precision(op: Op) -> bool:
@@ -77,6 +82,11 @@ class Decisions:
         ops = enumerate(self.body.ops)
         return {i: self._decide(op) for i, op in ops if contents.is_undecided(op)}
 
+    @functools.cached_property
+    def narrow(self) -> set[object]:
+        """The variables that are stored in half."""
+        return {self.body.ops[i].outputs[0] for i, d in self.products.items() if d.is_narrow}
+
     def is_logit(self, var: object) -> bool:
         return bool(self._demands.get(var, 0) & analysis.LOGIT)
 
@@ -106,7 +116,10 @@ class Decisions:
             union(read(self.facts, op.inputs)) & analysis.TANGENT
         )
         reason = self.policy.overrule(reason, self.matches(op))
-        return Decision(reason, bool(demand & analysis.LOGIT), is_tangent)
+        is_total = _TOTAL * analysis.size(op.out_types[0]) <= min(
+            map(analysis.size, op.in_types[:2])
+        )
+        return Decision(reason, bool(demand & analysis.LOGIT), is_tangent, is_total)
 
     def place_of(self, op: Op, *, checkpointed: bool = False) -> Place:
         facts = ANALYSIS.through(op, read(self.facts, op.inputs))[0]
@@ -146,8 +159,17 @@ class Decisions:
                     f"{pattern!r} matches no matmul or convolution.\n"
                     f"Their scopes: {_listing([*filter(None, scopes)])}\n"
                     f"The paths of the arguments: {_listing([path for path, _ in paths])}",
-                    stacklevel=7,
+                    stacklevel=_users_level(),
                 )
+
+
+def _users_level() -> int:
+    """The `stacklevel` of the nearest caller outside JAX and jaxform."""
+    frames = enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe(1))), 1)
+    packages = (
+        (level, frame.f_globals.get("__name__", "").partition(".")[0]) for level, frame in frames
+    )
+    return next((level for level, name in packages if name not in ("jax", "jaxform")), 1)
 
 
 def _listing(names: list[str]) -> str:

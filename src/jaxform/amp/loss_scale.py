@@ -21,7 +21,7 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, float | complex) or trees.is_inexact(x)
 
 
-def all_finite(tree: Any, axis_name: Hashable | Sequence[Hashable] = ()) -> jax.Array:
+def all_finite(tree: Any, axis_name: Hashable | Sequence[Hashable] = None) -> jax.Array:
     """Whether every floating-point leaf of `tree` is free of infinities and NaNs.
 
     Args:
@@ -30,7 +30,7 @@ def all_finite(tree: Any, axis_name: Hashable | Sequence[Hashable] = ()) -> jax.
     """
     checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if _is_float(x)]
     finite = jnp.stack(checks).all() if checks else jnp.array(True)
-    return finite if axis_name == () else jax.lax.psum(jnp.int32(~finite), axis_name) == 0
+    return finite if axis_name is None else jax.lax.psum(jnp.int32(~finite), axis_name) == 0
 
 
 def _number(name: str, value: Any, kind: Any, low: float, high: float) -> Any:

@@ -19,6 +19,7 @@ from jaxform import Op
 # The names of the calls, which tell a report how the result is stored.
 NARROW: Final = "half_product"
 LOGITS: Final = "half_logits"
+TOTAL: Final = "half_total"
 
 
 def _binder(op: Op) -> Callable[..., jax.Array]:
@@ -37,24 +38,26 @@ def transposable(op: Op, dtype: Any, *args: Any) -> jax.Array:
 
 
 def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
-    """The product of half operands, in float32."""
+    """The product of half operands, summed in float32. If `NARROW`, it is then rounded."""
     bind, wide = _binder(op), jnp.dtype(jnp.float32)
+    out = dtype if name == NARROW else wide
 
     def tangent(primals: Any, tangents: Any) -> jax.Array:
         (x, y, *rest), (dx, dy, *_) = primals, tangents
         first, *second = (
-            bind(dtype, a, b, *rest).astype(wide)
+            bind(dtype, a, b, *rest).astype(out)
             for a, b in ((dx, y), (x, dy))
             if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
         )
         return sum(second, first)
 
     def product(*halves: Any) -> jax.Array:
-        return bind(wide, *halves)
+        return bind(wide, *halves).astype(out)
 
     def product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        # The bare primitive, unlike a call of `product`, is seen by checkpoint policies.
-        result = bind(wide, *map(lax.stop_gradient, primals))
+        # The bare primitive, unlike a call of `product`, is seen by checkpoint policies, so it
+        # gives what they should save. XLA sums in float32 whichever it gives.
+        result = bind(out, *map(lax.stop_gradient, primals))
         return computed(result, *primals), tangent(primals, tangents)
 
     @jax.custom_jvp

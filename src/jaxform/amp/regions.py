@@ -15,9 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxform import Op
-
-from . import analysis, contents
+from . import analysis, kinds
 from .dataflow import read, union
 from .decisions import Decisions
 
@@ -47,7 +45,7 @@ def find(decided: Decisions) -> list[range]:
 
 def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
     ops = decided.body.ops
-    narrow = {ops[i].outputs[0] for i, d in decided.products.items() if d.is_narrow}
+    narrow = decided.narrow
     readers = enumerate([*(op.inputs for op in ops), decided.body.outputs])
     last_use = {v: i for i, atoms in readers for v in atoms if type(v) is not Literal}
 
@@ -91,61 +89,58 @@ def _linear_run(decided: Decisions, product: int, barriers: set[int]) -> Iterato
     ops = decided.body.ops
     for i in range(product + 1, len(ops)):
         yield i
-        facts = union(read(decided.facts, ops[i].outputs))
-        is_linear = facts & analysis.FRESH or not facts & analysis.DERIVED
-        if i in barriers or decided.contents[i].products or not is_linear:
+        if i in barriers or not _is_linear(decided, i):
             return
     yield len(ops)
 
 
-def softmaxes(decided: Decisions, span: range) -> dict[Any, tuple[int, ...]]:
-    """The variables in a checkpoint that hold a softmax's logits, each with its axes."""
-    found: dict[Any, tuple[int, ...]] = {}
-    pending: set[Any] = set()  # What has come of half logits so far.
-    for i in span:
-        op = decided.body.ops[i]
-        mine = [k for k, v in enumerate(op.inputs) if type(v) is not Literal and v in pending]
-        for k in mine:
-            if axes := _peak_axes(op, k):
-                found[op.inputs[k]] = axes
-                pending.discard(op.inputs[k])
-        decision = decided.products.get(i)
-        if (decision.reason is None and not decision.is_tangent) if decision else mine:
-            pending.update(
-                v
-                for v in op.outputs
-                if decided.is_logit(v)
-                and decided.facts[v] & analysis.FRESH
-                and v.aval.dtype == jnp.float32
-                and not any(op.inputs[k] in found for k in mine)
-            )
-    return found
+def _is_linear(decided: Decisions, index: int) -> bool:
+    """Whether an operation's derivative needs no activation."""
+    facts = union(read(decided.facts, decided.body.ops[index].outputs))
+    is_shallow = facts & analysis.FRESH or not facts & analysis.DERIVED
+    return bool(is_shallow) and not decided.contents[index].products
 
 
-def _peak_axes(op: Op, operand: int) -> tuple[int, ...] | None:
-    """The axes along which an operation takes the maximum of an operand, before any other step."""
-    if op.primitive.name == "reduce_max":
-        return tuple(op.params["axes"])
-    for body in op.bodies if op.primitive.name in ("jit", "custom_jvp_call") else ():
-        var = body.inputs[body.operands.index(operand)]
-        for inner in body.ops if contents.of_body(body).exponential else ():
-            for k, v in enumerate(inner.inputs):
-                if v is var and (axes := _peak_axes(inner, k)):
-                    return axes
-    return None
+def kept_whole(decided: Decisions, span: range) -> list[Any]:
+    """The variables in a checkpoint that are stored as they are, although they are cheap.
 
-
-def draws(decided: Decisions, span: range) -> list[Any]:
-    """The variables in a checkpoint that hold random numbers, or a mask made straight from them.
-
-    They are stored so that the bits behind them, which take more room, are not.
+    Random numbers, or a mask made straight from them, take less room than the bits behind them.
+    A comparison of two activations could come out differently if one of them were recomputed.
     """
-    drawn: dict[Any, None] = {}
+    drawn: set[Any] = set()
+    kept = []
     for i in span:
         op, held = decided.body.ops[i], decided.contents[i]
-        is_mask = op.primitive.name in ("lt", "le", "gt", "ge") and any(
-            type(v) is not Literal and v in drawn for v in op.inputs
-        )
-        if is_mask or (held.draws and not held.products):
-            drawn.update(dict.fromkeys(op.outputs))
-    return list(drawn)
+        name, inputs = op.primitive.name, [v for v in op.inputs if type(v) is not Literal]
+        compares = name in kinds.COMPARISONS
+        if (held.draws and not held.products) or (compares and drawn.intersection(inputs)):
+            drawn.update(op.outputs)
+            kept += op.outputs
+        elif compares and all(bits & analysis.DERIVED for bits in read(decided.facts, op.inputs)):
+            kept += op.outputs
+    return kept
+
+
+def narrow_inputs(decided: Decisions, span: range) -> set[Any]:
+    """The activations that come into a checkpoint only to be multiplied in half, or added to.
+
+    Their half copies are stored, so that they are not. A loop's carry is often one.
+    """
+    ops = decided.body.ops
+    made = {v for i in span for v in ops[i].outputs}
+    wanted: set[Any] = set()
+    needed: set[Any] = set()
+    for i in reversed(span):
+        decision, op = decided.products.get(i), ops[i]
+        inputs = {v for v in op.inputs if type(v) is not Literal}
+        if decision and decision.reason is None:
+            wanted |= {v for v in inputs - made if decided.facts[v] & analysis.DERIVED}
+            needed |= inputs & made
+        elif op.primitive.name not in kinds.ADDITIONS or needed.intersection(op.outputs):
+            needed |= inputs
+    return wanted - needed - decided.narrow
+
+
+def only_gates(decided: Decisions, span: range) -> bool:
+    """Whether a checkpoint's derivative needs only the signs at a ReLU, as at a body's end."""
+    return all(_is_linear(decided, i) or decided.body.ops[i].name == "relu" for i in span)

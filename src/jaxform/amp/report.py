@@ -20,7 +20,11 @@ from . import policy, products
 
 # JAX's own scopes in the backward pass of a checkpoint.
 _CHECKPOINT, _REPEATED = "checkpoint", "rematted_computation"
-_WHY_HALF = {products.NARROW: "result stored in half", products.LOGITS: "logits stay float32"}
+_WHY_HALF = {
+    products.TOTAL: "a small result stays float32",
+    products.NARROW: "result stored in half",
+    products.LOGITS: "logits stay float32",
+}
 _HALVES = ("bfloat16", "float16")
 
 
@@ -112,6 +116,8 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     gradient is taken with respect to every floating-point argument.
     """
     forward = stage(fn, *args)
+    if not all(isinstance(size, int) for v in forward.inputs for size in v.aval.shape):
+        raise ValueError("explain adds up sizes, so it needs numbers in place of symbolic shapes.")
     types = [_as_struct(v.aval) for v in forward.inputs]
     rows = _products(forward)
     try:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxform import Body, Op, Transform, materialize
 
-from . import products, regions, storage
+from . import products, regions, softmax, storage
 from .decisions import Decision, Decisions, Place
 from .policy import Patterns, Policy
 
@@ -36,16 +36,27 @@ class Autocast(Transform):
         spans = [range(len(body.ops))] if decided.place.checkpointed else own
         checkpointed = {i for span in spans for i in span}
         marks: dict[Any, Callable[[Any], Any]] = {}
+        narrow_inputs: dict[int, set[Any]] = {}
         for span in spans:
-            marks |= dict.fromkeys(regions.draws(decided, span), storage.stored)
-            for var, axes in regions.softmaxes(decided, span).items():
+            logits = softmax.find(decided, span)
+            marks |= dict.fromkeys(regions.kept_whole(decided, span), storage.stored)
+            for var, axes in logits.items():
                 marks[var] = functools.partial(storage.softmax_logits, axes, self.policy.dtype)
+            if own:
+                narrow_inputs |= dict.fromkeys(span, regions.narrow_inputs(decided, span))
 
         rules = {}
         for i, op in enumerate(body.ops):
             held, rule = decided.contents[i], None
             if i in decided.products:
-                rule = functools.partial(self._product, decided.products[i], i in checkpointed)
+                stored = [
+                    k
+                    for k, v in enumerate(op.inputs)
+                    if any(v is n for n in narrow_inputs.get(i, ()))
+                ]
+                rule = functools.partial(
+                    self._product, decided.products[i], i in checkpointed, stored
+                )
             elif held.undecided or held.lazy:
                 inside = i in checkpointed and op.primitive.name == "jit"
                 place = decided.place_of(op, checkpointed=inside)
@@ -56,21 +67,31 @@ class Autocast(Transform):
                 rule = functools.partial(_marked, rule, [marks.get(v) for v in op.outputs])
             if rule is not None:
                 rules[op] = rule
-        outputs = body.run(*args, rules=rules, regions=dict.fromkeys(own, storage.checkpoint))
-        return [*map(materialize, outputs)]
+        wraps = {
+            span: storage.checkpoint_signs
+            if regions.only_gates(decided, span)
+            else storage.checkpoint
+            for span in own
+        }
+        return [*map(materialize, body.run(*args, rules=rules, regions=wraps))]
 
-    def _product(self, decision: Decision, checkpointed: bool, op: Op, *args: Any) -> Any:
+    def _product(
+        self, decision: Decision, checkpointed: bool, stored: list[int], op: Op, *args: Any
+    ) -> Any:
         dtype, arrays = self.policy.dtype, op.unbox(*args)
         if decision.reason is not None:
             with jax.named_scope(decision.reason.mark):
                 return op(*arrays)
         if decision.is_tangent:
             return products.transposable(op, dtype, *arrays)
-        if decision.is_logit:
-            return products.accumulating(op, dtype, products.LOGITS, *arrays)
-        half = products.accumulating(op, dtype, products.NARROW, *arrays).astype(dtype)
+        for k in stored:
+            arrays[k] = storage.stored_operand(arrays[k].astype(dtype))
+        if not decision.is_narrow:
+            name = products.LOGITS if decision.is_logit else products.TOTAL
+            return products.accumulating(op, dtype, name, *arrays)
+        half = products.accumulating(op, dtype, products.NARROW, *arrays)
         if checkpointed and not op.out_types[0].weak_type:
-            return storage.Narrow(storage.stored_result(half))
+            return storage.Narrow(half)
         return half.astype(jnp.float32)
 
 

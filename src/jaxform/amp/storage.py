@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,18 +28,21 @@ def stored(x: jax.Array) -> jax.Array:
     return checkpoint_name(x, _STORED)
 
 
-def stored_result(half: jax.Array) -> jax.Array:
-    """`stored`, for a product's result. Unlike a name, a copy can be transposed. It is free."""
+def stored_operand(half: jax.Array) -> jax.Array:
+    """`stored`, for a product's operand. Unlike a name, a copy can be transposed. It is free."""
     return lax.copy_p.bind(half)
 
 
 def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
     if primitive.name == "name":
         return params["name"] == _STORED
-    if primitive.name in ("reduce_max", "reduce_sum"):
-        # A row's statistics take little room, and with them the rest fuses into its readers.
+    if primitive.name == "reduce_sum":
+        # A row's total takes little room, and with it the rest fuses into its readers. Not so a
+        # maximum: its derivative needs it to equal an element that may have been recomputed.
         terms = math.prod(types[0].shape[axis] for axis in params["axes"])
         return not isinstance(terms, int) or terms >= _LONG_ROW
+    if primitive.name == "stop_gradient":  # The peak of a softmax, which has no such derivative.
+        return types[0].shape[-1:] == (1,)
     if primitive.name == "copy":
         return types[0].dtype in (jnp.bfloat16, jnp.float16)
     if primitive.name == "custom_jvp_call":  # In a checkpoint, it is cheap or a half product.
@@ -47,8 +50,13 @@ def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
     return primitive.name not in kinds.CHEAP
 
 
-def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.checkpoint(fn, policy=_is_saved)
+def _is_saved_or_sign(primitive: Primitive, *types: Any, **params: Any) -> bool:
+    return primitive.name == "gt" or _is_saved(primitive, *types, **params)
+
+
+checkpoint = functools.partial(jax.checkpoint, policy=_is_saved)
+# For a region whose derivative needs only signs, which take less room than its half input.
+checkpoint_signs = functools.partial(jax.checkpoint, policy=_is_saved_or_sign)
 
 
 class Narrow(Box):

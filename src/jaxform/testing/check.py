@@ -183,16 +183,23 @@ def _runs(context: Function, fn: Function, xs: list[Any]) -> bool:
     return True
 
 
+def _largest(x: Any) -> float:
+    sizes = np.abs(np.asarray(x, complex))
+    return sizes[np.isfinite(sizes)].max(initial=0.0)
+
+
 def _difference(what: str, actual: list[Any], expected: list[Any], tolerance: float) -> str:
     types = [[(x.shape, str(x.dtype)) for x in xs] for xs in (actual, expected)]
     if types[0] != types[1]:
         return f"the {what} has types {types[0]}, not {types[1]}"
+    # A gradient that should be zero holds the rounding errors of the others.
+    floor = 0.01 * max(map(_largest, expected), default=0.0) if what == "gradient" else 0.0
     for index, pair in enumerate(zip(actual, expected, strict=True)):
         got, want = (np.asarray(jax.random.key_data(x) if trees.is_key(x) else x) for x in pair)
         allowed = 0.0
         if trees.is_inexact(want):
             got, want = got.astype(complex), want.astype(complex)
-            allowed = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0.0)
+            allowed = tolerance * max(_largest(want), floor)
         wrong = ~np.isclose(got, want, rtol=0, atol=allowed, equal_nan=True)
         if wrong.any():
             first, second = (np.real_if_close(x[wrong][0]).item() for x in (got, want))

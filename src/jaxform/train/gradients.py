@@ -60,13 +60,16 @@ class Gradients:
             return self._scaled_loss(state, key, trainable, before, batch, 0)[1][1][1]
 
         losses, auxes = outputs
-        aux = jax.tree.map(self._combine, auxes, self._per_example(auxes, batch, aux_of))
+        leaves, structure = jax.tree.flatten(auxes)
+        aux = structure.unflatten(
+            map(self._combine, leaves, self._example_axes(auxes, batch, aux_of))
+        )
         if self.shards > 1:
             grads = lax.psum(grads, self.axes)
             mutable = jax.tree.map(self._agree, before, mutable)
         if state.loss_scale is not None:
             grads = state.loss_scale.unscale(grads)
-        return Outcome(self._combine(losses, False), grads, aux, mutable)
+        return Outcome(self._combine(losses, None), grads, aux, mutable)
 
     def _scaled_loss(
         self, state: TrainState, key: Any, trainable: Any, mutable: Any, batch: Any, part: Any
@@ -99,25 +102,33 @@ class Gradients:
         mutable = layout.split(layout.after_call(model, arrays))[1], model_state
         return scaled, (mutable, (_wide(loss), jax.tree.map(jnp.asarray, aux)))
 
-    def _per_example(self, auxes: Any, batch: Any, aux_of: Callable[[Any], Any]) -> Any:
-        """Which auxiliary outputs have a row for each example: those that grow with the batch."""
+    def _example_axes(self, auxes: Any, batch: Any, aux_of: Callable[[Any], Any]) -> list[Any]:
+        """For each auxiliary output, the axis that grows with the batch, or None."""
+        shapes = [x.shape[1:] for x in jax.tree.leaves(auxes)]
+        if self.shards * self.microbatches == 1 or not any(shapes):
+            return [None] * len(shapes)
         size = jax.tree.leaves(batch)[0].shape[0] // self.microbatches
-        might = jax.tree.map(lambda x: x.shape[1:2] == (size,), auxes)
-        if self.shards * self.microbatches == 1 or not any(jax.tree.leaves(might)):
-            return might
         larger = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((2 * size, *x.shape[1:]), x.dtype), batch
         )
-        grown = jax.eval_shape(aux_of, larger)
-        return jax.tree.map(lambda m, x: m and x.shape[0] == 2 * size, might, grown)
+        try:
+            grown = jax.tree.leaves(jax.eval_shape(aux_of, larger))
+        except Exception:  # The loss is written for one size of batch, so go by that size.
+            return [shape.index(size) if size in shape else None for shape in shapes]
+        return [
+            next((i for i, d in enumerate(shape) if d != x.shape[i]), None)
+            for shape, x in zip(shapes, grown, strict=True)
+        ]
 
-    def _combine(self, parts: jax.Array, per_example: bool) -> jax.Array:
+    def _combine(self, parts: jax.Array, axis: int | None) -> jax.Array:
         """The value for the whole batch, from those of this shard's microbatches."""
         if self.shards * self.microbatches == 1:
             return parts[0]
-        if per_example:
-            rows = parts.reshape(-1, *parts.shape[2:])
-            return lax.all_gather(rows, self.axes, tiled=True) if self.shards > 1 else rows
+        if axis is not None:
+            rows = lax.collapse(jnp.moveaxis(parts, 0, axis), axis, axis + 2)
+            return (
+                lax.all_gather(rows, self.axes, axis=axis, tiled=True) if self.shards > 1 else rows
+            )
         if trees.is_key(parts):
             raise TypeError("Random keys in aux cannot be combined. Return jax.random.key_data.")
         total = _wide(parts).sum(0)

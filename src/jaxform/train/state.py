@@ -77,7 +77,8 @@ class Metrics(NamedTuple):
     Attributes:
         loss: The mean over the whole batch, unscaled.
         aux: The loss function's second result, for the whole batch, or None.
-        skipped: Whether a gradient was not finite, so that nothing was updated.
+        skipped: Whether nothing was updated, because a gradient was not finite or the model state
+            gained a NaN.
         grad_norm: The L2 norm of the unscaled gradients, before the optimiser.
         stalled: As `TrainState.stalled`, after this step.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class TrainStep:
         mesh: The devices to share each batch among, along all of its axes. Each holds a copy
             of the state.
         microbatches: Each device works through its share in this many parts.
-        has_aux: Whether there is an `aux`. Its leaves with a row for each example are
+        has_aux: Whether there is an `aux`. Its leaves that grow with the batch are
             concatenated. Of the others, floats are averaged and integers summed.
         loss_scale: The scale to start from, in place of the default for `dtype`.
         keep: As for `autocast`.
@@ -101,6 +102,12 @@ class TrainStep:
                 "params holds no floating-point array to train. A Python number counts as a "
                 "setting: make it an array with jnp.asarray."
             )
+        for path, leaf in jax.tree.leaves_with_path(model_state):
+            if not (trees.is_array(leaf) or isinstance(leaf, numbers.Number)):
+                raise TypeError(
+                    f"model_state holds only arrays, but model_state{jax.tree_util.keystr(path)} "
+                    f"is {leaf!r}. Pass a module's arrays, and rebuild it in the loss function."
+                )
         arrays = [*map(self._own, arrays)]
         opt_state = self._optimizer.init(static.trainable(arrays))
         rest = opt_state, self._loss_scale, model_state, key, jnp.int32(0), jnp.int32(0)
@@ -166,11 +173,12 @@ class TrainStep:
 
         def gradients(trainable: Any) -> Any:
             outcome = self._gradients(state, trainable, batch, step_key)
-            grads = jax.tree.map(lambda g, p: g.astype(p.dtype), outcome.grads, trainable)
+            grads = jax.tree.map(lambda g, p: g.conj().astype(p.dtype), outcome.grads, trainable)
             return outcome, grads
 
         outcome, grads = gradients(trainable)
-        finite = all_finite(grads)
+        in_range = all_finite(grads)
+        finite = in_range & _gains_no_nan((rest, state.model_state), outcome.mutable)
         # Some optimisers need the loss, and a line search needs it at other points too.
         extra = {"value": outcome.loss, "grad": grads, "value_fn": _value_fn(gradients)}
         updates, opt_state = self._optimizer.update(grads, state.opt_state, trainable, **extra)
@@ -179,14 +187,26 @@ class TrainStep:
             (optax.apply_updates(trainable, updates), opt_state, outcome.mutable),
             (trainable, state.opt_state, (rest, state.model_state)),
         )
-        is_stalled = ~finite if scale is None else ~finite & (scale.value <= scale.minimum)
+        is_stalled = (
+            ~finite if scale is None else ~finite & (in_range | (scale.value <= scale.minimum))
+        )
         stalled = jnp.where(is_stalled, state.stalled + 1, 0)
         view = static.view.unflatten(static.join(trainable, rest))
-        scale = None if scale is None else scale.update(finite)
+        scale = None if scale is None else scale.update(in_range)
         children = view, opt_state, scale, model_state, key, state.step + 1, stalled
         norm = jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in jax.tree.leaves(outcome.grads)))
         metrics = Metrics(outcome.loss, outcome.aux, ~finite, norm, stalled)
         return TrainState.tree_unflatten(static, children), metrics
+
+
+def _gains_no_nan(old: Any, new: Any) -> jax.Array:
+    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+    gains = (
+        jnp.any(jnp.isnan(b) & ~jnp.isnan(a))
+        for a, b in pairs
+        if a is not b and trees.is_inexact(a)
+    )
+    return ~functools.reduce(jnp.logical_or, gains, jnp.array(False))
 
 
 def _as(new: Any, old: jax.Array) -> Any:
@@ -203,7 +223,7 @@ def _value_fn(gradients: Callable[[Any], Any]) -> Callable[[Any], jax.Array]:
     @value.defjvp
     def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         outcome, grads = gradients(*primals)
-        terms = jax.tree.map(lambda g, t: jnp.sum(g * t).real, grads, *tangents)
+        terms = jax.tree.map(lambda g, t: jnp.sum(g.conj() * t).real, grads, *tangents)
         return outcome.loss, sum(jax.tree.leaves(terms), jnp.zeros_like(outcome.loss))
 
     return lambda params: value(params)

@@ -11,6 +11,7 @@ from jaxform._compat import jaxprs, values
 
 from .. import forms, joins, tracing
 from ..body import Body
+from ..box import Box, is_leafwise
 from ..construct import Builtin
 from ..forms import Form
 from ..op import Op
@@ -42,11 +43,11 @@ class While(Builtin):
         carry = list(args[first + count :])
         types = [v.aval for v in body.inputs]
         # Under `vmap` the test has a value for each lane, and JAX selects the lanes of each
-        # carry by it. The leaves of a box or of the state need not have lanes.
+        # carry by it. The leaves of the state, and of some boxes, have no lanes.
         batched = bool(test.outputs[0].aval.shape)
         if batched:
-            carry = op.unbox(*carry)
-        run = tracing.run_unboxed if batched else None
+            carry = _with_lanes(op, carry)
+        run = _run_with_lanes if batched else None
         carry, step = _settle(op, body, consts, carry, types, run, "batched" if batched else None)
         test_forms = forms.forms_of([*test_consts, *carry], [v.aval for v in test.inputs])
         check = tracing.record(test, test_forms, tracing.run_unboxed, "unboxed")
@@ -54,6 +55,25 @@ class While(Builtin):
         if changes or (batched and any(step.writes)):
             return _test_in_body(op, test_consts, consts, carry)
         return _bind(op, check, test_consts, step, consts, carry)
+
+
+def _with_lanes(op: Op, items: Sequence[Any]) -> list[Any]:
+    return [x if isinstance(x, Box) and is_leafwise(x) else op.unbox(x)[0] for x in items]
+
+
+def _run_with_lanes(body: Body, *args: Any) -> list[Any]:
+    return _with_lanes(body._holder._but(frame=body._frame), body(*args))
+
+
+def _select_lanes(op: Op, going: jax.Array, new: Any, old: Any, type_: Any) -> Any:
+    def select_leaf(x: jax.Array, y: jax.Array) -> jax.Array:
+        return lax.select(lax.broadcast_in_dim(going, x.shape, range(going.ndim)), x, y)
+
+    pair = (
+        joins.widen(op, new, Form.of(old), type_, first=False),
+        joins.widen(op, old, Form.of(new), type_, first=True),
+    )
+    return jax.tree.map(select_leaf, *_with_lanes(op, pair))
 
 
 def _settle(
@@ -127,12 +147,11 @@ def _test_in_body(
     def iterate(body: Body, *args: Any) -> list[Any]:
         going, *old = args[count:]
         if going.ndim:
-            new = tracing.run_unboxed(body, *args[first:count], *old)
-            lanes = range(going.ndim)
-            new = [
-                lax.select(lax.broadcast_in_dim(going, x.shape, lanes), x, y)
-                for x, y in zip(new, old, strict=True)
-            ]
+            holder = body._holder._but(frame=body._frame)
+            triples = zip(
+                _run_with_lanes(body, *args[first:count], *old), old, op.out_types, strict=True
+            )
+            new = [_select_lanes(holder, going, *triple) for triple in triples]
         else:
             new = body(*args[first:count], *old)
         return [*tracing.run_unboxed(test._under(body._frame), *args[:first], *new), *new]

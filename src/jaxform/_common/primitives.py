@@ -1,0 +1,44 @@
+"""Families of primitives, by names that suit every supported JAX."""
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These run one body once, and mean nothing more.
+CALLS = names("call closed_call eval_jaxpr jit remat2 xla_metadata_call")
+# So do these, until they are differentiated.
+CUSTOM_DERIVATIVES = names("custom_jvp_call custom_vjp_call remat_opt")
+LOOPS = names("scan while")
+
+# Each result equals the operand in the same place.
+IDENTITIES = names(
+    "copy device_put layout_constraint name optimization_barrier pvary reshard "
+    "sharding_constraint stage stop_gradient"
+)
+# These rearrange elements. Any integer operands are indices.
+REARRANGEMENTS = names(
+    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev "
+    "scatter slice split squeeze stack tile transpose unstack"
+)
+# These move elements between devices.
+EXCHANGES = names("all_gather all_gather_invariant all_to_all ppermute")
+
+TRANSCENDENTAL = names(
+    "acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf "
+    "erf_inv erfc exp exp2 expm1 igamma igammac lgamma log log1p log2 logistic polygamma pow "
+    "regularized_incomplete_beta rsqrt sin sinh sqrt tan tanh zeta"
+)
+ELEMENTWISE = TRANSCENDENTAL | names(
+    "abs add add_any and ceil clamp clz complex conj convert_element_type div eq floor fma ge gt "
+    "imag integer_pow is_finite le lt max min mul ne neg nextafter not one_minus_square or "
+    "population_count real reduce_precision rem round select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sign square sub xor"
+)
+REDUCTIONS = names("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
+CUMULATIVE = names("cumlogsumexp cummax cummin cumprod cumsum")
+WINDOWS = names("reduce_window_max reduce_window_min reduce_window_sum")
+SCATTERS = names("scatter-add scatter-max scatter-min scatter-mul scatter-sub")
+FACTORISATIONS = names(
+    "cholesky cholesky_update eig eigh geqp3 geqrf hessenberg lu qr schur svd tridiagonal"
+)

@@ -1,0 +1,81 @@
+"""A base for the transforms that watch values as a program runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxform import Body, Op, Program, Transform
+from jaxform._common import primitives
+
+_ENTERED = primitives.CALLS | primitives.LOOPS | {"cond", "shard_map"}
+_UNCHANGED = Transform()
+
+
+class Register:
+    """Numbers things as rules meet them. It has no hash, so no cache outlives it."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def keys(self) -> list[Any]:
+        return list(self._numbers)
+
+
+def is_sealed(op: Op) -> bool:
+    """Whether `op` holds code that an observer cannot enter."""
+    name = op.primitive.name
+    if name in _ENTERED or name in primitives.CUSTOM_DERIVATIVES:
+        return False
+    return bool(op.bodies) and name not in primitives.SCATTERS
+
+
+def is_float(type_: Any) -> bool:
+    return isinstance(type_, jax.core.ShapedArray) and jnp.issubdtype(type_.dtype, jnp.inexact)
+
+
+class Observer(Transform):
+    """Its result is never differentiated, so it runs a custom derivative's function in line."""
+
+    traces_floats: ClassVar[bool] = False
+
+    def observe(self, op: Op, *args: Any) -> Sequence[Any]:
+        """The rule for a first-order operation, or a sealed one."""
+        raise NotImplementedError
+
+    def enter(self, op: Op, *args: Any) -> Sequence[Any]:
+        """The rule for any other construct."""
+        return op(*args)
+
+    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+        return body.run(*args, rules={op: self._rule(op.primitive.name) for op in body.ops})
+
+    def _rule(self, name: str) -> Callable[..., Any]:
+        if name in primitives.CUSTOM_DERIVATIVES:
+            return lambda op, *args: op.bodies[0](*args)
+        return self.enter if name in _ENTERED else self.observe
+
+    @staticmethod
+    def apply(op: Op, *arrays: Any) -> list[Any]:
+        results = (op.using(_UNCHANGED) if op.bodies or op.has_lazy_rules else op)(*arrays)
+        return results if op.primitive.multiple_results else [results]
+
+
+def with_own_refs(tree: Any) -> Any:
+    """A copy of a pytree that changing its containers, modules or Refs leaves as it is."""
+    return jax.tree.map(lambda x: jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x, tree)
+
+
+def as_function(program: Program) -> Callable[..., list[Any]]:
+    """The program under `jit`, which gives it one jaxpr and ignores donations inside it."""
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in program.arguments):
+        raise TypeError("This tool runs the function, so it needs arrays and not only shapes.")
+    return jax.jit(lambda *arrays: program(*arrays))
