@@ -11,8 +11,10 @@ CALLS = names("call closed_call eval_jaxpr jit remat2 xla_metadata_call")
 CUSTOM_DERIVATIVES = names("custom_jvp_call custom_vjp_call remat_opt")
 LOOPS = names("scan while")
 
+# jaxform's own. They mark values for one transform, and mean nothing to any other.
+MARKERS = names("custom_inverse sow stand_in")
 # Each result equals the operand in the same place.
-IDENTITIES = names(
+IDENTITIES = MARKERS | names(
     "copy device_put layout_constraint name optimization_barrier pvary reshard "
     "sharding_constraint stage stop_gradient"
 )

@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxform._compat import equations, jaxprs
+from jaxform._compat import jaxprs
 
 from . import interpreter, lookup, sealing, tracing
-from .dispatch import Handler, conform, dispatch
+from .dispatch import Handler, conform
 from .frame import Frame
 from .op import Op
 from .site import Context
@@ -112,6 +112,12 @@ class Body:
         return self._ops
 
     @property
+    def inside(self) -> tuple[str, ...]:
+        """The names of the constructs around it. The last one holds it."""
+        self._frame.observed.add("inside")
+        return self._frame.site.inside
+
+    @property
     def state(self) -> Any:
         """For `Transform.evaluate`: the same as `op.state`."""
         return self._frame.state.get()
@@ -145,14 +151,6 @@ class Body:
                 `jax.checkpoint`. It is applied to the range, as a function of arrays.
         """
         return interpreter.run(self, args, rules or {}, regions or {})
-
-    def step(self, op: Op, *args: Any, rule: Handler | None = None) -> list[Any]:
-        """For an `evaluate` with a loop of its own: run one of `ops`, as `run` would.
-
-        What it computes has the source line, scopes and settings of `op`.
-        """
-        with equations.Restored(op._eqn):
-            return dispatch(op, args, rule)
 
     def pruned(self) -> Body:
         """This body without its dead code, at any depth. Inputs and outputs stay as they are."""

@@ -9,7 +9,6 @@ from jaxform._compat import jaxprs, values
 
 from . import errors, reach
 from .box import Box, type_of
-from .op import same_shape_and_dtype
 
 if TYPE_CHECKING:
     from .op import Op
@@ -82,7 +81,9 @@ def conform(returned: Any, types: Sequence[values.Type], who: str) -> list[Any]:
         if not (isinstance(x, Box | bool | int | float | complex) or _has_type(x, type_)):
             raise TypeError(f"{who} returned {x!r}{which}, which is not an array or a Box.")
         got = type_of(x)
-        if not same_shape_and_dtype(got, type_) and (isinstance(x, Box) or not _adapts(got, type_)):
+        if not values.same_shape_and_dtype(got, type_) and (
+            isinstance(x, Box) or not _adapts(got, type_)
+        ):
             raise TypeError(
                 f"{who} returned {values.format_types([got])}{which}, but must return "
                 f"{values.format_types([type_])}. Reshape or cast it to op.out_types, or return "

@@ -85,10 +85,11 @@ def conforming(run: Runner | None, what: str, state: Form, targets: Sequence[For
         results = list(run(body, *args) if run else body(*args))
         op = body._holder._but(frame=body._frame)
         for i, target in enumerate(targets):
-            if target.is_plain:
-                results[i] = values.coerce(op.unbox(results[i])[0], target.types[0])
-            elif Form.of(results[i]) != target:
-                results[i] = widen(op, results[i], target, type_of(results[i]), first=False)
+            if Form.of(results[i]) != target:
+                type_ = target.types[0] if target.is_plain else type_of(results[i])
+                results[i] = widen(op, results[i], target, type_, first=False)
+                if target.is_plain:  # Another path was materialised, whatever this one joins to.
+                    results[i] = values.coerce(op.unbox(results[i])[0], type_)
             if (form := Form.of(results[i])).unify(target) is None:
                 raise UnsupportedError(
                     f"Joining {what} {i} gave {target} on one path and {form} on another. "

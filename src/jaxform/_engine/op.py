@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 
 from jaxform._compat import equations, sources, values
 
-from . import deferred, reach
+from . import deferred, dispatch, reach
 from .box import Box, materialize
 from .cache import Blueprint
 from .construct import Construct
@@ -162,6 +162,31 @@ class Op:
         unwrap = not self.primitive.multiple_results or (self._unwraps and len(results) == 1)
         return results[0] if unwrap else results
 
+    def run(self, *args: Any) -> list[Any]:
+        """For a loop of your own over `Body.ops`: apply its rule if it has one, or else itself.
+
+        What it computes has its source line, scopes and settings. The results are always a list.
+        """
+        with equations.Restored(self._eqn):
+            return dispatch.dispatch(self, args)
+
+    def stepwise(self, step: Callable[..., Any], xs: Any, *args: Any) -> tuple[list[Any], Any]:
+        """Apply a `scan`, with more inputs sliced for each step and more outputs collected.
+
+        Args:
+            step: Called in place of the body, as `step(body, x, *inputs) -> (outputs, y)`. It
+                should call `body(*inputs)`, and may use `body.state` before and after.
+            xs: A pytree of arrays with a row for each step. `x` is that row.
+            *args: The operands.
+
+        Returns:
+            The results, and the pytree `y` with its leaves stacked.
+        """
+        if not hasattr(self._construct, "stepwise"):
+            raise TypeError(f"Only a scan has steps, and this is {self.primitive.name}.")
+        self._check_operands(args)
+        return self._construct.stepwise(self, step, xs, args)  # type: ignore[union-attr]
+
     def replace(self, **params: Any) -> Op:
         """This operation with some parameters changed."""
         if unknown := sorted(params.keys() - self._eqn.params.keys()):
@@ -204,7 +229,9 @@ class Op:
 
     def _check_operands(self, args: Sequence[Any]) -> None:
         got = [x.type if isinstance(x, Box) else values.type_of(x) for x in args]
-        if len(got) != len(self.inputs) or not all(map(same_shape_and_dtype, got, self.in_types)):
+        if len(got) != len(self.inputs) or not all(
+            map(values.same_shape_and_dtype, got, self.in_types)
+        ):
             raise TypeError(
                 f"The body of {self.primitive.name} takes ({values.format_types(self.in_types)}), "
                 f"but op was called with ({values.format_types([*map(values.type_of, got)])})."
@@ -227,7 +254,3 @@ class Op:
     def __repr__(self) -> str:
         ins, outs = map(values.format_types, (self.in_types, self.out_types))
         return f"Op({self.primitive.name}: {ins} -> {outs})"
-
-
-def same_shape_and_dtype(a: Any, b: Any) -> bool:
-    return all(getattr(a, key, None) == getattr(b, key, None) for key in ("shape", "dtype"))

@@ -106,7 +106,12 @@ def has_no_tracers(consts: Sequence[Any]) -> bool:
 
 
 def record(
-    body: Body, args: tuple[Form, ...], run: Runner | None = None, tag: Hashable = None
+    body: Body,
+    args: tuple[Form, ...],
+    run: Runner | None = None,
+    tag: Hashable = None,
+    *,
+    remember: bool = True,
 ) -> Record:
     """Trace a body on arguments of these forms, and the current state.
 
@@ -131,6 +136,8 @@ def record(
             jaxpr, consts = jaxprs.trace(flat, types, jaxprs.debug_info(body.jaxpr))
         return _analyse(jaxpr, consts, len(ambient), state_form, *returned)
 
+    if not remember:
+        return build(body._frame)
     key = (tag, args, state_form, ambient_types)
     return memoised(body, key, build, lambda record: has_no_tracers(record.consts))
 

@@ -58,9 +58,11 @@ def _is_repeatable(op: Op) -> bool:
 
 
 class Plan:
-    """Attributes:
-    ops: The operations that must run.
-    values: The variables that are constants.
+    """How to run a body with less work.
+
+    Attributes:
+        ops: The operations that must run.
+        values: The variables that are constants.
     """
 
     def __init__(self, body: Body) -> None:

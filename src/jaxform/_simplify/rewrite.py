@@ -28,7 +28,7 @@ class Simplify(Transform):
             return [v.val if type(v) is Literal else values[v] for v in map(plan.resolve, atoms)]
 
         for op in plan.ops:
-            values.update(zip(op.outputs, body.step(op, *read(op.inputs)), strict=True))
+            values.update(zip(op.outputs, op.run(*read(op.inputs)), strict=True))
         return read(body.outputs)
 
 

@@ -94,8 +94,8 @@ def _shard(of: Any = None) -> tuple[Any, int]:
     return number, count
 
 
-def _depth(op: Op) -> int:
-    return sum(name in primitives.LOOPS for name in op.inside)
+def _depth(place: Op | Body | Site) -> int:
+    return sum(name in primitives.LOOPS for name in place.inside)
 
 
 class _Clock(Observer):
@@ -123,10 +123,9 @@ class _Clock(Observer):
         return op(*args)
 
     def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
-        first = body.ops[0] if body.ops else None
-        if first is None or not first.inside or first.inside[-1] not in primitives.LOOPS:
+        if not body.inside or body.inside[-1] not in primitives.LOOPS:
             return super().evaluate(body, *args)
-        before, depth = body.state["loops"], _depth(first) - 1
+        before, depth = body.state["loops"], _depth(body) - 1
         body.state["loops"] = before.at[depth, 0].add(before[depth, 1])
         outputs = super().evaluate(body, *args)
         if body.role == "test":  # It belongs to the iteration that it precedes.
@@ -248,7 +247,7 @@ def locate(program: Program) -> Found | None:
     start = state(jnp.int32(time), jnp.int32(place), **blank)
     seen = jax.device_get(read(start, *observer.with_own_refs(inputs)))
     value, *operands = map(_as_python, seen["values"], (site.var.aval, *site.in_types))
-    iterations = seen["loops"][: sum(name in primitives.LOOPS for name in site.inside)]
+    iterations = seen["loops"][: _depth(site)]
     shard = place % site.shards if "shard_map" in site.inside else None
     return Found(
         site, None, kind, index, (*iterations.tolist(),), shard, backward, value, (*operands,)

@@ -79,7 +79,7 @@ def inherit(op: Op, args: Sequence[Any], tags: Sequence[Any], results: Sequence[
         return [FINITE] * len(results)
     operands = [x if tag is None else tag for x, tag in zip(args, tags, strict=True)]
     if name in primitives.IDENTITIES and name != "pvary":
-        return operands
+        return operands[: len(results)]
     if name == "gather":
         return [op.replace(fill_value=int(FINITE))(*operands)]
     if is_move(op) or name == "select_n":

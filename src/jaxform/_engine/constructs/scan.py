@@ -1,12 +1,13 @@
 """`lax.scan`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import mapped_aval
 
-from jaxform._compat import constructs, jaxprs
+from jaxform._compat import constructs, jaxprs, values
 
 from .. import forms, joins, tracing
 from ..body import Body
@@ -15,7 +16,7 @@ from ..construct import Builtin
 from ..dispatch import conform
 from ..forms import Form
 from ..op import Op
-from ..tracing import select
+from ..tracing import Runner, select
 
 
 class _Row(Box):
@@ -25,13 +26,17 @@ class _Row(Box):
     whole: Any
 
 
-def _run_on_rows(body: Body, *args: Any) -> list[Any]:
+def _rows(body: Body, args: Sequence[Any]) -> list[Any]:
     def resolve(x: Any, type_: Any) -> Any:
         if not isinstance(x, _Row):
             return x
         return conform([x.whole.slice(x.index)], [type_], f"{type(x.whole).__name__}.slice")[0]
 
-    return body(*(resolve(x, v.aval) for x, v in zip(args, body.inputs, strict=True)))
+    return [resolve(x, v.aval) for x, v in zip(args, body.inputs, strict=True)]
+
+
+def _run_on_rows(body: Body, *args: Any) -> list[Any]:
+    return body(*_rows(body, args))
 
 
 def _sliceable(op: Op, x: Any) -> Any:
@@ -77,21 +82,44 @@ class Scan(Builtin):
         return [body]
 
     def apply(self, op: Op, *args: Any) -> Sequence[Any]:
-        (body,) = op.bodies
+        return self._apply(op, args, _run_on_rows, [])
+
+    def stepwise(
+        self, op: Op, step: Callable[..., Any], xs: Any, args: Sequence[Any]
+    ) -> tuple[list[Any], Any]:
+        extra, given = jax.tree.flatten(xs)
+        for x in extra:
+            if jnp.shape(x)[:1] != (op.params["length"],):
+                raise ValueError(
+                    f"The scan has {op.params['length']} steps, but a leaf of xs is {jnp.shape(x)}."
+                )
+        collected: list[Any] = []
+
+        def run(body: Body, *inputs: Any) -> list[Any]:
+            count = len(body.inputs)
+            outputs, y = step(body, given.unflatten(inputs[count:]), *_rows(body, inputs[:count]))
+            leaves, structure = jax.tree.flatten(y)
+            collected.append(structure)
+            return [*outputs, *leaves]
+
+        results, count = self._apply(op, args, run, extra), len(op.outputs)
+        return results[:count], collected[-1].unflatten(results[count:])
+
+    def _apply(self, op: Op, args: Sequence[Any], run: Runner, extra: list[Any]) -> list[Any]:
+        """`run` also takes a row of each `extra` array, and may return more outputs to stack."""
+        (body,), length = op.bodies, op.params["length"]
         start, count = constructs.scan_layout(op.params)
         stop = start + count
         types = [v.aval for v in body.inputs]
-        consts, xs = args[:start], [_sliceable(op, x) for x in args[stop:]]
+        types += [mapped_aval(length, 0, values.type_of(x)) for x in extra]
+        consts, xs = args[:start], [*(_sliceable(op, x) for x in args[stop:]), *extra]
         const_forms = forms.forms_of(consts, types[:start])
-        steps = [
-            _step_form(x, t, op.params["length"]) for x, t in zip(xs, types[stop:], strict=True)
-        ]
-        run = _run_on_rows if any(isinstance(x, _Row) for x in xs) else None
+        steps = [_step_form(x, t, length) for x, t in zip(xs, types[stop:], strict=True)]
 
         def record(carry: tuple[Form, ...], targets: Any) -> tracing.Record:
             runner = joins.conforming(run, "carry", *targets) if targets else run
             inputs = (*const_forms, *carry, *(form for form, _ in steps))
-            return tracing.record(body, inputs, runner, targets)
+            return tracing.record(body, inputs, runner, targets, remember=run is _run_on_rows)
 
         carry, traced = joins.settle(op, args[start:stop], types[start:stop], record)
 
@@ -119,5 +147,5 @@ class Scan(Builtin):
             **constructs.scan_layout_params(fixed, kept, scanned, len(outputs) - kept),
         )
         results = traced.unpack(op._frame, traced.writes, flat)
-        ys = zip(results[count:], traced.results[count:], op.out_types[count:], strict=True)
-        return [*results[:count], *(_stacked(op, *y) for y in ys)]
+        ys = zip(results[count:], traced.results[count:], op.out_types[count:], strict=False)
+        return [*results[:count], *(_stacked(op, *y) for y in ys), *results[len(op.outputs) :]]

@@ -1,0 +1,32 @@
+"""The functions that transformations are given, and those that they return."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxform import Op
+
+
+def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) -> Any:
+    """A function that does `call(fn, *args, **kwargs)`. It is a pytree if `fn` is one."""
+    if not callable(fn):
+        raise TypeError(f"Expected a function, but got {fn!r}.")
+    if not jax.tree_util.all_leaves([fn]):
+        return jax.tree_util.Partial(call, fn)
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return call(fn, *args, **kwargs)
+
+    if not same_signature:
+        del wrapped.__wrapped__
+    return wrapped
+
+
+def is_jaxs(op: Op) -> bool:
+    """Whether a named call is to JAX's own function, and not to a user's of the same name."""
+    jaxpr = op.bodies[0].jaxpr
+    origin = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
+    return origin.startswith(tuple(jax.__path__))

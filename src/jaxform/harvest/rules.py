@@ -1,0 +1,231 @@
+"""The transform that plants and reaps.
+
+Its state has a list of arrays for each name, under one of these:
+
+- "plants": what takes the place of a sown value.
+- "feeds": the rows that are still to be planted, for mode "append".
+- "last": the latest value reaped.
+- "rows": the values reaped so far, for mode "append".
+
+Under "going" it has the lanes that are still running, in a `while` loop under `vmap`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxform import Body, Op, Transform, UnsupportedError
+
+from . import plants, survey
+from .sowing import sow_p
+from .survey import Crop, Filter, Path, show
+
+_UNCHANGED = Transform()
+_PARTS = ("plants", "feeds", "last", "rows")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Found:
+    """Carries the survey of the whole function out, in the final state."""
+
+    crops: dict[Path, Crop]
+
+
+def _zeros(crop: Crop, *rows: int) -> list[jax.Array]:
+    return [jnp.zeros(rows + type_.shape, type_.dtype) for type_ in crop.types]
+
+
+def _where(chosen: jax.Array, new: Sequence[Any], old: Sequence[Any]) -> list[jax.Array]:
+    """`chosen` is a scalar, or has the leading axes that `vmap` added."""
+    lanes = range(chosen.ndim)
+    pairs = zip(new, old, strict=True)
+    return [jnp.where(lax.broadcast_in_dim(chosen, x.shape, lanes), x, y) for x, y in pairs]
+
+
+def _append(rows: Sequence[Any], more: Sequence[Any]) -> list[jax.Array]:
+    return [jnp.concatenate([a, b]) if len(a) else b for a, b in zip(rows, more, strict=True)]
+
+
+class Harvest(Transform):
+    """One harvest.
+
+    Attributes:
+        reaps: Whether it takes the sows that it does not plant, or leaves them in the program.
+        gathered: In the body of a `shard_map`, the axes that each name is stacked along.
+    """
+
+    traces_floats: ClassVar[bool] = False
+    accepts_boxes: ClassVar[bool] = False
+
+    wanted: Filter
+    reaps: bool
+    gathered: tuple[tuple[Path, tuple[Any, ...]], ...] = ()
+
+    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+        if body.role == "function":
+            return self._function(body, args)
+        if self.gathered:
+            return self._shard(body, args)
+        outputs = self._run(body, args)
+        if body.role == "test" and outputs[0].shape and body.state["going"] is not None:
+            body.state["going"] = outputs[0]
+        return outputs
+
+    def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> Any:
+        return after  # `_shard` has gathered it.
+
+    def _function(self, body: Body, args: Sequence[Any]) -> list[Any]:
+        """The state comes in as the user's plants, and goes out as what was reaped."""
+        crops = survey.of_body(body, self.wanted).crops
+        plants.check_paths(crops)
+        given = dict(plants.flatten(body.state, crops))
+        state: dict[str, Any] = {"going": None, **{part: {} for part in _PARTS}}
+        for path, crop in crops.items():
+            if path in given:
+                state["feeds" if crop.stacked else "plants"][path] = given[path]
+            elif self.reaps:
+                part, rows = ("rows", (0,)) if crop.stacked else ("last", ())
+                state[part][path] = _zeros(crop, *rows)
+        body.state = state
+        outputs = self._run(body, args)
+        body.state = Found(crops), body.state["last"] | body.state["rows"]
+        return outputs
+
+    def _run(self, body: Body, args: Sequence[Any]) -> list[Any]:
+        rules: dict[Op, Callable[..., Any]] = {}
+        for op in body.ops:
+            if op.primitive is sow_p:
+                rules[op] = self._sow
+            elif op.bodies or op.has_lazy_rules:
+                rules[op] = functools.partial(self._construct, survey.of_op(op, self.wanted))
+        return body.run(*args, rules=rules)
+
+    def _sow(self, op: Op, *args: Any) -> Sequence[Any]:
+        path, state = op.params["path"], op.state
+        values, conditions = list(args[: len(op.outputs)]), list(args[len(op.outputs) :])
+        if not self.wanted.takes(op):
+            return values if self.wanted.drops(op) else op(*args)
+        # A derivative rule may sow what its function does not. That is not harvested.
+        if path in state["feeds"]:
+            rows = state["feeds"][path]
+            if not all(map(len, rows)):
+                return values
+            state["feeds"][path] = [x[1:] for x in rows]
+            return [x[0] for x in rows]
+        if path in state["plants"]:
+            planted = state["plants"][path]
+            if _types(planted) != _types(values):
+                raise ValueError(f"{show(path)} is sown with several types, so no plant fits.")
+            return _where(conditions[0], planted, values) if conditions else planted
+        if path in state["rows"]:
+            state["rows"][path] = _append(state["rows"][path], [x[None] for x in values])
+        elif path in state["last"]:
+            state["last"][path] = self._latest(op, values, conditions)
+        return values if self.reaps else op(*args)
+
+    def _latest(self, op: Op, values: list[Any], conditions: list[Any]) -> list[Any]:
+        old, going, lanes = (
+            op.state["last"][op.params["path"]],
+            op.state["going"],
+            op.params["lanes"],
+        )
+        if going is not None and lanes:
+            if lanes != going.ndim:
+                raise UnsupportedError(
+                    f"{show(op.params['path'])} and the test of the while loop around it are mapped "
+                    "by different vmaps. Put the harvest inside them."
+                )
+            conditions = [*conditions, going]
+        if not conditions:
+            return values
+        old = old if _types(old) == _types(values) else [*map(jnp.zeros_like, values)]
+        return _where(functools.reduce(jnp.logical_and, conditions), values, old)
+
+    def _construct(self, found: survey.Survey, op: Op, *args: Any) -> Any:
+        name, op = op.primitive.name, op.using(self if found.has_work else _UNCHANGED)
+        for path, crop in found.crops.items():  # A loop needs a value of the right type to carry.
+            if path in op.state["last"] and _types(op.state["last"][path]) != _types(crop.types):
+                op.state["last"][path] = _zeros(crop)
+        if name == "scan":
+            return self._scan(op, args)
+        if name == "shard_map" and found.crops:
+            inner = survey.of_body(op.bodies[0], self.wanted).crops
+            stacked = ((path, survey.shard_axes(op, crop)) for path, crop in inner.items())
+            gathered = tuple(pair for pair in stacked if pair[1])
+            return op.using(dataclasses.replace(self, gathered=gathered))(*args)
+        if name == "while" and found.crops and (shape := op.bodies[0].outputs[0].aval.shape):
+            outer, op.state["going"] = op.state["going"], jnp.ones(shape, bool)
+            if outer is not None and op.state["last"].keys() & found.crops.keys():
+                raise UnsupportedError(
+                    "A value is sown in nested while loops whose tests both differ between the "
+                    "lanes of a vmap. Put the harvest inside the vmap."
+                )
+            results = op(*args)
+            op.state["going"] = outer
+            return results
+        return op(*args)
+
+    def _scan(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        """Rows do not pass through a scan's carry: each step is fed its own, and gives its own."""
+        each, length = survey.of_body(op.bodies[0], self.wanted).crops, op.params["length"]
+        feeds, rows = op.state["feeds"], op.state["rows"]
+        fed, collected = (part.keys() & each.keys() for part in (feeds, rows))
+        if not fed and not collected:
+            return op(*args)
+        counts = {path: each[path].count for path in fed}
+        xs = {
+            p: [x[: length * n].reshape(length, n, *x.shape[1:]) for x in feeds[p]]
+            for p, n in counts.items()
+        }
+
+        def step(body: Body, x: Any, *inputs: Any) -> tuple[Any, Any]:
+            body.state |= {"feeds": x, "rows": {path: _zeros(each[path], 0) for path in collected}}
+            outputs, y = body(*inputs), body.state["rows"]
+            body.state |= {"feeds": {}, "rows": {}}
+            return outputs, y
+
+        op.state |= {"feeds": {}, "rows": {}}
+        results, ys = op.stepwise(step, xs, *args)
+        op.state |= {
+            "feeds": feeds | {p: [x[length * n :] for x in feeds[p]] for p, n in counts.items()},
+            "rows": rows
+            | {p: _append(rows[p], [lax.collapse(y, 0, 2) for y in ys[p]]) for p in ys},
+        }
+        return results
+
+    def _shard(self, body: Body, args: Sequence[Any]) -> list[Any]:
+        """Each shard works on its own row of a stacked value, and the rows are gathered after."""
+        whole = jax.tree.map(lambda x: x, body.state)
+        stacked = [(p, *pair) for p in _PARTS for pair in self.gathered if pair[0] in whole[p]]
+        for part, path, axes in stacked:
+            axis, index = int(part in ("feeds", "rows")), lax.axis_index(axes)
+            mine = [
+                lax.dynamic_index_in_dim(x, index, axis, keepdims=False) for x in whole[part][path]
+            ]
+            body.state[part][path] = mine
+        outputs = dataclasses.replace(self, gathered=())._run(body, args)
+        for part, path, axes in stacked:
+            mine, before = body.state[part][path], whole[part][path]
+            if part == "feeds":
+                before = [x[len(x) - len(left) :] for x, left in zip(before, mine, strict=True)]
+            elif part != "plants":
+                before = [_gather(x, axes, int(part == "rows")) for x in mine]
+            body.state[part][path] = before
+        return outputs
+
+
+def _gather(x: jax.Array, axes: tuple[Any, ...], axis: int) -> jax.Array:
+    tracked = jax.typeof(lax.axis_index(axes)).manual_axis_type.varying
+    return lax.all_gather(x, axes, axis=axis, to="invarying" if tracked else "varying")
+
+
+def _types(items: Sequence[Any]) -> list[Any]:
+    return [(x.shape, x.dtype) for x in items]

@@ -1,0 +1,70 @@
+"""Linear maps that mix elements: a product with a known square matrix, and a running sum."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxform import Op
+
+from .cells import Cell, is_whole
+
+
+def dot_general(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    (result,), unknown = results, [i for i in (0, 1) if not is_whole(operands[i])]
+    if (
+        not is_whole(result)
+        or len(unknown) != 1
+        or not jnp.issubdtype(op.out_types[0].dtype, jnp.inexact)
+    ):
+        return None
+    (side,), (contracted, batch) = unknown, op.params["dimension_numbers"]
+    shapes = [type_.shape for type_ in op.in_types]
+    free = [
+        [a for a in range(len(shapes[i])) if a not in (*contracted[i], *batch[i])] for i in (0, 1)
+    ]
+
+    def size(i: int, axes: Any) -> int:
+        return math.prod(shapes[i][axis] for axis in axes)
+
+    other = 1 - side
+    stack, terms = size(0, batch[0]), size(0, contracted[0])
+    if size(other, free[other]) != terms:
+        return None
+    wide = jnp.promote_types(op.out_types[0].dtype, jnp.float32)
+    matrix = jnp.transpose(operands[other].value, (*batch[other], *free[other], *contracted[other]))
+    matrix = matrix.reshape(stack, terms, terms).astype(wide)
+    order = (*batch[side], *contracted[side], *free[side])
+
+    def columns(y: Any) -> Any:
+        """`y` as `matrix @ x`, with a column for each vector."""
+        y = jnp.reshape(y, (stack, size(0, free[0]), size(1, free[1]))).astype(wide)
+        return y.mT if side == 0 else y
+
+    def as_operand(x: Any) -> Any:
+        return x.reshape([shapes[side][axis] for axis in order]).transpose(np.argsort(order))
+
+    x, shares = jnp.linalg.solve(matrix, columns(result.value)), None
+    if ildj:
+        total = (
+            columns(result.shares).sum(1, keepdims=True)
+            - jnp.linalg.slogdet(matrix)[1][:, None, None]
+        )
+        shares = as_operand(jnp.broadcast_to(total / terms, x.shape))
+    learnt = list(operands)
+    learnt[side] = Cell(as_operand(x).astype(op.in_types[side].dtype), None, shares)
+    return learnt, results
+
+
+def cumsum(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    (result,) = results
+    if not is_whole(result):
+        return None
+    shift = [(0, 0, 0)] * op.out_types[0].ndim
+    shift[op.params["axis"]] = (-1, 1, 0) if op.params["reverse"] else (1, -1, 0)
+    before = lax.pad(result.value, jnp.zeros((), op.out_types[0].dtype), shift)
+    return [Cell(result.value - before, None, result.ildj)], results

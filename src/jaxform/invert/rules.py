@@ -1,0 +1,75 @@
+"""Inversion, as a rule for `propagate`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxform import Body, Op
+from jaxform._common import primitives
+
+from . import cells, control, custom, elementwise, linear, rearranging
+from .cells import Cell, is_whole
+from .propagation import Propagation, propagate
+
+
+def solve(body: Body, inputs: Sequence[Any], outputs: Sequence[Any], *, ildj: bool) -> Propagation:
+    rule = functools.partial(_rule, ildj)
+    return propagate(body, inputs, outputs, rule=rule, join=cells.join, constant=cells.constant)
+
+
+def _solve_cells(ildj: bool, body: Body, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    return [[node.cell for node in nodes] for nodes in solve(body, inputs, outputs, ildj=ildj)]
+
+
+def _identity(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    return [*results, *operands[len(results) :]], operands[: len(results)]
+
+
+def _elementwise(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    (result,) = results
+    learnt = elementwise.backward(op, operands, result, ildj) if result else [None] * len(operands)
+    made = None if op.bodies else elementwise.forward(op, operands, result)
+    return (learnt, [made]) if made or any(learnt) else None
+
+
+def _solving(rule: Any) -> Any:
+    return lambda op, *rest: rule(functools.partial(_solve_cells, rest[-1]), op, *rest)
+
+
+RULES = {
+    **dict.fromkeys(primitives.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(primitives.IDENTITIES - {"pvary"}, _identity),
+    **dict.fromkeys(primitives.REARRANGEMENTS | {"select_n"}, rearranging.rule),
+    "cond": _solving(control.cond),
+    "cumsum": linear.cumsum,
+    "custom_inverse": custom.rule,
+    "dot_general": linear.dot_general,
+    "scan": _solving(control.scan),
+}
+
+
+def _rule(ildj: bool, op: Op, operands: list[Any], results: list[Any]) -> Any:
+    if all(map(is_whole, operands)):
+        if all(map(is_whole, results)):
+            return operands, results
+        is_constant = all(cell.is_constant for cell in operands) and _can_run_now(op)
+        with jax.ensure_compile_time_eval() if is_constant else contextlib.nullcontext():
+            values = op.run(*(cell.value for cell in operands))
+        return operands, [cells.constant(x) if is_constant else Cell(x) for x in values]
+    if op.name and elementwise.formulas_for(op):
+        return _elementwise(op, operands, results, ildj)
+    rule = RULES.get(op.primitive.name)
+    return None if rule is None else rule(op, operands, results, ildj)
+
+
+def _can_run_now(op: Op) -> bool:
+    """Masks and permutations are made with these. Heavier work stays in the program."""
+    if op.primitive.name in ("jit", "custom_jvp_call"):
+        return all(map(_can_run_now, op.bodies[0].ops))
+    light = primitives.ELEMENTWISE | primitives.REARRANGEMENTS | primitives.IDENTITIES
+    return not op.effects and (op.primitive.name in light or op.primitive.name in ("iota", "sort"))

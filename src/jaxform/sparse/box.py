@@ -1,0 +1,108 @@
+"""A `BCOO` array as a box."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import sparse
+from jax.experimental.sparse import BCOO
+
+from jaxform import Box
+
+
+def _static(default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+class Sparse(Box):
+    data: jax.Array
+    indices: jax.Array
+    shape: tuple[int, ...] = _static()
+    is_sorted: bool = _static(False)
+    is_unique: bool = _static(False)
+
+    @classmethod
+    def of(cls, x: Any) -> Any:
+        """A box for a `BCOO` array. Anything else is returned as it is."""
+        if not isinstance(x, BCOO):
+            return x
+        return cls(x.data, x.indices, tuple(x.shape), x.indices_sorted, x.unique_indices)
+
+    @property
+    def bcoo(self) -> BCOO:
+        flags = {"indices_sorted": self.is_sorted, "unique_indices": self.is_unique}
+        return BCOO((self.data, self.indices), shape=self.shape, **flags)
+
+    @property
+    def type(self) -> Any:
+        return jax.ShapeDtypeStruct(self.shape, self.data.dtype)
+
+    def materialize(self) -> jax.Array:
+        return self.bcoo.todense()
+
+    def with_data(self, data: jax.Array) -> Sparse:
+        return dataclasses.replace(self, data=data)
+
+    def summed(self) -> Sparse:
+        """With no index repeated, so that a function can be applied to each stored entry."""
+        return self if self.is_unique else Sparse.of(self.bcoo.sum_duplicates(nse=self.bcoo.nse))
+
+    def join(self, other: Any) -> tuple[Any, Any]:
+        if not isinstance(other, Sparse):  # The program already holds a dense array of this size.
+            return self.materialize(), other
+        pair = aligned([self, other])
+        size = max(x.nse for x in pair)
+        return _padded(pair[0], size), _padded(pair[1], size)
+
+    def slice(self, index: jax.Array) -> Any:
+        whole = self.bcoo
+        start = [index, *[jnp.zeros_like(index)] * (whole.ndim - 1)]
+        row = sparse.bcoo_dynamic_slice(whole, start, (1, *whole.shape[1:]))
+        return Sparse.of(sparse.bcoo_squeeze(row, dimensions=[0]))
+
+    def stack(self) -> Any:
+        return dataclasses.replace(self, shape=(len(self.data), *self.shape))
+
+
+def unwrap(x: Any) -> Any:
+    return x.bcoo if isinstance(x, Sparse) else x
+
+
+def aligned(boxes: list[Sparse]) -> list[BCOO]:
+    """The arrays with one layout and index dtype, and with every batch axis written out."""
+    arrays = [box.bcoo for box in boxes]
+    layout = {"n_batch": min(x.n_batch for x in arrays), "n_dense": min(x.n_dense for x in arrays)}
+    dtype = jnp.result_type(*(x.indices for x in arrays))
+
+    def align(x: BCOO) -> BCOO:
+        x = sparse.bcoo_update_layout(x, **layout)
+        batch = x.shape[: x.n_batch]
+        data, indices = (
+            jnp.broadcast_to(a, batch + a.shape[x.n_batch :]) for a in (x.data, x.indices)
+        )
+        return BCOO((data, indices.astype(dtype)), shape=x.shape)
+
+    return [*map(align, arrays)]
+
+
+def _padded(x: BCOO, size: int) -> Sparse:
+    """Indices that are out of range mark entries that are not there."""
+    before, missing = x.shape[: x.n_batch], size - x.nse
+    beyond = jnp.array(x.shape[x.n_batch :][: x.n_sparse], x.indices.dtype)
+    indices = jnp.broadcast_to(beyond, (*before, missing, x.n_sparse))
+    data = jnp.zeros((*before, missing, *x.data.shape[x.n_batch + 1 :]), x.dtype)
+    joined = (jnp.concatenate(pair, x.n_batch) for pair in ((x.data, data), (x.indices, indices)))
+    return Sparse(*joined, shape=x.shape)
+
+
+def cleaned(box: Sparse) -> BCOO:
+    """With zeros in the padding, which some of JAX's operations would move into range."""
+    x = box.bcoo
+    sizes = jnp.array(x.shape[x.n_batch :][: x.n_sparse], x.indices.dtype)
+    is_entry = (x.indices < sizes).all(-1)
+    return box.with_data(
+        jnp.where(is_entry[(..., *[None] * x.n_dense)], x.data, 0).astype(x.dtype)
+    ).bcoo

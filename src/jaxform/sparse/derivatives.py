@@ -1,0 +1,128 @@
+"""Custom derivatives with sparse operands.
+
+Their rules are written for dense arrays, as the function is. So the dense derivative is traced,
+and is then run on the sparse operands too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental import sparse
+
+from jaxform import Op, Transform, UnsupportedError, simplify
+
+from .box import Sparse
+
+Function = Callable[..., Any]
+
+
+def _dense(op: Op) -> Function:
+    unchanged = op.using(Transform())
+    return lambda *args: list(unchanged.run(*args))
+
+
+def _part(
+    dense: Function, args: Sequence[Any], varied: Sequence[int], wanted: Sequence[int]
+) -> Function:
+    """The `wanted` results as a function of the `varied` operands."""
+
+    def part(*changed: Any) -> list[Any]:
+        given = dict(zip(varied, changed, strict=True))
+        results = dense(*(given.get(i, x) for i, x in enumerate(args)))
+        return [results[i] for i in wanted]
+
+    return part
+
+
+def _values(x: Any) -> Any:
+    return x.data if isinstance(x, Sparse) else x
+
+
+def _like(x: Any, values: Any) -> Any:
+    return x.with_data(values) if isinstance(x, Sparse) else values
+
+
+def _in_form(op: Op, derivative: Any, x: Any) -> Any:
+    """The derivative of `x` as that of its values: for a sparse `x`, at its stored entries."""
+    if not isinstance(x, Sparse):
+        return derivative.materialize() if isinstance(derivative, Sparse) else derivative
+    if not isinstance(derivative, Sparse):
+        return sparse.bcoo_extract(x.bcoo, derivative, assume_unique=True).data
+    if derivative.indices is not x.indices:
+        raise UnsupportedError(
+            f"The custom derivative of {op.name}, at {op.source}, has other stored entries than "
+            "the sparse array that it belongs to. Use jax.experimental.sparse.todense on that."
+        )
+    return derivative.data
+
+
+def _blank(x: Any) -> Any:
+    return x.with_data(None) if isinstance(x, Sparse) else None  # type: ignore[arg-type]
+
+
+def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
+    dense = _dense(op)
+
+    def primal(args: Sequence[Any]) -> list[Any]:
+        return transform(lambda *args: op.using(Transform()).bodies[0](*args))(*args)
+
+    def perturbed(flags: Sequence[Any]) -> list[int]:
+        return [
+            i
+            for i, x in enumerate(args)
+            if flags[i] and jnp.issubdtype(op.in_types[i].dtype, jnp.inexact)
+        ]
+
+    wanted = [i for i, t in enumerate(op.out_types) if jnp.issubdtype(t.dtype, jnp.inexact)]
+
+    if op.primitive.name == "custom_jvp_call":
+
+        def jvp(primals: Any, tangents: Any) -> Any:
+            (xs,), given = primals, [*map(_values, tangents[0])]
+            varied = perturbed([not isinstance(t, SymbolicZero) for t in given])
+
+            def push(xs: Any, ts: Any) -> Any:
+                return jax.jvp(_part(dense, xs, varied, wanted), [xs[i] for i in varied], ts)[1]
+
+            pushed = transform(simplify(push))(xs, [_like(xs[i], given[i]) for i in varied])
+            ys = with_jvp(xs)
+            out = jax.custom_derivatives.zero_from_primal(ys)
+            for i, t in zip(wanted, pushed, strict=True):
+                out[i] = _like(out[i], _in_form(op, t, ys[i]))
+            return ys, out
+
+        with_jvp = jax.custom_jvp(primal)
+        with_jvp.defjvp(jvp, symbolic_zeros=True)
+        return with_jvp(list(args))
+
+    def fwd(marked: Any) -> Any:
+        xs = jax.custom_derivatives.custom_vjp_primal_tree_values(marked)
+        ys = with_vjp(xs)
+        # The positions are static, so they go in as the structure of the residuals.
+        varied = dict.fromkeys(perturbed([_values(x).perturbed for x in marked]))
+        return ys, (xs, [*map(_blank, ys)], varied)
+
+    def bwd(residuals: Any, cotangents: Any) -> Any:
+        xs, patterns, varied = residuals
+
+        def pull(xs: Any, cts: Any) -> Any:
+            return jax.vjp(_part(dense, xs, [*varied], wanted), *(xs[i] for i in varied))[1](cts)
+
+        given = [_values(cotangents[i]) for i in wanted]
+        given = [jnp.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in given]
+        pulled = transform(simplify(pull))(
+            xs, [_like(patterns[i], c) for i, c in zip(wanted, given, strict=True)]
+        )
+        out = jax.custom_derivatives.zero_from_primal(xs)
+        for i, ct in zip(varied, pulled, strict=True):
+            out[i] = _like(out[i], _in_form(op, ct, xs[i]))
+        return (out,)
+
+    with_vjp = jax.custom_vjp(primal)
+    with_vjp.defvjp(fwd, bwd, symbolic_zeros=True)
+    return with_vjp(list(args))

@@ -1,0 +1,101 @@
+"""`sparsify`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+from jax import lax
+from jax.experimental import sparse
+from jax.extend.core import primitives
+
+from jaxform import Op, Transform, UnsupportedError, any_primitive, rule
+from jaxform._common.functions import is_jaxs, wrapping
+
+from . import derivatives
+from .box import Sparse, unwrap
+from .rules import RULES
+
+_ASK = "To ask for a dense array, call jax.experimental.sparse.todense(x) in the function."
+
+
+def _has_sparse(args: Any) -> bool:
+    return any(isinstance(x, Sparse) for x in args)
+
+
+class Sparsify(Transform):
+    traces_floats: ClassVar[bool] = False
+
+    @rule(any_primitive)
+    def first_order(self, op: Op, *args: Any) -> Any:
+        if not _has_sparse(args) or op.primitive.name not in RULES:
+            return op(*args)
+        try:
+            result = RULES[op.primitive.name](op, *args)
+        except NotImplementedError as error:
+            raise UnsupportedError(f"JAX's sparse arrays cannot do this: {error} {_ASK}") from error
+        return op(*args) if result is None else result
+
+    @rule(primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+    def custom_derivative(self, op: Op, *args: Any) -> Any:
+        if not _has_sparse(args):
+            return op(*args)
+        if op.name == "relu" and is_jaxs(op):
+            x = args[0].summed()
+            return x.with_data(jax.nn.relu(x.data))
+        return derivatives.apply(self, op, args)
+
+    @rule(lax.scan_p, lax.while_p)
+    def loop(self, op: Op, *args: Any) -> Any:
+        try:
+            return op(*args)
+        except UnsupportedError as error:
+            if not str(error).startswith("Carry"):
+                raise
+            raise UnsupportedError(
+                f"{str(error).partition(' of the loop')[0]} of this loop is sparse, and stores "
+                f"more entries after each iteration, without end. {_ASK}"
+            ) from None
+
+    def unbox_operand(self, op: Op, box: Any) -> Any:
+        if not isinstance(box, Sparse):
+            return super().unbox_operand(op, box)
+        raise UnsupportedError(
+            f"{op.primitive.name} would fill in the zeros of a sparse array of shape {box.shape}, "
+            f"or has no sparse form. {_ASK}"
+        )
+
+    def unbox_result(self, box: Any) -> Any:
+        return box
+
+
+def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def box(x: Any) -> Any:
+        if isinstance(x, sparse.JAXSparse) and not isinstance(x, sparse.BCOO):
+            raise TypeError(
+                f"sparsify takes BCOO arrays, but got a {type(x).__name__}. Convert it first."
+            )
+        return Sparse.of(x)
+
+    def boxed(tree: Any) -> Any:
+        """A tree with no sparse array is passed on itself, so that updates to it are seen."""
+        is_sparse = lambda x: isinstance(x, sparse.JAXSparse)
+        if not any(map(is_sparse, jax.tree.leaves(tree, is_sparse))):
+            return tree
+        return jax.tree.map(box, tree, is_leaf=is_sparse)
+
+    results = Sparsify()(boxed(fn))(*map(boxed, args), **{k: boxed(v) for k, v in kwargs.items()})
+    return jax.tree.map(unwrap, results, is_leaf=lambda x: isinstance(x, Sparse))
+
+
+def sparsify(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function written for dense arrays take `jax.experimental.sparse.BCOO` arguments.
+
+    Results that are still sparse come back as `BCOO`. An array becomes dense only where it meets
+    a dense one of its own size, or where the function calls `jax.experimental.sparse.todense`.
+
+    Raises:
+        UnsupportedError: When the result is called, at an operation that would fill the zeros.
+    """
+    return wrapping(fn, _call)

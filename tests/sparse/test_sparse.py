@@ -1,0 +1,184 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import sparse
+from jax.experimental.sparse import BCOO, transform
+
+import jaxform as jf
+from jaxform.sparse import sparsify
+from jaxform.sparse.rules import RULES
+from tests.helpers import assert_close, here, normal
+
+V, D = normal(0, 4), normal(1, 4, 4)
+
+
+def messy(seed):
+    """Unsorted, with a repeated index and with padding whose data is not zero."""
+    rng = np.random.default_rng(seed)
+    indices = rng.integers(4, size=(8, 2))
+    indices[1], indices[4], indices[6] = indices[0], (4, 4), (1, 4)
+    return BCOO((jnp.float32(rng.uniform(-0.3, 0.3, 8)), jnp.int32(indices)), shape=(4, 4))
+
+
+def laid_out(**layout):
+    return lambda seed: BCOO.fromdense(messy(seed).todense(), **layout)
+
+
+def dense(tree):
+    return jax.tree.map(sparse.todense, tree, is_leaf=lambda x: isinstance(x, BCOO))
+
+
+def check(fn, *args, is_sparse):
+    out = jax.jit(sparsify(fn))(*args)
+    assert isinstance(out, BCOO) == is_sparse
+    assert_close(dense(out), jax.jit(fn)(*dense(args)))
+
+
+STAY_SPARSE = {
+    "unary": lambda a, b: jnp.tanh(jnp.sin(jnp.expm1(-jnp.arctan(jnp.log1p(jnp.sinh(a)))))),
+    "roots": lambda a, b: jnp.sqrt(jnp.abs(a)) * jnp.sign(a) ** 3,
+    "relu": lambda a, b: jax.nn.relu(a) + jnp.minimum(b, 0.1),
+    "casts": lambda a, b: (10 * a).astype(int),
+    "complex": lambda a, b: (a * (1 + 2j)).conj().imag,
+    "add": lambda a, b: a + b - (a - 2 * a),
+    "mul": lambda a, b: a * b + a * a,
+    "scale": lambda a, b: a * V / (2 + V[:, None] ** 2) * D / 3,
+    "product": lambda a, b: a @ b.T,
+    "sum": lambda a, b: a.sum(0) + b.sum(1),
+    "reshape": lambda a, b: a.reshape(2, 8)[None].squeeze(0),
+    "slices": lambda a, b: a[1:, ::2][::-1],
+    "row": lambda a, b: a[2] + lax.dynamic_slice(b, (jnp.int32(1), 0), (1, 4))[0],
+    "gather": lambda a, b: a[jnp.array([2, 0, 2])],
+    "concatenate": lambda a, b: jnp.concatenate([a, b], 1),
+    "stack": lambda a, b: jnp.stack([a, b]),
+    "vmap": lambda a, b: jax.vmap(lambda row: row * V)(a),
+}
+
+
+@pytest.mark.parametrize("make", [messy, laid_out(n_batch=1)], ids=["messy", "batched"])
+@pytest.mark.parametrize("name", STAY_SPARSE)
+def test_sparse_results(name, make):
+    check(STAY_SPARSE[name], make(0), messy(1), is_sparse=True)
+
+
+@pytest.mark.parametrize("make", [messy, laid_out(n_batch=1), laid_out(n_dense=1)])
+def test_dense_results(make):
+    def fn(a):
+        parts = jax.nn.relu(a @ V), V @ a, (a.T + D)[0], jnp.exp(sparse.todense(a))[1]
+        return jnp.stack(parts) + (a * a).sum()
+
+    check(fn, make(0), is_sparse=False)
+
+
+def test_convolution():
+    fn = lambda x: lax.conv(x[1].reshape(1, 1, 4), V[:2].reshape(1, 1, 2), (1,), "VALID")
+    check(fn, messy(0), is_sparse=True)
+
+
+def test_every_primitive_of_jaxs_sparsify_is_covered():
+    constructs = {
+        "call_hi_primitive",
+        "cond",
+        "custom_jvp_call",
+        "eval_jaxpr",
+        "jit",
+        "scan",
+        "while",
+    }
+    assert {p.name for p in transform.sparse_rules_bcoo} - constructs <= RULES.keys()
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_sparse"),
+    [
+        (jax.checkpoint(lambda a, b: jax.jit(jnp.sin)(a) + b), True),
+        (lambda a, b: lax.cond(V[0] > 0, lambda: a + b, lambda: jnp.sin(b)), True),
+        (lambda a, b: lax.cond(V[0] < 0, lambda: a + b, lambda: jnp.sin(b)), True),
+        (lambda a, b: lax.cond(V[0] > 0, lambda: a, lambda: D), False),
+        (lambda a, b: lax.map(lambda row: 2 * row, a), True),
+        (lambda a, b: lax.scan(lambda c, row: (c + row @ V, None), 0.0, a)[0], False),
+        (lambda a, b: lax.scan(lambda c, s: (jnp.sin(c) * s, c), a, V)[1], True),
+        (lambda a, b: lax.fori_loop(0, 3, lambda _, c: a + b, a), True),
+        (lambda a, b: lax.fori_loop(0, 3, lambda _, c: c + a, D), False),
+        (lambda a, b: lax.while_loop(lambda c: jnp.abs(c).sum() < 5, lambda c: c + c, a), True),
+    ],
+)
+def test_constructs(fn, is_sparse):
+    check(fn, messy(0), messy(1), is_sparse=is_sparse)
+
+
+@jax.custom_vjp
+def reverse(m, v):
+    return m @ v
+
+
+@jax.custom_jvp
+def forward(m, v):
+    return m @ v
+
+
+reverse.defvjp(lambda m, v: (m @ v, (m, v)), lambda r, ct: (2 * jnp.outer(ct, r[1]), 3 * ct @ r[0]))
+forward.defjvp(lambda xs, ts: (forward(*xs), 2 * ts[0] @ xs[1] + 3 * xs[0] @ ts[1]))
+
+
+@pytest.mark.parametrize(
+    "product", [jnp.matmul, reverse, forward, jf.autocast(jnp.matmul, "float16")]
+)
+def test_gradients_keep_custom_rules(product):
+    m, loss = messy(0), lambda m, v: jnp.sin(jax.checkpoint(product)(jax.nn.relu(m), v)).sum()
+    build = lambda data: BCOO((data, m.indices), shape=m.shape)
+    actual = jax.value_and_grad(lambda d, v: sparsify(loss)(build(d), v), (0, 1))
+    expected = jax.value_and_grad(lambda d, v: loss(build(d).todense(), v), (0, 1))
+    assert_close(jax.jit(actual)(m.data, V), jax.jit(expected)(m.data, V), 2e-3)
+
+
+def test_nothing_has_the_size_of_the_dense_matrix():
+    n = 100_000
+    m = BCOO(
+        (jnp.ones(9), jnp.int32(np.random.default_rng(0).integers(n, size=(9, 2)))), shape=(n, n)
+    )
+    loss = lambda m, v: reverse(jnp.tanh(m + m.T), v).sum() + (m * m * v).sum()
+    ops = jf.walk(
+        lambda data, v: jax.grad(sparsify(loss), 1)(BCOO((data, m.indices), shape=m.shape), v),
+        m.data,
+        jnp.ones(n),
+    )
+    assert max(t.size for op in ops for t in op.out_types) <= n
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        jnp.exp,
+        lambda a: a + 1,
+        lambda a: a + V,
+        lambda a: 1 / a,
+        lambda a: a**0,
+        lambda a: jnp.maximum(a, 1.0),
+        lambda a: jax.nn.softmax(a),
+        lambda a: jnp.concatenate([a, D]),
+        lambda a: lax.fori_loop(0, 3, lambda _, c: c + a.T, a),
+    ],
+)
+def test_filling_the_zeros_must_be_asked_for(fill):
+    line = here() + 1
+    fn = lambda a: jax.jit(fill)(a)
+    with pytest.raises(jf.UnsupportedError, match=r"sparse\.todense") as caught:
+        sparsify(fn)(messy(0))
+    lines = line, getattr(getattr(fill, "__code__", None), "co_firstlineno", line)
+    assert any(f"{__file__}:{number}" in str(caught.value) for number in lines)
+    check(lambda a: fill(sparse.todense(a) + 0.5), messy(0), is_sparse=False)
+
+
+def test_pytrees_keywords_and_vmap():
+    out = sparsify(lambda p, *, k: {"m": p["m"] * k, "n": p["n"]})(
+        {"m": messy(0), "n": "text"}, k=2
+    )
+    assert out["n"] == "text"
+    assert_close(out["m"].todense(), 2 * messy(0).todense())
+    rows = laid_out(n_batch=1)(0)
+    assert_close(jax.vmap(sparsify(lambda row: row @ V))(rows), rows.todense() @ V)
+    with pytest.raises(TypeError, match="BCSR"):
+        sparsify(jnp.sin)(sparse.BCSR.fromdense(D))
