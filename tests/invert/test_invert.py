@@ -44,7 +44,7 @@ ELEMENTWISE = [
     *(jnp.exp, jnp.log, jnp.exp2, jnp.log2, jnp.log10, jnp.expm1, jnp.log1p, jnp.sqrt, jnp.cbrt),
     *(jnp.sin, jnp.cos, jnp.tan, jnp.arcsin, jnp.arccos, jnp.arctan, jnp.sinh, jnp.cosh, jnp.tanh),
     *(jnp.arcsinh, jnp.arctanh, jnp.square, jnp.negative, jnp.reciprocal, lax.rsqrt, lax.erf_inv),
-    *(special.erf, special.erfc, special.logit, special.ndtr, jax.nn.sigmoid, jax.nn.softplus),
+    *(special.erf, special.erfc, special.logit, jax.nn.sigmoid, jax.nn.softplus),
     jax.nn.log_sigmoid,
     lambda x: jnp.arccosh(x + 1),
     lambda x: jax.nn.leaky_relu(x - 0.45, 0.2) + 1,

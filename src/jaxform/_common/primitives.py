@@ -9,6 +9,10 @@ def names(text: str) -> frozenset[str]:
 CALLS = names("call closed_call eval_jaxpr jit remat2 xla_metadata_call")
 # So do these, until they are differentiated.
 CUSTOM_DERIVATIVES = names("custom_jvp_call custom_vjp_call remat_opt")
+# These call Python on the host.
+CALLBACKS = names(
+    "buffer_callback debug_callback debug_print inspect_sharding io_callback pure_callback"
+)
 LOOPS = names("scan while")
 
 # jaxform's own. They mark values for one transform, and mean nothing to any other.

@@ -108,7 +108,7 @@ def kept_whole(decided: Decisions, span: range) -> list[Any]:
     A comparison of two activations could come out differently if one of them were recomputed.
     """
     drawn: set[Any] = set()
-    kept = []
+    kept: list[Any] = []
     for i in span:
         op, held = decided.body.ops[i], decided.contents[i]
         name, inputs = op.primitive.name, [v for v in op.inputs if type(v) is not Literal]

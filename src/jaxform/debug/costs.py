@@ -215,7 +215,7 @@ def _flops(op: Op) -> Any:
         return given * math.prod(params["window_dimensions"])
     if name in primitives.SCATTERS:
         return _size(op.in_types[2])
-    shape = getattr(op.in_types[0], "shape", ())
+    shape: Any = getattr(op.in_types[0], "shape", ())
     if not all(isinstance(size, int) for size in shape) or not given:
         return None
     if name == "sort":

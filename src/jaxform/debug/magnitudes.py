@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxform import Op, Source, stage, walk
@@ -171,7 +172,7 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
 def _line(source: Source, backward: bool, rows: list[Any]) -> Line:
     name = max(rows, key=lambda row: (row[2][1] > 0, row[1][0]))[0]
     largest, least = (max(float(row[1][i]) for row in rows) for i in (0, 1))
-    total, _, *counts = (float(x) for x in sum(row[2] for row in rows))
+    total, _, *counts = np.sum([row[2] for row in rows], 0, float).tolist()
     overflow, vanish = (
         {h: n / total for h, n in zip(_HALVES, counts[i::2], strict=True)} for i in (0, 1)
     )

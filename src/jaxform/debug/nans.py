@@ -104,7 +104,7 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
             "No operation or argument is to blame in a replay. Either the function returns a "
             "non-finite constant, or the failure depends on side effects or on how XLA fused it.",
         )
-    site, details = found.site, found._asdict()
+    site, details = found.site, vars(found)
     shared = {
         k: details[k] for k in ("index", "iterations", "shard", "backward", "value", "operands")
     }
@@ -118,7 +118,7 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
         summary = f"{site.primitive} made {found.value}, which later became a NaN."
     if site.is_sealed or site.is_opaque:
         summary += f" It is {'sealed' if site.is_sealed else 'opaque'}: the search cannot enter it."
-    place = {"source": site.source, "scope": site.scope, "inside": site.inside}
+    place: dict[str, Any] = {"source": site.source, "scope": site.scope, "inside": site.inside}
     return Origin(result, summary, site.primitive, sealed=site.is_sealed, **place, **shared)
 
 

@@ -7,6 +7,7 @@ for that one time. A last run, with no tags, reads the operands there. No run ke
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -40,7 +41,8 @@ class Site(NamedTuple):
     shards: int
 
 
-class Found(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Found:
     """The origin is the result of `site`, or else the input with the number `argument`."""
 
     site: Site | None
@@ -106,7 +108,7 @@ class _Clock(Observer):
         raise NotImplementedError
 
     def observe(self, op: Op, *args: Any) -> Sequence[Any]:
-        if op.primitive.name in ("debug_callback", "debug_print", "io_callback") and not op.outputs:
+        if op.primitive.name in primitives.CALLBACKS and not op.outputs:
             return []
         results = self.apply(op, *op.unbox(*args))
         floats = [i for i, type_ in enumerate(op.out_types) if is_float(type_)]

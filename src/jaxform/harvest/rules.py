@@ -140,8 +140,8 @@ class Harvest(Transform):
         if going is not None and lanes:
             if lanes != going.ndim:
                 raise UnsupportedError(
-                    f"{show(op.params['path'])} and the test of the while loop around it are mapped "
-                    "by different vmaps. Put the harvest inside them."
+                    f"{show(op.params['path'])} and the test of the while loop around it are "
+                    "mapped by different vmaps. Put the harvest inside them."
                 )
             conditions = [*conditions, going]
         if not conditions:

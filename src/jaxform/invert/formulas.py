@@ -76,7 +76,6 @@ OF_ITSELF: dict[str, Formula] = {"add": lambda y: y / 2, "mul": jnp.sqrt}
 BY_CALL: dict[str, tuple[Formula, ...]] = {
     "logaddexp": (_unlogaddexp, _unlogaddexp),
     "logit": (lax.logistic,),
-    "ndtr": (special.ndtri,),
     "elu": (_unelu,),
     "leaky_relu": (_unleak,),
 }

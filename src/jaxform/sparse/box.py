@@ -74,7 +74,10 @@ def unwrap(x: Any) -> Any:
 def aligned(boxes: list[Sparse]) -> list[BCOO]:
     """The arrays with one layout and index dtype, and with every batch axis written out."""
     arrays = [box.bcoo for box in boxes]
-    layout = {"n_batch": min(x.n_batch for x in arrays), "n_dense": min(x.n_dense for x in arrays)}
+    layout: dict[str, Any] = {
+        "n_batch": min(x.n_batch for x in arrays),
+        "n_dense": min(x.n_dense for x in arrays),
+    }
     dtype = jnp.result_type(*(x.indices for x in arrays))
 
     def align(x: BCOO) -> BCOO:
@@ -94,8 +97,15 @@ def _padded(x: BCOO, size: int) -> Sparse:
     beyond = jnp.array(x.shape[x.n_batch :][: x.n_sparse], x.indices.dtype)
     indices = jnp.broadcast_to(beyond, (*before, missing, x.n_sparse))
     data = jnp.zeros((*before, missing, *x.data.shape[x.n_batch + 1 :]), x.dtype)
-    joined = (jnp.concatenate(pair, x.n_batch) for pair in ((x.data, data), (x.indices, indices)))
-    return Sparse(*joined, shape=x.shape)
+    return with_entries(x, data, indices)
+
+
+def with_entries(x: BCOO, data: jax.Array, indices: jax.Array) -> Sparse:
+    """`x` with more entries."""
+    axis = x.n_batch
+    return Sparse(
+        jnp.concatenate([x.data, data], axis), jnp.concatenate([x.indices, indices], axis), x.shape
+    )
 
 
 def cleaned(box: Sparse) -> BCOO:

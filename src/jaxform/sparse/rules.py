@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from jaxform import Op
 from jaxform._common.primitives import names
 
-from .box import Sparse, aligned, cleaned
+from .box import Sparse, aligned, cleaned, with_entries
 
 Rule = Callable[..., Any]
 
@@ -77,10 +77,8 @@ def _add(op: Op, x: Any, y: Any) -> Any:
     if x.indices is y.indices and x.shape == y.shape:
         return x.with_data(op(x.data, y.data))
     a, b = aligned([_broadcast(x, shape), _broadcast(y, shape)])
-    data = op(a.data, jnp.zeros_like(a.data)), op(jnp.zeros_like(b.data), b.data)
-    return Sparse(
-        *(jnp.concatenate(p, a.n_batch) for p in (data, (a.indices, b.indices))), shape=shape
-    )
+    first = Sparse(op(a.data, jnp.zeros_like(a.data)), a.indices, shape)
+    return with_entries(first.bcoo, op(jnp.zeros_like(b.data), b.data), b.indices)
 
 
 def _at_entries(x: Sparse, dense: Any, fill: float) -> Any:

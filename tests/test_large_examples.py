@@ -5,7 +5,9 @@ import pytest
 import convergence
 import data_parallel
 import finetune
+import flow
 import gpt2
+import patching
 
 
 def table(output):
@@ -51,3 +53,17 @@ def test_float16_learns_only_with_a_loss_scale(tmp_path):
     scores = data_parallel.main(["--steps", "60", "--plot", str(tmp_path / "curves.png")])
     assert jax.device_count() > 1
     assert scores["no scale"] < 0.3 < 0.9 < scores["dynamic scale"]
+
+
+def test_the_flow_learns_a_normalised_density(tmp_path):
+    loss, mass = flow.main(["--steps", "300", "--plot", str(tmp_path / "flow.png")])
+    assert loss < 1.5  # The best normal distribution gets 1.9.
+    assert mass == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.download
+def test_patching_distilgpt2():
+    high, low, patched = patching.main([])
+    assert low < 0 < patched[0]
+    assert patched[0] == pytest.approx(high, rel=0.3)
+    assert patched[-1] == pytest.approx(low, abs=1e-3)  # No later layer reads that word.

@@ -1,0 +1,6 @@
+"""Taking a program out of Python. It needs the `export` extra."""
+
+from ._onnx.convert import to_onnx
+from .saving import load, save
+
+__all__ = ["load", "save", "to_onnx"]

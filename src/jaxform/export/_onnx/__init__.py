@@ -1,0 +1,1 @@
+"""Lowering a program to ONNX."""

@@ -1,0 +1,175 @@
+"""Gathers and scatters, as lookups of whole rows in a matrix, with JAX's rules for bad indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxform import Op
+
+from .graph import Graph, Rule
+from .shapes import reshape
+from .tools import emit, in_jax, wider
+
+_Mode = lax.GatherScatterMode
+
+
+class _Rows(NamedTuple):
+    """The windows of an operand, which is seen as a matrix once its axes are put in `order`.
+
+    Attributes:
+        numbers: The rows, with the axes of the indices, then those of the window that are picked.
+        fits: Where a window was in range before it was clamped. It broadcasts against `numbers`.
+        window: The operand's axes that a window has, as they follow the axes of the indices.
+    """
+
+    order: list[int]
+    height: Any
+    width: Any
+    numbers: Any
+    fits: Any
+    window: list[int]
+
+
+def _rows(
+    shape: Sequence[Any], indices: Any, sizes: Sequence[Any], numbers: Sequence[Sequence[int]]
+) -> _Rows:
+    indexed, dropped, batched, batched_from = numbers
+    whole = [
+        a
+        for a, size in enumerate(shape)
+        if a not in (*indexed, *dropped, *batched) and sizes[a] == size
+    ]
+    picked = [axis for axis in range(len(shape)) if axis not in whole]
+    inner = [axis for axis in picked if axis not in (*dropped, *batched)]
+    grid = (*indices.shape[:-1], *(sizes[axis] for axis in inner))
+    row, fits = jnp.zeros(grid, jnp.int32), jnp.ones(grid, bool)
+    for axis in picked:
+        row = row * shape[axis]
+        if axis in indexed:
+            start = lax.index_in_dim(indices, indexed.index(axis), -1, keepdims=False)
+            start = jnp.expand_dims(start, range(start.ndim, len(grid)))
+            start = (
+                start.astype(jnp.promote_types(start.dtype, jnp.int32))
+                if start.dtype.itemsize < 4
+                else start
+            )
+            clamped = jnp.clip(start, 0, jnp.asarray(shape[axis] - sizes[axis], start.dtype))
+            row, fits = row + clamped.astype(jnp.int32), fits & (start == clamped)
+        if axis in batched:
+            row += lax.broadcasted_iota(jnp.int32, grid, batched_from[batched.index(axis)])
+        if axis in inner:
+            row += lax.broadcasted_iota(jnp.int32, grid, indices.ndim - 1 + inner.index(axis))
+    height, width = (math.prod(shape[axis] for axis in axes) for axes in (picked, whole))
+    return _Rows(picked + whole, height, width, row, fits, inner + whole)
+
+
+def _places(rank: int, window_axes: Sequence[int], window: list[int]) -> list[int]:
+    """Where each axis of the looked-up rows is, in a gather's result or a scatter's updates."""
+    others = [axis for axis in range(rank) if axis not in window_axes]
+    return others + [window_axes[sorted(window).index(axis)] for axis in window]
+
+
+def _gather(op: Op, x: Any, indices: Any) -> Any:
+    (type_,), n, sizes = op.out_types, op.params["dimension_numbers"], op.params["slice_sizes"]
+    numbers = (
+        n.start_index_map,
+        n.collapsed_slice_dims,
+        n.operand_batching_dims,
+        n.start_indices_batching_dims,
+    )
+    rows = _rows(x.shape, indices, sizes, numbers)
+    matrix = x.transpose(rows.order).reshape(rows.height, rows.width)
+    like = jax.ShapeDtypeStruct((*rows.numbers.shape, rows.width), x.dtype)
+    found = emit("Gather", matrix, rows.numbers, like=like, indices=[1])
+    if op.params["mode"] == _Mode.FILL_OR_DROP:
+        found = jnp.where(rows.fits[..., None], found, np.array(op.params["fill_value"], x.dtype))
+    places = _places(type_.ndim, n.offset_dims, rows.window)
+    return found.reshape([type_.shape[axis] for axis in places]).transpose(np.argsort(places))
+
+
+_REDUCTIONS = {
+    "": "none",
+    "-add": "add",
+    "-sub": "add",
+    "-mul": "mul",
+    "-min": "min",
+    "-max": "max",
+}
+
+
+def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
+    kind, n, dtype = (
+        op.primitive.name.removeprefix("scatter"),
+        op.params["dimension_numbers"],
+        x.dtype,
+    )
+    if not kind and op.bodies:
+        raise NotImplementedError("ONNX has no scatter with a function of one's own")
+    gone, spans = (*n.inserted_window_dims, *n.operand_batching_dims), iter(n.update_window_dims)
+    sizes = [1 if axis in gone else updates.shape[next(spans)] for axis in range(x.ndim)]
+    numbers = (
+        n.scatter_dims_to_operand_dims,
+        n.inserted_window_dims,
+        n.operand_batching_dims,
+        n.scatter_indices_batching_dims,
+    )
+    rows = _rows(x.shape, indices, sizes, numbers)
+    # An update that is out of range goes to one more row, which is then cut off.
+    work = (
+        jnp.float32 if dtype.itemsize == 2 and jnp.issubdtype(dtype, jnp.floating) else wider(dtype)
+    )
+    moved = x.astype(work).transpose(rows.order)
+    matrix = jnp.pad(moved.reshape(rows.height, rows.width), ((0, 1), (0, 0)))
+    targets = (
+        rows.numbers
+        if op.params["mode"] == _Mode.CLIP
+        else jnp.where(rows.fits, rows.numbers, rows.height)
+    )
+    updates = updates.astype(work).transpose(
+        _places(updates.ndim, n.update_window_dims, rows.window)
+    )
+    updates = (-updates if kind == "-sub" else updates).reshape(targets.size, rows.width)
+    targets = jnp.broadcast_to(targets.reshape(targets.size, 1), updates.shape)
+    done = emit(
+        "ScatterElements",
+        matrix,
+        targets,
+        updates,
+        like=matrix,
+        indices=[1],
+        reduction=_REDUCTIONS[kind],
+    )
+    return done[: rows.height].reshape(moved.shape).transpose(np.argsort(rows.order)).astype(dtype)
+
+
+def _dynamic_slice(g: Graph, op: Op, x: str, *starts: str) -> str:
+    if not starts:
+        return x
+    sizes = op.out_types[0].shape
+    given = g.node(
+        "Concat", *(reshape(g, g.cast(start, "int64"), (1,)) for start in starts), axis=0
+    )
+    last = g.shape([whole - size for whole, size in zip(op.in_types[0].shape, sizes, strict=True)])
+    first = g.node("Min", g.node("Max", given, g.constant(0)), last)
+    return g.node("Slice", x, first, g.node("Add", first, g.shape(sizes)))
+
+
+def _dynamic_update_slice(op: Op, x: Any, update: Any, *starts: Any) -> Any:
+    axes = tuple(range(x.ndim))
+    numbers = lax.ScatterDimensionNumbers(axes, (), axes)
+    return lax.scatter(x, jnp.stack(starts), update, numbers, mode="clip") if axes else update
+
+
+RULES: dict[str, Rule] = {
+    **{f"scatter{kind}": in_jax(_scatter) for kind in _REDUCTIONS},
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": in_jax(_dynamic_update_slice),
+    "gather": in_jax(_gather),
+}

@@ -1,0 +1,163 @@
+"""Reductions, running totals, rankings and pooling."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxform import Op
+
+from .graph import Graph, Rule
+from .tools import cast, emit, in_jax, is_float, widened, wider
+
+
+def _reduce(op_type: str) -> Rule:
+    def rule(g: Graph, op: Op, x: str) -> str:
+        axes = list(op.params["axes"])
+        return g.node(op_type, x, g.constant(axes), keepdims=0) if axes else x
+
+    return widened(rule)
+
+
+def _extreme(op_type: str) -> Rule:
+    def rule(g: Graph, op: Op, x: str) -> Any:
+        """A runtime may pass over a NaN, and JAX does not."""
+        result = _reduce(op_type)(g, op, x)
+        if not is_float(op.in_types[0]):
+            return result
+        restore = lambda x, y: jnp.where(jnp.any(x != x, op.params["axes"]), jnp.nan, y)
+        return g.inline(restore, (*op.in_types, *op.out_types), x, str(result))
+
+    return rule
+
+
+def _of_booleans(test: Any) -> Rule:
+    def rule(g: Graph, op: Op, x: str) -> Any:
+        if op.in_types[0].dtype != jnp.bool_:
+            raise NotImplementedError("ONNX has no bitwise reduction")
+        return in_jax(lambda op, x: test(x, op.params["axes"]))(g, op, x)
+
+    return rule
+
+
+def _position(op_type: str) -> Rule:
+    def rule(op: Op, x: Any) -> Any:
+        (axis,), (type_,) = op.params["axes"], op.out_types
+
+        def find(op_type: str, x: Any) -> Any:
+            return emit(op_type, x, like=type_, axis=axis, keepdims=0)
+
+        if not is_float(x):
+            return find(op_type, x.astype(wider(x.dtype)))
+        is_nan = x != x  # The first NaN wins.
+        return jnp.where(
+            is_nan.any(axis), find("ArgMax", is_nan.astype(jnp.int32)), find(op_type, x)
+        )
+
+    return in_jax(rule)
+
+
+def _cumsum(g: Graph, op: Op, x: str) -> str:
+    return g.node("CumSum", x, g.constant(op.params["axis"]), reverse=int(op.params["reverse"]))
+
+
+def _cumulative(combine: Any) -> Rule:
+    return in_jax(
+        lambda op, x: lax.associative_scan(combine, x, op.params["reverse"], op.params["axis"])
+    )
+
+
+def _ranked(g: Graph, x: str, type_: Any, count: Any, axis: int, *, largest: bool) -> str:
+    """The positions of the first `count` elements in order. A NaN ranks with infinity."""
+    if is_float(type_):
+        (x,) = g.inline(lambda x: jnp.where(x != x, jnp.inf, x), [type_], x)
+    key = cast(
+        g,
+        x,
+        type_.dtype,
+        jnp.dtype("float32") if type_.dtype == jnp.bfloat16 else wider(type_.dtype),
+    )
+    return g.node("TopK", key, g.shape([count]), axis=axis, largest=int(largest), outputs=2)[1]
+
+
+def _top_k(g: Graph, op: Op, x: str) -> Any:
+    axis = op.params.get("axis", -1)
+    order = _ranked(g, x, op.in_types[0], op.params["k"], axis, largest=True)
+    return g.node("GatherElements", x, order, axis=axis), g.cast(order, op.out_types[1].dtype)
+
+
+def _sort(g: Graph, op: Op, *inputs: str) -> Any:
+    """Stable sorts, from the last key to the first."""
+    axis, arrays = op.params["dimension"], list(inputs)
+    for i in reversed(range(op.params["num_keys"])):
+        order = _ranked(
+            g, arrays[i], op.in_types[i], op.in_types[i].shape[axis], axis, largest=False
+        )
+        arrays = [g.node("GatherElements", x, order, axis=axis) for x in arrays]
+    return arrays
+
+
+def _pool(kind: str, op: Op, x: Any) -> Any:
+    params, (type_,) = op.params, op.out_types
+    window, strides, dilation = (
+        params[k] for k in ("window_dimensions", "window_strides", "window_dilation")
+    )
+    if kind == "min":
+        return -_pool("max", op, -x) if is_float(x) else ~_pool("max", op, ~x)
+    least = -np.inf if is_float(x) else jnp.iinfo(x.dtype).min
+    padding = [
+        (*edges, d - 1) for edges, d in zip(params["padding"], params["base_dilation"], strict=True)
+    ]
+    x = lax.pad(x, np.array(0 if kind == "sum" else least, x.dtype), padding)
+    axes = [axis for axis in range(x.ndim) if (window[axis], strides[axis]) != (1, 1)]
+    if not (1 <= len(axes) <= 3 and is_float(x) and set(dilation) == {1}):
+        return _by_slices(jnp.add if kind == "sum" else jnp.maximum, op, x)
+    order = [axis for axis in range(x.ndim) if axis not in axes] + axes
+    count = math.prod(x.shape[axis] for axis in order[: -len(axes)])
+    pooled = emit(
+        "AveragePool" if kind == "sum" else "MaxPool",
+        x.transpose(order).reshape(count, 1, *(x.shape[axis] for axis in axes)),
+        like=jax.ShapeDtypeStruct((count, 1, *(type_.shape[axis] for axis in axes)), x.dtype),
+        kernel_shape=[window[axis] for axis in axes],
+        strides=[strides[axis] for axis in axes],
+    )
+    pooled = pooled * math.prod(window) if kind == "sum" else pooled
+    return pooled.reshape([type_.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def _by_slices(combine: Any, op: Op, x: Any) -> Any:
+    """One axis at a time, with a slice for each place in the window."""
+    settings = (op.params[k] for k in ("window_dimensions", "window_strides", "window_dilation"))
+    for axis, (size, window, stride, step) in enumerate(
+        zip(op.out_types[0].shape, *settings, strict=True)
+    ):
+        starts = range(0, window * step, step)
+        parts = (lax.slice_in_dim(x, s, s + (size - 1) * stride + 1, stride, axis) for s in starts)
+        x = functools.reduce(combine, parts)
+    return x
+
+
+RULES: dict[str, Rule] = {
+    **{f"reduce_window_{k}": in_jax(functools.partial(_pool, k)) for k in ("max", "min", "sum")},
+    "argmax": _position("ArgMax"),
+    "argmin": _position("ArgMin"),
+    "cumlogsumexp": _cumulative(jnp.logaddexp),
+    "cummax": _cumulative(jnp.maximum),
+    "cummin": _cumulative(jnp.minimum),
+    "cumprod": _cumulative(jnp.multiply),
+    "cumsum": widened(_cumsum),
+    "reduce_and": _of_booleans(lambda x, axes: jnp.sum(~x, axes, jnp.int32) == 0),
+    "reduce_max": _extreme("ReduceMax"),
+    "reduce_min": _extreme("ReduceMin"),
+    "reduce_or": _of_booleans(lambda x, axes: jnp.sum(x, axes, jnp.int32) > 0),
+    "reduce_prod": _reduce("ReduceProd"),
+    "reduce_sum": _reduce("ReduceSum"),
+    "sort": _sort,
+    "top_k": _top_k,
+}

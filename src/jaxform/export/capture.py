@@ -1,0 +1,92 @@
+"""Tracing a function for export, with its weights apart from its inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import keystr
+
+from jaxform import Program, stage
+from jaxform._common import trees
+
+
+class Captured(NamedTuple):
+    """The program takes `weights`, then one input for each of `names`.
+
+    `args` and `results` are the user's pytrees, with a `ShapeDtypeStruct` for each array.
+    """
+
+    program: Program
+    weights: list[Any]
+    parameters: Sequence[str]
+    names: list[str]
+    args: tuple[Any, ...]
+    results: Any
+
+
+def is_spec(x: Any) -> bool:
+    return isinstance(x, jax.ShapeDtypeStruct)
+
+
+def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Captured:
+    if not callable(fn):
+        raise TypeError(f"Expected a function to export, but got {fn!r}.")
+    if any(isinstance(x, jax.Ref) for x in jax.tree.leaves((fn, args))):
+        raise TypeError("A function that takes a Ref cannot be exported. Take and return arrays.")
+    specs = _with_batch(jax.tree.map(_as_spec, tuple(args)), batch_axes)
+    (weights, module), (inputs, arguments) = trees.partition(fn), trees.partition(specs, is_spec)
+    returned = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        results = module(arrays[: len(weights)])(*arguments(arrays[len(weights) :]))
+        returned.append(jax.tree.map(_as_spec, results))
+        return trees.partition(results)[0]
+
+    program = stage(flat, *weights, *inputs)
+    paths = (path for path, x in jax.tree.leaves_with_path(specs) if is_spec(x))
+    parameters = _parameter_names(fn, len(args))
+    names = [parameters[path[0].idx] + keystr(path[1:]) for path in paths]
+    return Captured(program, weights, parameters, names, specs, returned[0])
+
+
+def _parameter_names(fn: Callable[..., Any], count: int) -> Sequence[str]:
+    """As the engine names them, by staging a function that only has the signature of `fn`."""
+    hollow = functools.wraps(fn, (), ())(lambda *_: None)
+    return stage(hollow, *[jax.ShapeDtypeStruct((), bool)] * count).paths
+
+
+def _as_spec(x: Any) -> Any:
+    if not trees.is_array(x):
+        return x
+    type_ = jax.typeof(x)
+    sharding = type_.sharding if type_.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(type_.shape, type_.dtype, sharding=sharding)
+
+
+def _with_batch(specs: tuple[Any, ...], batch_axes: Any) -> tuple[Any, ...]:
+    if batch_axes is None:
+        return specs
+    (batch,) = jax.export.symbolic_shape("batch")
+    prefix = tuple(batch_axes) if isinstance(batch_axes, list) else batch_axes
+    try:
+        axes = jax.tree.broadcast(prefix, specs, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(
+            f"batch_axes must fit the arguments, as vmap's in_axes does. {error}"
+        ) from None
+
+    def symbolic(path: Any, spec: Any, axis: Any) -> Any:
+        if axis is None or not is_spec(spec):
+            return spec
+        if type(axis) is not int or not -spec.ndim <= axis < spec.ndim:
+            raise ValueError(
+                f"args{keystr(path)} has shape {spec.shape}, so no batch axis {axis!r}."
+            )
+        shape = list(spec.shape)
+        shape[axis] = batch
+        return spec.update(shape=tuple(shape))
+
+    return jax.tree.map_with_path(symbolic, specs, axes)

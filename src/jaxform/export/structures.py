@@ -1,0 +1,126 @@
+"""Pytrees as JSON, so that a file can be called without the classes that it was saved with.
+
+A node is `{"array": [shape, dtype]}`, `{"value": x}` for a number, a string or None, `{"other":
+type's name}` for any other static leaf, or a container: `{"tuple" | "list": [nodes]}` or
+`{"dict": [[key, node], ...]}`. A class is written as a dict of its fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import FlattenedIndexKey, GetAttrKey, SequenceKey
+
+from jaxform._common import trees
+
+from .capture import is_spec
+
+Node = dict[str, Any]
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def _children(tree: Any) -> tuple[bool, dict[Any, Any]] | None:
+    """Whether a container is a sequence, and its children by key. None for a leaf."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
+    if tree is None or structure.node_data() is None:
+        return None
+    keys = [key for (key,), _ in pairs]
+    is_sequence = type(tree) in (tuple, list) or (
+        bool(keys) and all(isinstance(key, SequenceKey | FlattenedIndexKey) for key in keys)
+    )
+
+    def plain(key: Any) -> Any:
+        return key.name if isinstance(key, GetAttrKey) else getattr(key, "key", str(key))
+
+    names = range(len(keys)) if is_sequence else map(plain, keys)
+    return is_sequence, dict(zip(names, (child for _, child in pairs), strict=True))
+
+
+def describe(tree: Any, path: str) -> Node:
+    if is_spec(tree):
+        shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
+        return {"array": [shape, str(tree.dtype)]}
+    if (found := _children(tree)) is None:
+        return {"value": tree} if type(tree) in _PLAIN else {"other": type(tree).__name__}
+    is_sequence, children = found
+    nodes = {key: describe(child, f"{path}[{key!r}]") for key, child in children.items()}
+    if is_sequence:
+        return {"list" if isinstance(tree, list) else "tuple": list(nodes.values())}
+    if odd := [key for key in nodes if not isinstance(key, _PLAIN)]:
+        raise TypeError(
+            f"{path} has the key {odd[0]!r}, but only strings and numbers can be saved."
+        )
+    return {"dict": list(nodes.items())}
+
+
+def _entries(node: Node) -> dict[Any, Node]:
+    if "dict" in node:
+        return dict(node["dict"])
+    return dict(enumerate(node.get("tuple", node.get("list", ()))))
+
+
+def count_arrays(node: Node) -> int:
+    return ("array" in node) + sum(map(count_arrays, _entries(node).values()))
+
+
+def build(node: Node, arrays: Iterator[Any]) -> Any:
+    if "array" in node:
+        return next(arrays)
+    children = {key: build(child, arrays) for key, child in _entries(node).items()}
+    if "dict" in node:
+        return children
+    kind = next((kind for kind in (tuple, list) if kind.__name__ in node), None)
+    return node.get("value") if kind is None else kind(children.values())
+
+
+def match(node: Node, tree: Any, path: str, sizes: dict[str, tuple[Any, str]]) -> Iterator[Any]:
+    """The arrays of `tree`, in the saved order. `sizes` gathers the symbolic dimensions."""
+    if "array" in node:
+        yield _checked(tree, *node["array"], path, sizes)
+    elif "value" in node or "other" in node:
+        saved = node.get("value", node.get("other"))
+        is_equal = type(tree) in _PLAIN and (tree == saved or repr(tree) == repr(saved))
+        if trees.is_array(tree) or ("value" in node and not is_equal):
+            raise ValueError(
+                f"{path} was not an array when the program was saved, so it is fixed at {saved!r}, "
+                f"and cannot be {'an array' if trees.is_array(tree) else repr(tree)}."
+            )
+    else:
+        entries, found = _entries(node), _children(tree)
+        if found is None and (tree is not None or count_arrays(node)):
+            raise TypeError(
+                f"{path} must be a container of {list(entries)}, not {type(tree).__name__}."
+            )
+        given = found[1] if found else {}
+        for key, child in given.items():
+            if key not in entries and jax.tree.leaves(child):
+                raise TypeError(f"{path}[{key!r}] was not there when the program was saved.")
+        for key, entry in entries.items():
+            if key in given:
+                yield from match(entry, given[key], f"{path}[{key!r}]", sizes)
+            elif count_arrays(entry):
+                raise TypeError(f"{path}[{key!r}] is missing.")
+
+
+def _checked(x: Any, shape: list[Any], dtype: str, path: str, sizes: dict[str, Any]) -> Any:
+    wanted = f"{dtype}[{','.join(map(str, shape))}]"
+    if not (trees.is_array(x) or isinstance(x, bool | int | float | complex)):
+        raise TypeError(f"{path} must be an array, {wanted}, not {type(x).__name__}.")
+    type_ = jax.typeof(x)
+    if type_.weak_type and not dtype.startswith("key") and jnp.result_type(x, dtype) == dtype:
+        type_ = jax.typeof(x := jnp.asarray(x, dtype))
+    fixed = (isinstance(a, str) or a == b for a, b in zip(shape, type_.shape, strict=False))
+    if str(type_.dtype) != dtype or len(shape) != type_.ndim or not all(fixed):
+        kind = ValueError if str(type_.dtype) == dtype else TypeError
+        hint = " Turn on jax_enable_x64." * (dtype.endswith("t64") and not jax.enable_x64.value)
+        raise kind(f"{path} must be {wanted}, not {type_.str_short()}.{hint}")
+    for name, size in zip(shape, type_.shape, strict=True):
+        if isinstance(name, str) and (first := sizes.setdefault(name, (size, path)))[0] != size:
+            raise ValueError(
+                f"The dimension {name} is {size} in {path}, but {first[0]} in {first[1]}."
+            )
+    return x

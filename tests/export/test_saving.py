@@ -1,0 +1,198 @@
+import json
+import os
+import pathlib
+import random
+import struct
+import subprocess
+import sys
+import tracemalloc
+import zlib
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+
+import jaxform as jf
+from jaxform.export import files, load, save
+from tests.helpers import assert_close, here, normal
+
+X, W = normal(0, 3, 40), normal(1, 40, 40) / 6
+VERSION_1 = pathlib.Path(__file__).with_name("version_1.jaxform")
+
+
+def model(batch, mode="on"):
+    h = lax.scan(lambda h, _: (jnp.tanh(h @ W), None), batch["x"], length=2)[0]
+    return {"y": h * batch["scale"][:, None], "about": (mode, None, [2])}
+
+
+BATCH = {"x": X, "scale": X[:, 0]}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "model.jaxform"
+    save(path, model, BATCH, "on", batch_axes=(0, None), gradients=True)
+    return path
+
+
+def other_batch():
+    return {"x": normal(2, 5, 40), "scale": normal(3, 5)}
+
+
+def check_model(path):
+    fn, batch = load(path), other_batch()
+    assert fn(batch, "on")["about"] == ("on", None, [2])
+    loss = lambda f: jax.value_and_grad(lambda batch: f(batch, "on")["y"].sum())
+    assert_close(jax.jit(loss(fn))(batch), loss(model)(batch))
+
+
+def test_any_batch_size_and_gradients(saved):
+    check_model(saved)
+    assert saved.stat().st_size < 2 * W.nbytes + 20_000
+
+
+def test_format_version_1_from_the_oldest_jax_still_loads():
+    assert files.read(VERSION_1)[0]["jax"] == "0.10.2"
+    check_model(VERSION_1)
+
+
+def test_a_new_process_needs_no_source(tmp_path):
+    net = eqx.nn.MLP(40, 2, 40, 1, key=jax.random.key(0))
+    save(tmp_path / "net", jf.autocast(net), X[0])
+    script = (
+        "import sys, numpy, jaxform.export as e; "
+        "print(*e.load('net')(numpy.ones(40)), 'equinox' in sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    *values, imported = done.stdout.split()
+    assert_close(np.float32(values), jax.jit(jf.autocast(net).__call__)(jnp.ones(40)))
+    assert imported == "False"
+
+
+def test_a_training_step_takes_classes_and_its_own_results(tmp_path):
+    net, optimizer = eqx.nn.MLP(40, 1, 4, 1, key=jax.random.key(0)), optax.adam(0.1)
+
+    def step(net, state, key):
+        grads = eqx.filter_grad(lambda net: net(jax.random.normal(key, (40,))).sum())(net)
+        updates, state = optimizer.update(grads, state)
+        return eqx.apply_updates(net, updates), state, jax.random.fold_in(key, 1)
+
+    start = net, optimizer.init(eqx.filter(net, eqx.is_array)), jax.random.key(1)
+    save(tmp_path / "step", step, *start)
+    loaded = load(tmp_path / "step")
+    weights, state, _ = loaded(*loaded(*start))
+    assert_close(weights["layers"][0]["weight"], step(*step(*start))[0].layers[0].weight)
+    assert state[0]["count"] == 2
+
+
+def test_weights_of_every_kind(tmp_path):
+    half, keys = W.astype(jnp.bfloat16), jax.random.split(jax.random.key(0), 2000)
+    table, layer = np.arange(2000.0)[::-1], nnx.Linear(40, 2, rngs=nnx.Rngs(0))
+    fn = jax.tree_util.Partial(
+        lambda layer, x: (layer(x @ half), jax.random.normal(keys[7]), x.sum() + table), layer
+    )
+    save(tmp_path / "f", fn, X, platforms=["cpu", "cuda", "tpu"])
+    assert_close(load(tmp_path / "f")(X), fn(X))
+    with pytest.raises(jf.UnsupportedError, match="gradients=True"):
+        jax.grad(lambda x: load(tmp_path / "f")(x)[0].sum())(X)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (({"x": X}, "on"), r"batch\['scale'\] is missing"),
+        (({**BATCH, "z": X}, "on"), r"batch\['z'\] was not there"),
+        (
+            ({**BATCH, "x": X[:, :3]}, "on"),
+            r"batch\['x'\] must be float32\[batch,40\], not float32\[3,3\]",
+        ),
+        (({**BATCH, "x": X.astype(int)}, "on"), r"batch\['x'\] must be float32"),
+        (({**BATCH, "x": "text"}, "on"), r"batch\['x'\] must be an array"),
+        (({**BATCH, "x": X[:2]}, "on"), r"batch is 2 in batch\['x'\], but 3 in batch\['scale'\]"),
+        ((X, "on"), "batch must be a container"),
+        ((BATCH, "off"), "mode was not an array .* fixed at 'on'"),
+        ((BATCH,), "takes 2 argument"),
+    ],
+)
+def test_wrong_arguments_are_named(saved, args, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        load(saved)(*args)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "f"
+    path.write_bytes(b"old")
+    line = here() + 1
+    noisy = jax.jit(lambda x: (jax.debug.print("{}", x), x)[1])
+    with pytest.raises(jf.UnsupportedError, match=f"{__file__}:{line}"):
+        save(path, noisy, X)
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        save(path, jnp.sin, X)
+    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("f", b"old")]
+    with pytest.raises(FileNotFoundError, match="absent/f"):
+        save(tmp_path / "absent" / "f", jnp.sin, X)
+
+
+def refused(tmp_path, data):
+    (tmp_path / "bad").write_bytes(data)
+    with pytest.raises(ValueError, match=r"Cannot load .*bad: ") as caught:
+        load(tmp_path / "bad")
+    return str(caught.value)
+
+
+def test_any_truncation_or_flipped_bit_is_caught(saved, tmp_path):
+    data, rng = saved.read_bytes(), random.Random(0)
+    for at in (*range(1, 40), *rng.sample(range(len(data)), 100)):
+        assert "truncated" in refused(tmp_path, data[:at])
+        refused(tmp_path, data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+    assert "after its end" in refused(tmp_path, data + b"\0")
+    assert "empty" in refused(tmp_path, b"")
+    assert "not a file from" in refused(tmp_path, b"\x80\x04pickle")
+    assert "format version 2" in refused(tmp_path, data[:8] + struct.pack("<I", 2) + data[12:])
+
+
+def test_a_header_that_lies_allocates_nothing(saved, tmp_path):
+    header, sections = files.read(saved)
+
+    def with_header(**changes):
+        text = json.dumps({**header, **changes}).encode()
+        return (
+            saved.read_bytes()[:12]
+            + struct.pack("<QI", len(text), zlib.crc32(text))
+            + text
+            + b"".join(sections)
+        )
+
+    tracemalloc.start()
+    refused(tmp_path, with_header(sections=[{"size": 2**40, "crc32": 0}]))
+    refused(
+        tmp_path, with_header(weights=[{"shape": [2**20] * 2, "dtype": "float32", "key": None}])
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**7
+    for changes in (
+        {"sections": 3},
+        {"args": {"tuple": []}},
+        {"results": None},
+        {"weights": [{"dtype": "O"}]},
+    ):
+        assert "corrupt" in refused(tmp_path, with_header(**changes))
+
+
+def test_a_program_that_jax_cannot_read_names_the_release_that_can(saved, tmp_path):
+    header, (_, *weights) = files.read(saved)
+    files.write(tmp_path / "old", {**header, "jax": "0.4.1"}, [b"not a program", *weights])
+    assert "saved with JAX 0.4.1, which can" in refused(tmp_path, (tmp_path / "old").read_bytes())
