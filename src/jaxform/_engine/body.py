@@ -128,12 +128,16 @@ class Body:
 
     def __call__(self, *args: Any) -> list[Any]:
         """Run the transformed code in the current trace. Arguments and results may be boxes."""
+        return self._transform(args)
+
+    def _transform(self, args: Sequence[Any]) -> list[Any]:
         transform = self._frame.transform
         if not transform._rules.evaluates:
             return interpreter.run(self, args, {}, {})
         types = [v.aval for v in self.outputs]
         who = f"{type(transform).__name__}.evaluate"
-        return conform(transform.evaluate(self, *args), types, who)
+        evaluate = type(transform).evaluate  # Unbound: see `depth`.
+        return conform(evaluate(transform, self, *args), types, who)
 
     def run(
         self,

@@ -27,6 +27,6 @@ def append(error: BaseException, text: str) -> None:
 
 def locate(error: BaseException, describe: Callable[[], str]) -> None:
     """Say where an error happened, unless an operation further in has already done so."""
-    if not error.__dict__.get("_jaxform_located"):
+    if not (isinstance(error, RecursionError) or error.__dict__.get("_jaxform_located")):
         error.__dict__["_jaxform_located"] = True
         append(error, describe())

@@ -156,7 +156,8 @@ class Op:
             return equations.bind(self.primitive, self.unbox(*args), self._eqn.params)
         self._check_operands(args)
         if any(isinstance(x, Box) for x in args) or reach.enters(self):
-            results = list(self._construct.apply(self, *args))
+            apply = type(self._construct).apply  # Unbound: see `depth`.
+            results = list(apply(self._construct, self, *args))
         else:
             results = self.bind(*args)
         unwrap = not self.primitive.multiple_results or (self._unwraps and len(results) == 1)

@@ -126,7 +126,8 @@ def record(
         def flat(*leaves: Any) -> list[Any]:
             inner = frame.with_ambient(leaves[: len(ambient)], state_form)
             inputs = forms.rebuild(args, leaves[len(ambient) :])
-            results = run(body._under(inner), *inputs) if run else body._under(inner)(*inputs)
+            entered = body._under(inner)
+            results = run(entered, *inputs) if run else entered._transform(inputs)
             state, form = inner.state.flatten()
             returned.extend((form, tuple(map(Form.of, results))))
             return [*state, *jax.tree.leaves(list(results))]

@@ -14,6 +14,7 @@ from .body import Body
 from .boundary import Call
 from .box import Box, materialize
 from .cache import OWN_STORE
+from .depth import headroom
 from .frame import Frame
 from .frozen import Frozen, make_dataclass
 from .op import Op
@@ -138,7 +139,7 @@ class _Application:
             state, args = Cell(as_arrays(args[0])), args[1:]
         frame = Frame.start(transform, state, eager=self.eager)
         floats, boxes = transform.traces_floats, transform.accepts_boxes
-        with Call(fn, args, kwargs, floats=floats, boxes=boxes) as call:
+        with headroom(), Call(fn, args, kwargs, floats=floats, boxes=boxes) as call:
             outputs = (eager if self.eager else staged).run(frame, call)
             for name in sorted(transform._rules.by_name.keys() - frame.matched):
                 warnings.warn(

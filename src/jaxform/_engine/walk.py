@@ -8,6 +8,7 @@ from jaxform._compat import version
 from . import staged
 from .body import Body
 from .boundary import Call
+from .depth import headroom
 from .frame import Frame
 from .op import Op
 from .state import Cell
@@ -54,7 +55,7 @@ def walk(fn: Callable[..., Any], *args: Any) -> Iterator[Op]:
 
 def _stage(fn: Callable[..., Any], args: Sequence[Any], *, floats: bool) -> Program:
     version.warn_if_untested()
-    with Call(fn, args, {}, floats=floats, boxes=floats, abstract=True) as call:
+    with headroom(), Call(fn, args, {}, floats=floats, boxes=floats, abstract=True) as call:
         body = staged.stage_call(Frame.start(Transform(), Cell()), call)
     program = Program.__new__(Program)
     vars(program).update(vars(body), arguments=call.inputs, _rebuild=call.results_only)
