@@ -30,7 +30,8 @@ class Line(NamedTuple):
     Attributes:
         smallest: The least magnitude other than zero.
         largest: The greatest finite magnitude.
-        primitive: The primitive that gave `largest`, or that overflowed as the function ran.
+        primitive: The first one that overflowed as the function ran, or that would in float16.
+            If none does, the one that gave `largest`.
         overflow: For "float16" and "bfloat16", the share of values that are too large for it.
             An infinity that the line itself made counts for both.
         vanish: For each, the share of values that are not zero, but would round to zero.
@@ -170,7 +171,8 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
 
 
 def _line(source: Source, backward: bool, rows: list[Any]) -> Line:
-    name = max(rows, key=lambda row: (row[2][1] > 0, row[1][0]))[0]
+    overflowed = (name for column in (1, 2) for name, _, counts in rows if counts[column])
+    name = next(overflowed, max(rows, key=lambda row: row[1][0])[0])
     largest, least = (max(float(row[1][i]) for row in rows) for i in (0, 1))
     total, _, *counts = np.sum([row[2] for row in rows], 0, float).tolist()
     overflow, vanish = (

@@ -103,9 +103,10 @@ def _explain(f: Function, node: Node, path: str, type_: Any) -> str:
         return f"{start} No result depends on it."
     op, unknown = step.op, sum(not is_whole(n.cell) for n in step.operands)
     why = f"{unknown} of its operands are unknown" if unknown > 1 else "it cannot be undone"
+    types = ", ".join(type_.str_short(short_dtypes=True) for type_ in op.in_types)
     return (
-        f"{start} It is blocked by {op!r}, as {why}\n  at {op.source}\nIf that part has an "
-        "inverse, give it with jaxform.invert.custom_inverse."
+        f"{start} It is blocked by {op.primitive.name}({types}), as {why}\n  at {op.source}\n"
+        "If that part has an inverse, give it with jaxform.invert.custom_inverse."
     )
 
 
