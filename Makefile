@@ -9,7 +9,7 @@ ARGS ?=
 RUN := $(VENV)/bin/python
 PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint docs tables benchmark
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -26,6 +26,9 @@ lint: $(VENV)/.extra-lint
 
 docs: $(VENV)/.extra-docs
 	$(RUN) -m mkdocs build --strict
+
+tables: $(VENV)/.extra-test
+	JAX_NUM_CPU_DEVICES=2 $(RUN) -m tests.docs.tables
 
 benchmark: $(VENV)/.extra-benchmarks
 	$(RUN) benchmarks/precision.py $(ARGS)

@@ -61,3 +61,8 @@ def test_it_accepts_exactly_what_vmap_does_and_can_always_say_why():
             check_axes(in_axes, *args)
             outcomes["accepted"] += 1
     assert min(outcomes.values()) > 100
+
+
+def test_a_class_is_no_array():
+    with pytest.raises(ValueError, match=r"args\[0\]\['dtype'\] is a type"):
+        check_axes(0, {"x": np.ones(3), "dtype": np.float32})

@@ -99,3 +99,11 @@ def test_against_xla(fn):
     assert cost(fn, X, W).flops == pytest.approx(
         counted["flops"] + counted.get("transcendentals", 0), rel=0.02
     )
+
+
+def test_an_update_costs_what_it_touches_and_each_loop_is_listed():
+    big = jnp.ones(1000)
+    assert cost(lambda x, y: lax.dynamic_update_slice(x, y, (3,)), big, big[:1]).bytes < 50
+    loop = lambda x: lax.while_loop(lambda x: x[0] < 9, lambda x: 2 * x, x)
+    twice = cost(lambda x: loop(loop(x)), big)
+    assert sum(loop.flops for loop in twice.unknown_loops) == twice.flops

@@ -80,3 +80,10 @@ def test_saving(tmp_path, monkeypatch):
         drawing.save(tmp_path / "b.svg")
     assert not (tmp_path / "b.svg").exists()
     assert "Install Graphviz" in drawing._repr_html_()
+
+
+def test_a_loops_test_reads_its_carry_and_decides_its_result():
+    dot = draw(lambda x: lax.while_loop(lambda x: x < 9, lax.exp, x), jnp.float32(0)).dot
+    names = dict(re.findall(r'(n\d+) \[label="(\w+)', dot))
+    edges = {(names[a], names[b]) for a, b in re.findall(r"(n\d+) -> (n\d+)", dot)}
+    assert edges >= {("carry", "lt"), ("lt", "while"), ("while", "result")}

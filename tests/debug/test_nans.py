@@ -253,3 +253,86 @@ def test_text_stays_text():
     found = find_nans(jax.named_scope("<i>")(log), ONE_BAD)
     assert "&lt;i&gt;" in found._repr_html_()
     assert f"test_nans.py:{LOG}" in str(found)
+
+
+def test_an_earlier_rule_does_not_lend_its_line_to_jaxs_functions():
+    class Clip(jf.Transform):
+        @jf.rule(lax.neg_p)
+        def neg(self, op, x):
+            return jnp.where(x > 0, x, jnp.nan)
+
+    x = -jnp.ones((3, 1, 7))  # No other test has traced `where` for this shape.
+    Clip()(lambda x: -x)(x)
+    assert find_nans(lambda x: jnp.where(x > 0, x, jnp.nan), x).source.line == here()
+
+
+def test_shared_variables_stay_shared_and_the_module_is_unchanged():
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.a = self.b = nnx.Param(jnp.ones(4))
+
+        def __call__(self, x):
+            self.a[...] *= x
+            return log(self.b[...])
+
+    model = Tied()
+    for fn, *args in [(model,), (model.__call__,), (nnx.jit(lambda m, x: m(x)), model)]:
+        assert find_nans(fn, *args, ONE_BAD).index == (2,)
+    assert (model.a[...] == 1).all()
+
+
+def test_explicit_sharding():
+    with jax.set_mesh(mesh(kind=jax.sharding.AxisType.Explicit)):
+        x = jax.device_put(jnp.ones((4, 4)).at[2, 1].set(-1), P("i"))
+        step = lambda x, _: (jnp.dot(log(x).T, x, out_sharding=P("i")), None)
+        found = find_nans(lambda x: lax.scan(step, x, length=1)[0].sum(), x)
+    assert (found.primitive, found.index, found.operands) == ("log", (2, 1), (-1.0,))
+
+
+def test_donation_is_not_judged_from_another_kind_of_call():
+    fn, x = jax.jit(log, donate_argnums=0), ONE_BAD + 0
+    assert find_nans(fn, np.ones(4, np.float32)) is None
+    assert find_nans(fn, x).index == find_nans(functools.partial(fn, x)).index == (2,)
+    assert not x.is_deleted()
+
+
+def test_the_result_that_is_named_is_the_one_that_it_reached():
+    found = find_nans(lambda x: {"a": jnp.exp(99 * x), "b": log(x), "n": 0}, ONE_BAD)
+    assert (found.result, found.primitive) == ("result['b']", "log")
+
+
+def test_python_floats_constants_and_refs():
+    def through_a_ref(x):
+        return 2 * jax.new_ref(log(x))[...]
+
+    scale = lambda x, options: x * options["rate"]
+    assert find_nans(scale, ONE_BAD, {"rate": math.nan}).argument == "options['rate']"
+    assert "the constant nan" in find_nans(lambda x: x * math.nan, ONE_BAD).summary
+    assert "from a Ref" in find_nans(through_a_ref, ONE_BAD).summary
+
+
+@pytest.mark.parametrize(
+    "greatest",
+    [
+        jnp.max,
+        lambda y: lax.cummax(y)[1],
+        lambda y: lax.reduce_window(y, -jnp.inf, lax.max, (2,), (1,), "VALID"),
+        lambda y: jax.ops.segment_max(y, jnp.zeros(2, int), 1),
+    ],
+)
+def test_an_infinity_that_loses_a_maximum_is_not_blamed(greatest):
+    fn = lambda x: greatest(log(x) + jnp.exp(100 * x))
+    assert find_nans(fn, jnp.array([0.0, 1.0])).primitive == "exp"
+
+
+def test_the_channels_of_a_depthwise_convolution_are_kept_apart():
+    def fn(x):
+        image, kernel = jnp.stack([log(x), jnp.sqrt(x)])[None], jnp.ones((4, 1, 3))
+        return lax.conv_general_dilated(image, kernel, (1,), "SAME", feature_group_count=2)[:, 2]
+
+    assert find_nans(fn, ONE_BAD).primitive == "sqrt"
+
+
+def test_a_function_that_cannot_be_traced():
+    with pytest.raises(jf.UnsupportedError, match="result is not finite"):
+        find_nans(lambda x: log(x) if x[0] > 0 else x, ONE_BAD)

@@ -45,7 +45,7 @@ def test_extremes_and_shares(wrap):
 def test_shares_match_real_casts():
     x = np.float32(np.random.default_rng(0).choice([-1, 1], 4000) * np.logspace(-10, 6, 4000))
     x[:4] = 65519.99, 65520, 2.0**-25, 2.0**-25 * 1.001
-    (line,) = ranges(lax.neg, x).lines
+    _, line = ranges(lax.neg, x).lines
     with np.errstate(over="ignore"):
         half = x.astype(np.float16)
     assert line.overflow["float16"] == pytest.approx(np.isinf(half).mean())
@@ -85,5 +85,23 @@ def test_sealed_bodies_are_listed():
 @pytest.mark.download
 def test_it_finds_the_square_in_distilgpt2s_layer_norm(distilgpt2):
     (line,) = ranges(gpt2.loss, *distilgpt2).unsafe()[:1]
-    assert line.source.function == "layer_norm"
+    assert (line.source.function, line.primitive) == ("layer_norm", "square")
     assert "jnp.square" in inspect.getsourcelines(gpt2)[0][line.source.line - 1]
+
+
+def test_masks_are_safe_unless_they_are_written_too_large():
+    attend = lambda fill: lambda x: jax.nn.softmax(jnp.where(x > 0, x, fill) + jnp.log(x))
+    assert not ranges(attend(jnp.finfo(jnp.float32).min), X).unsafe()
+    assert ranges(attend(-1e9), X).unsafe()
+
+
+def test_arguments_and_constants_that_are_too_large():
+    (line,) = ranges(jax.jit(lambda x: jnp.log(x[1:])), 1e3 * X).unsafe()
+    assert (line.primitive, line.largest, line.source.line) == ("argument", 3e5, here() - 1)
+    assert [line.primitive for line in ranges(lambda x: x * 1e6, X / 1e6).unsafe()] == ["constant"]
+
+
+def test_no_scale_is_suggested_after_an_overflow():
+    gradient = jax.grad(lambda x: (x * 1000 * 1000).sum())
+    assert ranges(gradient, X / 1e9).loss_scale == 2.0**-5
+    assert ranges(gradient, jnp.float16(X / 1e9)).loss_scale is None

@@ -87,6 +87,12 @@ CASES = {
         lax.clamp(-0.5, x, y),
         lax.pow(x, i),
     ],
+    "fused": lambda x, y, i, j: [
+        jax.grad(lambda x: lax.erf(x).sum())(x),
+        jnp.copysign(x, y),
+        # Only the newer releases have these.
+        [getattr(lax, name)(x, y, -x) for name in ("fma", "fmuladd") if hasattr(lax, name)],
+    ],
     "rounding": lambda x, y, i, j: [
         lax.round(i / 2),
         jnp.round(i / 2),
@@ -216,7 +222,7 @@ def test_rule(name, seed):
 def test_every_rule_has_a_case():
     example = inputs(np.random.default_rng(0), (3, 3, 3))
     seen = {op.primitive.name for fn in CASES.values() for op in jf.walk(fn, *example)}
-    only_in_some_releases = {"log2", "one_minus_square", "stack", "tile", "unstack"}
+    only_in_some_releases = {"fma", "fmuladd", "polynomial", "log2", "one_minus_square", "stack", "tile", "unstack"}
     assert RULES.keys() - seen - IDENTITIES - only_in_some_releases == {"dim_as_value"}
 
 
@@ -246,3 +252,15 @@ def test_symbolic_sizes():
     for size in (1, 5):
         x = np.float32(np.random.default_rng(size).normal(size=(size, 3)))
         assert_same(run(model, x), fn(jnp.asarray(x)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_bits_of_a_float(dtype):
+    ints = np.dtype(dtype.replace("float", "int"))
+    limits = np.iinfo(ints)
+    bits = np.random.default_rng(0).integers(limits.min, limits.max, 4000, ints)
+    floats = bits.view(dtype)
+    floats[:6] = 0, -0.0, np.inf, -np.inf, np.finfo(dtype).smallest_subnormal, np.finfo(dtype).max
+    floats[np.isnan(floats)] = np.nan
+    fn = lambda x, i: (lax.bitcast_convert_type(x, ints), lax.bitcast_convert_type(i, dtype))
+    assert_same(run(to_onnx(fn, floats, bits), floats, bits), (bits, floats), 0, 0)

@@ -246,3 +246,9 @@ def test_errors_give_the_name_and_the_line(run, message):
 def test_a_sealed_body_refuses():
     with pytest.raises(jf.UnsupportedError, match="no room"):
         reap(lambda x: x.at[0].apply(layer))(X)
+
+
+def test_a_sow_that_no_harvest_takes_has_no_effect():
+    inner = jax.jit(lambda x: sow(sow(x, tag="t", name="x"), tag="other", name="x"))
+    assert not jax.make_jaxpr(lambda x: plant(inner, tag="t")({}, x))(1.0).effects
+    assert reap(lambda x: plant(inner, tag="t")({}, x), tag="other")(1.0) == {"x": 1}

@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy import special
 
 import jaxform as jf
+from jaxform.debug import find_nans
 from jaxform.invert import (
     NonInvertibleError,
     custom_inverse,
@@ -99,6 +100,10 @@ LAYERS = [
     lambda x: lax.map(lambda row: jnp.arcsinh(W @ row + 2 * 0.1), x.reshape(2, 3)).ravel(),
     lambda x: lax.cond(X[0] > 0, jnp.arcsinh, lambda x: 2 * x, x),
     lambda x: x @ SQUARE,
+    lambda x: jnp.linalg.solve(SQUARE[::-1], x),
+    lambda x: jax.scipy.linalg.solve_triangular(2 * SQUARE, x, "T", lower=True),
+    lambda x: lax.linalg.triangular_solve(W + 2 * jnp.eye(3), x.reshape(2, 3)).ravel(),
+    lambda x: lax.linalg.triangular_solve(W, x.reshape(2, 3), unit_diagonal=True).ravel(),
     lambda x: jnp.einsum("bij,jb->ib", jnp.stack([W + jnp.eye(3)] * 2), x.reshape(3, 2)).ravel(),
     lambda x: jnp.cumsum(x) / 2,
     lambda x: lax.cumsum(x.reshape(2, 3), 1, reverse=True).T.ravel(),
@@ -281,3 +286,10 @@ def test_propagate_with_a_lattice_of_ones_own():
     restless = {"rule": lambda op, a, b: ([object() for _ in a], b), "join": lambda old, new: new}
     with pytest.raises(ValueError, match="never settles"):
         propagate(body, [1, None, 3], [None, None], **options | restless)
+
+
+def test_an_inverse_has_the_lines_of_its_function():
+    def squash(x):
+        return jnp.tanh(x)
+
+    assert find_nans(inverse(squash), 4 * X).source.function.endswith("squash")

@@ -31,15 +31,16 @@ REARRANGEMENTS = names(
 EXCHANGES = names("all_gather all_gather_invariant all_to_all ppermute")
 
 TRANSCENDENTAL = names(
-    "acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf "
-    "erf_inv erfc exp exp2 expm1 igamma igammac lgamma log log1p log2 logistic polygamma pow "
-    "regularized_incomplete_beta rsqrt sin sinh sqrt tan tanh zeta"
+    "acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e "
+    "cbrt cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 igamma igamma_grad_a "
+    "igammac lgamma log log1p log2 log2p1 logistic polygamma pow regularized_incomplete_beta rsqrt "
+    "sin sinh sinpi sqrt tan tanh tanpi zeta"
 )
 ELEMENTWISE = TRANSCENDENTAL | names(
-    "abs add add_any and ceil clamp clz complex conj convert_element_type div eq floor fma ge gt "
-    "imag integer_pow is_finite le lt max min mul ne neg nextafter not one_minus_square or "
-    "population_count real reduce_precision rem round select_n shift_left shift_right_arithmetic "
-    "shift_right_logical sign square sub xor"
+    "abs add add_any and ceil clamp clz complex conj convert_element_type div eq eq_to floor fma "
+    "fmuladd ge gt imag integer_pow is_finite le le_to lt lt_to max min mul mulhi ne neg nextafter "
+    "not one_minus_square or polynomial population_count real reduce_precision rem round select_n "
+    "shift_left shift_right_arithmetic shift_right_logical sign square sub xor"
 )
 REDUCTIONS = names("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
 CUMULATIVE = names("cumlogsumexp cummax cummin cumprod cumsum")

@@ -24,10 +24,12 @@ def is_key(x: Any) -> bool:
 
 
 def partition(
-    tree: Any, is_chosen: Callable[[Any], bool] = is_array
+    tree: Any,
+    is_chosen: Callable[[Any], bool] = is_array,
+    is_leaf: Callable[[Any], bool] | None = None,
 ) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The chosen leaves, and a function that rebuilds the tree with others in their place."""
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
     positions = [i for i, leaf in enumerate(leaves) if is_chosen(leaf)]
     chosen = [leaves[i] for i in positions]
     for i in positions:

@@ -1,9 +1,13 @@
 """Where an equation came from: Python frames and named scopes."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax._src import source_info_util
+
+_CACHED_BODIES = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 def hide_from_sources(directory: str) -> None:
@@ -17,10 +21,29 @@ def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
         yield frame.file_name, frame.start_line, frame.function_name
 
 
+def stale_traceback(eqn: Any) -> Any:
+    """The traceback that the equations in a call to one of JAX's functions share, if they do.
+
+    A function that is first traced by a rule gets the line of the rule's operation, and JAX's
+    cache then gives that jaxpr to every later caller.
+    """
+    name = eqn.primitive.name
+    jaxpr = eqn.params.get(_CACHED_BODIES[name]) if name in _CACHED_BODIES else None
+    if not getattr(jaxpr, "eqns", None):
+        return None
+    first, last = (jaxpr.eqns[i].source_info.traceback for i in (0, -1))
+    origin = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
+    return first if first is last and f" at {jax.__path__[0]}{os.sep}" in origin else None
+
+
 def scopes(source_info: Any) -> tuple[str, ...]:
     """The `jax.named_scope`s, without the marks that `grad` and `vmap` leave among them."""
     stack = source_info.name_stack.stack
     return tuple(entry.name for entry in stack if isinstance(entry, source_info_util.Scope))
+
+
+def attributed_to(source_info: Any) -> Any:
+    return source_info_util.user_context(source_info.traceback)
 
 
 def current_traceback() -> Any:

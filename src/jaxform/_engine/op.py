@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from .box import Box, materialize
 from .cache import Blueprint
 from .construct import Construct
 from .frame import Frame
-from .site import Source, innermost, is_users
+from .site import UNKNOWN, Source, innermost, is_users
 
 if TYPE_CHECKING:
     from .body import Body
@@ -93,11 +94,13 @@ class Op:
     @property
     def source(self) -> Source:
         """The `file`, `line` and `function` in the user's code."""
-        own = innermost(self._eqn.source_info.traceback)
-        if is_users(own):
+        traceback = self._eqn.source_info.traceback
+        if traceback is not self._frame.site.stale and is_users(own := innermost(traceback)):
             return own
         self._frame.observed.add("source")
-        return self._frame.site.enter(self._eqn).source
+        around = self._frame.site.enter(self._eqn).source
+        within = (op.source for body in self.bodies for op in body.ops[:1])
+        return next(within, around) if around is UNKNOWN else around
 
     @property
     def scope(self) -> str:
@@ -170,6 +173,10 @@ class Op:
         """
         with equations.Restored(self._eqn):
             return dispatch.dispatch(self, args)
+
+    def at_source(self) -> AbstractContextManager[Any]:
+        """What is computed in this `with` block has its source line, in reports and errors."""
+        return sources.attributed_to(self._eqn.source_info)
 
     def stepwise(self, step: Callable[..., Any], xs: Any, *args: Any) -> tuple[list[Any], Any]:
         """Apply a `scan`, with more inputs sliced for each step and more outputs collected.

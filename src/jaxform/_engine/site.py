@@ -57,17 +57,21 @@ class Site(NamedTuple):
     differentiated: bool = False
     # Where the transformed function was called.
     caller: Any = None
+    # A traceback in this body that is not its own. See `sources.stale_traceback`.
+    stale: Any = None
 
     def enter(self, eqn: Any, context: Context | None = None) -> Site:
         """The site of the bodies of an equation at this site."""
+        traceback = eqn.source_info.traceback
         return Site(
             self.scope + sources.scopes(eqn.source_info),
             (*self.inside, eqn.primitive.name),
-            (*self.tracebacks, eqn.source_info.traceback),
+            self.tracebacks if traceback is self.stale else (*self.tracebacks, traceback),
             self.contexts if context is None else (*self.contexts, context),
             sources.is_backward(eqn.source_info, self.backward),
             self.differentiated or sources.is_differentiated(eqn.source_info),
             self.caller,
+            sources.stale_traceback(eqn) or self.stale,
         )
 
     @property

@@ -15,8 +15,8 @@ RANKINGS = names("approx_top_k argmax argmin cumlogsumexp sort top_k")
 
 # If the result of one of these must be exact, so must its operands.
 ARITHMETIC = (MOVES | ADDITIONS | SCALINGS | SUMS) | names(
-    "abs ceil clamp cumprod floor fma integer_pow max min reduce_max reduce_min reduce_prod rem "
-    "round select_n square"
+    "abs ceil clamp cumprod floor fma fmuladd integer_pow max min polynomial reduce_max reduce_min "
+    "reduce_prod rem round select_n square"
 )
 
 # An iteration may never converge in half precision, and a kernel's author has chosen its dtypes.

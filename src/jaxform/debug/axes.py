@@ -41,9 +41,9 @@ def check_axes(in_axes: Any, *args: Any) -> None:
 def _problems(in_axes: Any, args: tuple[Any, ...]) -> Iterator[str]:
     if type(in_axes) is list:
         in_axes = tuple(in_axes)
-    if in_axes is not None and type(in_axes) not in (int, tuple):
+    if not isinstance(in_axes, np.generic) and type(in_axes) not in (int, tuple, type(None)):
         yield (
-            f"in_axes is a {type(in_axes).__name__}, but must be an int, None, or a tuple with an "
+            f"in_axes is {_named(in_axes)}, but must be an int, None, or a tuple with an "
             "entry for each argument. For one argument, write (in_axes,)."
         )
         if len(args) != 1 or jax.tree_util.all_leaves([in_axes]):
@@ -109,11 +109,12 @@ def _compare(axes: Any, value: Any, path: str, mapped: list[_Mapped]) -> Iterato
 
 
 def _named(value: Any) -> str:
-    return "None" if value is None else f"a {type(value).__name__}"
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 
 def _check_leaf(axis: int, leaf: Any, path: str, mapped: list[_Mapped]) -> Iterator[str]:
-    if not (hasattr(leaf, "shape") or isinstance(leaf, int | float | complex)):
+    if isinstance(leaf, type) or not (hasattr(leaf, "shape") or isinstance(leaf, int | float | complex)):
         yield f"args{path} is {_named(leaf)}, not an array, so it has no axis {axis}. Use None."
     elif not (shape := np.shape(leaf)):
         yield f"args{path} is a scalar, of shape (), so it has no axis {axis}. Use None."

@@ -129,7 +129,7 @@ def cost(fn: Callable[..., Any], *args: Any) -> Cost:
     reads and writes before XLA fuses any. A `scan` counts every trip, a `cond` its dearest
     branch, and a `shard_map` all of its shards. Dead code does not count.
     """
-    loops: dict[UnknownLoop, None] = {}
+    loops: list[UnknownLoop] = []
     opaque: dict[tuple[str, Source], None] = {}
 
     def rows_of(body: Body) -> list[Row]:
@@ -148,7 +148,7 @@ def cost(fn: Callable[..., Any], *args: Any) -> Cost:
             return max(parts, key=lambda rows: _rank(_total(rows)))
         rows, times = [row for part in parts for row in part], _times(op)
         if name == "while":
-            loops[UnknownLoop(op.source, *_total(rows))] = None
+            loops.append(UnknownLoop(op.source, *_total(rows)))
         elif all(body.outputs and set(body.results) == {None} for body in bodies):
             opaque[name, op.source] = None  # Nothing says how often it runs its code.
         return [row._replace(flops=times * row.flops, bytes=times * row.bytes) for row in rows]
@@ -179,15 +179,14 @@ def _dtype(op: Op) -> str:
 
 
 def _bytes(op: Op) -> Any:
-    types = [*op.in_types, *op.out_types]
-    if op.primitive.name in primitives.IDENTITIES:
+    name, types = op.primitive.name, [*op.in_types, *op.out_types]
+    if name in primitives.IDENTITIES:
         return 0
-    if op.primitive.name in (
-        "gather",
-        "slice",
-        "dynamic_slice",
-    ):  # They read only what they return.
+    if name in ("gather", "slice", "dynamic_slice"):  # They read only what they return.
         types[0] = op.out_types[0]
+    if name in ("dynamic_update_slice", "scatter", *primitives.SCATTERS):  # They work in place.
+        updates = types[1 if name == "dynamic_update_slice" else 2]
+        types = [*types[1:-1], *[updates] * (1 + (name in primitives.SCATTERS))]
     return sum(_size(t) * t.dtype.itemsize for t in types if isinstance(t, jax.core.ShapedArray))
 
 
@@ -216,8 +215,10 @@ def _flops(op: Op) -> Any:
     if name in primitives.SCATTERS:
         return _size(op.in_types[2])
     shape: Any = getattr(op.in_types[0], "shape", ())
-    if not all(isinstance(size, int) for size in shape) or not given:
+    if not all(isinstance(size, int) for size in shape):
         return None
+    if not given:
+        return None if made else 0
     if name == "sort":
         return round(given * math.log2(shape[params["dimension"]]))
     if name == "fft":

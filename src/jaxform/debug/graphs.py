@@ -80,15 +80,19 @@ def build(program: Program) -> list[Node]:
         results: list[list[Node]] = [[] for _ in op.outputs]
         # One node stands for whatever the construct does that is not in its bodies.
         loose = [x for i, x in enumerate(operands) if all(i not in b.operands for b in bodies)]
-        for number, body in enumerate(bodies):
+        latest = list(operands)  # A loop's test reads the carries that its body makes.
+        for number, body in sorted(enumerate(bodies), key=lambda pair: pair[1].role == "test"):
             role = f"branch {number}" if body.role == "branch" else body.role
             inner = (*groups, Group(next(numbers), role, True)) if len(bodies) > 1 else groups
-            inputs = [[] if i is None else operands[i] for i in body.operands]
+            inputs = [[] if i is None else latest[i] for i in body.operands]
             carried = {
                 i: add("operation", "carry", [body.inputs[i].aval], inner, [op.source], inputs[i])
                 for i in body.carries
                 if i is not None
             }
+            for i, node in carried.items():
+                if (operand := body.operands[i]) is not None:
+                    latest[operand] = [node]
             outputs = visit(
                 body, [[carried[i]] if i in carried else x for i, x in enumerate(inputs)], inner
             )
@@ -103,7 +107,7 @@ def build(program: Program) -> list[Node]:
             rest = add(
                 "operation", name, op.out_types, groups, [op.source], itertools.chain(*loose)
             )
-            return [makers or [rest] for makers in results]
+            return [[*makers, rest] for makers in results]
         return results
 
     outputs = visit(program, [[node] for node in nodes], ())

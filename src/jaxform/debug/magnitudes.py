@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
-from jaxform import Op, Source, stage, walk
+from jaxform import Body, Op, Program, Source, stage, walk
 from jaxform._common import primitives
 from jaxform._common.tables import Printable, Table, place
 
-from . import observer, tags
+from . import copies, observer, tags
 from .observer import Observer, Register, is_float
 
 _HALVES = ("float16", "bfloat16")
@@ -31,7 +32,8 @@ class Line(NamedTuple):
         smallest: The least magnitude other than zero.
         largest: The greatest finite magnitude.
         primitive: The first one that overflowed as the function ran, or that would in float16.
-            If none does, the one that gave `largest`.
+            If none does, the one that gave `largest`. It is "argument" or "constant" for a value
+            that the line reads, and that is too large for float16.
         overflow: For "float16" and "bfloat16", the share of values that are too large for it.
             An infinity that the line itself made counts for both.
         vanish: For each, the share of values that are not zero, but would round to zero.
@@ -67,7 +69,12 @@ class Ranges(Printable):
 
     @property
     def loss_scale(self) -> float | None:
-        """For a gradient function, a power of two that fills half of float16's range."""
+        """For a gradient function, a power of two that fills half of float16's range.
+
+        It is None if the backward pass has already overflowed. Then measure it in float32.
+        """
+        if any(line.backward for line in self.unsafe(jnp.bfloat16)):
+            return None
         largest = max((line.largest for line in self.lines if line.backward), default=0.0)
         return 2.0 ** math.floor(math.log2(_FLOAT16_MAX / 2 / largest)) if largest else None
 
@@ -115,6 +122,8 @@ def _measure(x: jax.Array, is_new: Any) -> tuple[jax.Array, jax.Array]:
     """The extremes (negating the least, so both are maxima), and the counts."""
     size = jnp.maximum(jnp.abs(x.real), jnp.abs(x.imag)).astype(float)
     finite = jnp.isfinite(size)
+    if x.dtype.kind != "c" and jnp.finfo(x.dtype).nexp >= 8:
+        finite &= x > jnp.finfo(x.dtype).min / 2  # Such a mask is chosen to suit the dtype.
     seen, blown = finite & (size > 0), jnp.isinf(size) & is_new
     extremes = [jnp.where(seen, s, -jnp.inf).max(initial=-jnp.inf) for s in (size, -size)]
     tests = [blown]
@@ -138,7 +147,7 @@ class _Measure(Observer):
         floats = [x for x, t in zip(results, op.out_types, strict=True) if is_float(t)]
         for x in () if tags.is_move(op) else floats:
             finite = [jnp.isfinite(a) for a in args if is_float(jax.typeof(a))]
-            is_new: Any = True
+            is_new: Any = op.primitive.name not in ("log", "log1p", "log2")  # These make masks.
             for flags in finite:
                 is_new &= flags if op.primitive.name in primitives.ELEMENTWISE else flags.all()
             (extremes, counts), row = op.state, self.rows.number(_key(op))
@@ -157,7 +166,7 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
     the overflow would leave the results finite. Give it a gradient function to see the backward
     pass too, and to get a loss scale.
     """
-    program = stage(*observer.with_own_refs((fn, *args)))
+    program = stage(*copies.independent((copies.exposed(fn), *args)))
     run, measure = observer.as_function(program), _Measure(Register(), Register())
     count = len({_key(op) for op in walk(run, *program.arguments)})
     start = jnp.full((count, 2), -jnp.inf, float), jnp.zeros((count, 6), float)
@@ -167,7 +176,28 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
         if row[1][0]:  # It may be in a branch that was not taken.
             by_line.setdefault((line[0], line[1]), []).append((name, *row))
     lines = (_line(*line, rows) for line, rows in by_line.items())
-    return Ranges(tuple(lines), tuple(measure.sealed.keys()))
+    return Ranges((*_too_large(program), *lines), tuple(measure.sealed.keys()))
+
+
+def _too_large(program: Program) -> Iterator[Line]:
+    """The arguments and constants that float16 cannot hold, at the first line that reads each."""
+    seen: set[int] = set()
+
+    def visit(body: Body, given: dict[Any, tuple[str, Any]]) -> Iterator[Line]:
+        given = given | {v: ("constant", x) for v, x in body.constants.items()}
+        for op in body.ops:
+            known = [("constant", v.val) if type(v) is Literal else given.get(v) for v in op.inputs]
+            for inner in op.bodies:
+                pairs = zip(inner.inputs, inner.operands, strict=True)
+                yield from visit(inner, {v: x for v, i in pairs if i is not None and (x := known[i])})
+            for name, x in () if op.bodies else filter(None, known):
+                if id(x) not in seen and is_float(jax.typeof(x)):
+                    seen.add(id(x))
+                    line = _line(op.source, op.backward, [(name, *jax.device_get(_measure(x, False)))])
+                    yield from [line] * (line.overflow["float16"] > 0)
+
+    arguments = zip(program.inputs, program.arguments, strict=True)
+    return visit(program, {v: ("argument", x) for v, x in arguments})
 
 
 def _line(source: Source, backward: bool, rows: list[Any]) -> Line:
@@ -176,7 +206,7 @@ def _line(source: Source, backward: bool, rows: list[Any]) -> Line:
     largest, least = (max(float(row[1][i]) for row in rows) for i in (0, 1))
     total, _, *counts = np.sum([row[2] for row in rows], 0, float).tolist()
     overflow, vanish = (
-        {h: n / total for h, n in zip(_HALVES, counts[i::2], strict=True)} for i in (0, 1)
+        {h: n / (total or 1) for h, n in zip(_HALVES, counts[i::2], strict=True)} for i in (0, 1)
     )
     smallest = -least if largest > 0 else 0.0
     return Line(source, backward, name, smallest, max(largest, 0.0), overflow, vanish)

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import weakref
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxform import Source, all_finite, stage
+from jaxform import Program, Source, UnsupportedError, all_finite, stage
 from jaxform._common import primitives, trees
 from jaxform._common.tables import Printable, Table
 
-from . import observer, replay, tags
+from . import copies, replay, tags
 
 _all_finite = jax.jit(all_finite)
-# The functions that have been seen to leave their arguments intact.
-_NOT_DONATING: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -28,7 +24,7 @@ class Origin(Printable):
     """What `find_nans` returns.
 
     Attributes:
-        result: The path of the first result that is not finite.
+        result: The path of the result that the value reached.
         summary: One sentence on what happened.
         primitive: The name of the primitive that made the value, or None.
         argument: The path of the argument that held the value, or None.
@@ -86,25 +82,28 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
 
     A clean run costs what `fn` does. After a failure `fn` is traced and replayed up to four
     times, from the same arguments. A replay skips prints and other callbacks that return nothing,
-    but repeats those that return a value, and writes to closed-over Refs. Donated arguments are
-    never consumed: `fn` gets copies.
+    but repeats those that return a value, and writes to closed-over Refs. The arguments are
+    never changed or consumed: `fn` gets copies of modules, Refs and arrays that it donates.
 
     Returns:
         None if every result is finite.
     """
-    original = observer.with_own_refs((fn, args))
-    result = _first_non_finite(_run(fn, args))
+    fn = copies.exposed(fn)
+    result = _first_non_finite(copies.call(fn, args))
     if result is None:
         return None
-    program = stage(original[0], *original[1])
-    found = replay.locate(program)
+    program = _stage(fn, args, result)
+    numbered = program.unflatten([*map(np.int32, range(len(program.outputs)))])
+    pairs = jax.tree.leaves_with_path(numbered)
+    paths = {int(i): f"result{jax.tree_util.keystr(p)}" for p, i in pairs if trees.is_array(i)}
+    found = replay.locate(program, list(paths))
     if found is None:
         return Origin(
             result,
             "No operation or argument is to blame in a replay. Either the function returns a "
             "non-finite constant, or the failure depends on side effects or on how XLA fused it.",
         )
-    site, details = found.site, vars(found)
+    site, details, result = found.site, vars(found), paths[found.output]
     shared = {
         k: details[k] for k in ("index", "iterations", "shard", "backward", "value", "operands")
     }
@@ -112,7 +111,9 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
         path = program.paths[details["argument"]]
         return Origin(result, f"The argument {path} holds {found.value}.", argument=path, **shared)
     summary = f"{site.primitive} made {found.value}."
-    if found.kind == tags.CONSTANT:
+    if site.primitive in ("get", "swap", "freeze"):
+        summary = f"{site.primitive} read {found.value} from a Ref, which the search cannot follow."
+    elif found.kind == tags.CONSTANT or any(x != x for x in found.operands):
         summary = f"{site.primitive} took in the constant {found.value}."
     elif found.kind == tags.NAN and not np.isnan(found.value):
         summary = f"{site.primitive} made {found.value}, which later became a NaN."
@@ -122,20 +123,18 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
     return Origin(result, summary, site.primitive, sealed=site.is_sealed, **place, **shared)
 
 
-def _run(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """Call `fn`, keeping the arguments for a replay. They are copied until that proves needless."""
-    arrays, combine = trees.partition(args, lambda x: isinstance(x, jax.Array))
-    if any(isinstance(x, jax.core.Tracer) for x in arrays):
-        raise TypeError("find_nans needs real values. Call it outside jit, grad and vmap.")
-    with contextlib.suppress(TypeError):  # It may have no hash.
-        if fn in _NOT_DONATING:
-            return fn(*combine(arrays))
-    copies = [jnp.copy(x) for x in arrays]
-    results = fn(*combine(copies))
-    if not any(x.is_deleted() for x in copies):
-        with contextlib.suppress(TypeError):
-            _NOT_DONATING.add(fn)
-    return results
+def _stage(fn: Callable[..., Any], args: Sequence[Any], result: str) -> Program:
+    def traced(x: Any) -> Any:
+        """A Python float is static, but one that may be to blame needs a path."""
+        return jax.numpy.asarray(x) if type(x) is float and not x < math.inf else x
+
+    try:
+        return stage(*copies.independent((fn, *args), traced))
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise UnsupportedError(
+            f"{result} is not finite. To find out why, the function must be one that jax.jit can "
+            f"trace, and this one is not: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def _first_non_finite(results: Any) -> str | None:

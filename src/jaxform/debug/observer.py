@@ -69,9 +69,17 @@ class Observer(Transform):
         return results if op.primitive.multiple_results else [results]
 
 
-def with_own_refs(tree: Any) -> Any:
-    """A copy of a pytree that changing its containers, modules or Refs leaves as it is."""
-    return jax.tree.map(lambda x: jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x, tree)
+def whole(x: Any) -> Any:
+    """An array with no explicit sharding, which any operation accepts."""
+    sharding = getattr(jax.typeof(x), "sharding", None) if x is not None else None
+    if sharding is None or not any(sharding.spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+
+
+def sharded_like(x: Any, model: Any) -> Any:
+    sharding = jax.typeof(model).sharding
+    return jax.sharding.reshard(x, sharding) if any(sharding.spec) else whole(x)
 
 
 def as_function(program: Program) -> Callable[..., list[Any]]:

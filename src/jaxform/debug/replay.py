@@ -21,8 +21,8 @@ from jax import lax
 from jaxform import Body, Box, Op, Program, Source, materialize, walk
 from jaxform._common import primitives
 
-from . import observer, tags
-from .observer import Observer, Register, is_float
+from . import copies, observer, tags
+from .observer import Observer, Register, is_float, sharded_like, whole
 
 _OPERANDS = 4
 
@@ -45,6 +45,7 @@ class Site(NamedTuple):
 class Found:
     """The origin is the result of `site`, or else the input with the number `argument`."""
 
+    output: int
     site: Site | None
     argument: int | None
     kind: int
@@ -157,7 +158,8 @@ class _Follow(_Clock):
         is_cast = op.primitive.name == "convert_element_type" and is_float(op.in_types[0])
         if (is_move or is_cast) and not any(isinstance(x, Tagged) for x in args):
             return results  # A constant is claimed by the first operation that uses it.
-        inherited = tags.inherit(op, op.unbox(*args), [*map(_tag_of, args)], results)
+        parts = op.unbox(*args), map(_tag_of, args), results
+        inherited = tags.inherit(op, *([*map(whole, part)] for part in parts))
         for tick, i in enumerate(floats):
             tag = inherited[i]
             if not is_move:
@@ -165,14 +167,14 @@ class _Follow(_Clock):
                 own = _payload(
                     results[i].shape, shards, shard, state["time"] + tick, state["target"]
                 )
-                tag = tags.of_result(results[i], tag, own, op.backward)
+                tag = tags.of_result(whole(results[i]), whole(tag), own, op.backward)
                 if apart := _varying(tag) - _varying(results[i]):  # The shards' clocks differ.
                     tag = lax.pmin(tag, tuple(apart))
                 name, sealed = op.primitive.name, observer.is_sealed(op)
                 is_opaque = "call" in name and not sealed
                 where = op.source, op.scope, op.inside[1:], op.in_types, sealed, is_opaque, shards
                 self.record(op, tick, site=self.sites.number(Site(op.outputs[i], name, *where)))
-            results[i] = Tagged(results[i], tag)
+            results[i] = Tagged(results[i], sharded_like(tag, results[i]))
         return results
 
     def unbox_result(self, box: Any) -> Any:
@@ -186,7 +188,8 @@ class _Read(_Clock):
     def note(self, op: Op, args: Sequence[Any], results: list[Any], floats: list[int]) -> list[Any]:
         for tick, i in enumerate(floats):
             if op.outputs[i] is self.var:
-                values = [results[i][self.index], *(self._there(op, x) for x in args[:_OPERANDS])]
+                values = [whole(results[i])[self.index]]
+                values += [self._there(op, whole(x)) for x in args[:_OPERANDS]]
                 values += [0] * (1 + _OPERANDS - len(values))
                 stacked = jnp.stack([jnp.asarray(x, complex) for x in values])
                 self.record(op, tick, values=stacked, loops=op.state["loops"][:, 0])
@@ -202,8 +205,8 @@ class _Read(_Clock):
         return x.ravel()[jnp.argmax(jnp.abs(x))]
 
 
-def locate(program: Program) -> Found | None:
-    """The origin of a non-finite output, or None if there is none this time."""
+def locate(program: Program, wanted: Sequence[int]) -> Found | None:
+    """The origin of a non-finite value in the `wanted` outputs, or None if there is none now."""
     run, sites, inputs = observer.as_function(program), Register(), program.arguments
     depth = 1 + max(map(_depth, walk(run, *inputs)), default=0)
 
@@ -216,44 +219,46 @@ def locate(program: Program) -> Found | None:
         def tagged(time: int, x: Any) -> Any:
             if not is_float(jax.typeof(x)):
                 return x
-            return Tagged(x, tags.of_argument(x, _payload(x.shape, 1, 0, time, target)))
+            tag = tags.of_argument(whole(x), _payload(x.shape, 1, 0, time, target))
+            return Tagged(x, sharded_like(tag, x))
 
         start = state(target, place, site=jnp.int32(0))
         outputs, end = _Follow(sites).with_state(run)(
             start, *map(tagged, range(len(inputs)), inputs)
         )
-        each = [jnp.min(x.tag, initial=tags.FINITE) for x in outputs if isinstance(x, Tagged)]
-        return functools.reduce(jnp.minimum, each, tags.FINITE), end["seen"]["site"]
+        boxes = {i: outputs[i] for i in wanted if isinstance(outputs[i], Tagged)}
+        each = {i: jnp.min(x.tag, initial=tags.FINITE) for i, x in boxes.items()}
+        return each, end["seen"]["site"]
 
-    def least(target: int, place: int) -> tuple[int, int]:
-        tag, site = follow(np.int32(target), np.int32(place), observer.with_own_refs(inputs))
-        return int(tag), int(site)
+    def least(target: int, place: int) -> tuple[int, int, int]:
+        """The least tag, the output that has it, and the site that was seen."""
+        each, site = follow(np.int32(target), np.int32(place), copies.independent(inputs))
+        return *min(((int(tag), i) for i, tag in each.items()), default=(2**32 - 1, 0)), int(site)
 
     _, time, _ = tags.decode(least(-1, 0)[0])
     if time >= tags.MAX_PAYLOAD:
         return None
-    tag, number = least(time, 0)
+    tag, output, number = least(time, 0)
     kind, place, backward = tags.decode(tag)
     if place >= tags.MAX_PAYLOAD:
         return None
     if time < len(inputs):
         index = _unravel(place, np.shape(inputs[time]))
         value = np.asarray(materialize(inputs[time]))[index].item()
-        return Found(None, time, kind, index, (), None, False, value, ())
+        return Found(output, None, time, kind, index, (), None, False, value, ())
     if any(site.shards > 1 for site in sites.keys()):  # noqa: SIM118
-        number = least(time, place)[1]
+        number = least(time, place)[2]
     site = sites.keys()[number]
     index = _unravel(place // site.shards, site.var.aval.shape)
     blank = {"values": jnp.zeros(1 + _OPERANDS, complex), "loops": jnp.zeros(depth, jnp.int32)}
     read = jax.jit(lambda *args: _Read(site.var, index).with_state(run)(*args)[1]["seen"])
     start = state(jnp.int32(time), jnp.int32(place), **blank)
-    seen = jax.device_get(read(start, *observer.with_own_refs(inputs)))
+    seen = jax.device_get(read(start, *copies.independent(inputs)))
     value, *operands = map(_as_python, seen["values"], (site.var.aval, *site.in_types))
     iterations = seen["loops"][: _depth(site)]
     shard = place % site.shards if "shard_map" in site.inside else None
-    return Found(
-        site, None, kind, index, (*iterations.tolist(),), shard, backward, value, (*operands,)
-    )
+    where = index, tuple(iterations.tolist()), shard
+    return Found(output, site, None, kind, *where, backward, value, tuple(operands))
 
 
 def _unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -73,6 +73,26 @@ def inherit(op: Op, args: Sequence[Any], tags: Sequence[Any], results: Sequence[
     An operand that is not floating-point has None for its tags. Each answer broadcasts against
     its result.
     """
+    each = _gather_tags(op, args, tags, results)
+    if (loser := _LOSERS.get(op.primitive.name)) is None or tags[0] is None:
+        return each
+    pairs = zip(args, tags, strict=True)
+    others = [tag if tag is None else jnp.where(x == loser, FINITE, tag) for x, tag in pairs]
+    triples = zip(results, each, _gather_tags(op, args, others, results), strict=True)
+    return [jnp.where(result == loser, with_it, without) for result, with_it, without in triples]
+
+
+# The infinity that a maximum or a minimum passes over, unless there is nothing else.
+_LOSERS = {
+    f"{prefix}{name}": loser
+    for prefix in ("", "cum", "p", "reduce_", "reduce_window_", "scatter-")
+    for name, loser in (("max", -np.inf), ("min", np.inf))
+}
+
+
+def _gather_tags(
+    op: Op, args: Sequence[Any], tags: Sequence[Any], results: Sequence[Any]
+) -> list[Any]:
     name, params = op.primitive.name, op.params
     given = [tag for tag in tags if tag is not None]
     if not given:
@@ -84,8 +104,6 @@ def inherit(op: Op, args: Sequence[Any], tags: Sequence[Any], results: Sequence[
         return [op.replace(fill_value=int(FINITE))(*operands)]
     if is_move(op) or name == "select_n":
         return jax.tree.leaves(op(*operands))
-    if name in ("max", "min", "reduce_max", "reduce_min"):
-        given = [_if_chosen(op, x, tag, results[0]) for x, tag in zip(args, tags, strict=True)]
     if name in primitives.ELEMENTWISE:
         return [functools.reduce(jnp.minimum, given)]
     if name in primitives.REDUCTIONS:
@@ -114,12 +132,6 @@ def _least(tag: jax.Array, axes: Any = None, keepdims: bool = False) -> jax.Arra
     return jnp.min(tag, axes, keepdims=keepdims, initial=FINITE)
 
 
-def _if_chosen(op: Op, x: jax.Array, tag: jax.Array, result: jax.Array) -> jax.Array:
-    """An infinity that a maximum or minimum passed over is no cause of its result."""
-    chosen = jnp.isnan(x) | (x == jnp.expand_dims(result, op.params.get("axes", ())))
-    return jnp.where(chosen, tag, FINITE)
-
-
 def _dot(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
     contracted, batch = op.params["dimension_numbers"]
     count, sides = len(batch[0]), []
@@ -135,9 +147,10 @@ def _conv(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
     params = op.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     image, kernel = tags[0].transpose(lhs_spec), tags[1].transpose(rhs_spec)
-    mixed = (0, 1) if params["batch_group_count"] > 1 else (1,)
+    groups = params["feature_group_count"]
+    image = _least(image, 0, keepdims=True) if params["batch_group_count"] > 1 else image
     windows = lax.reduce_window(
-        _least(image, mixed, keepdims=True),
+        _least(image.reshape(len(image), groups, kernel.shape[1], *image.shape[2:]), 2),
         FINITE,
         lax.min,
         (1, 1, *kernel.shape[2:]),
@@ -147,6 +160,7 @@ def _conv(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
         (1, 1, *params["rhs_dilation"]),
     )
     features = _least(kernel, tuple(range(1, kernel.ndim)), keepdims=True).swapaxes(0, 1)
+    windows = windows.repeat(len(kernel) // groups, 1)
     return [jnp.minimum(windows, features).transpose(np.argsort(out_spec))]
 
 

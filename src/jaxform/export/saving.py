@@ -127,6 +127,7 @@ class Loaded:
 
     def __init__(self, exported: Any, header: dict[str, Any], weights: list[Any]) -> None:
         self._weights, self._results = weights, header["results"]
+        self._device_count = exported.nr_devices
         self._parameters = [*zip(header["parameters"], header["args"]["tuple"], strict=True)]
         counts = (structures.count_arrays(header[part]) for part in ("args", "results"))
         if (*counts,) != (len(exported.in_avals) - len(weights), len(exported.out_avals)):
@@ -145,10 +146,24 @@ class Loaded:
         inputs = [
             x for (name, node), arg in pairs for x in structures.match(node, arg, name, sizes)
         ]
-        return structures.build(self._results, iter(self._call(self._weights, inputs)))
+        return structures.build(self._results, iter(self._call(self._weights, self._place(inputs))))
+
+    def _place(self, inputs: list[Any]) -> list[Any]:
+        """A program for several devices takes the first ones, unless its caller has chosen."""
+        count, devices = self._device_count, jax.devices()
+        if count == 1 or not jax.sharding.get_abstract_mesh().empty or any(map(_is_placed, inputs)):
+            return inputs
+        if count > len(devices):
+            raise ValueError(f"{self!r} was saved for {count} devices, but JAX has {len(devices)}.")
+        mesh = jax.sharding.Mesh(devices[:count], "devices")
+        return jax.device_put(inputs, jax.NamedSharding(mesh, jax.P()))
 
     def __repr__(self) -> str:
         return f"<loaded function of ({', '.join(name for name, _ in self._parameters)})>"
+
+
+def _is_placed(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.devices()) > 1)
 
 
 def _without_gradients(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,11 +24,12 @@ def _harvester(
         return frozenset([given] if isinstance(given, str) else given)
 
     allowed = None if allowlist is None else names(allowlist)
-    transform = Harvest(Filter(tag, allowed, names(blocklist), exclusive), reaps)
+    blocked = names(blocklist)
 
     def run(fn: Function, plants: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if not isinstance(plants, Mapping):
             raise TypeError(f"The first argument must be a dictionary of plants, not {plants!r}.")
+        transform = Harvest(Filter(tag, allowed, blocked, exclusive, not harvesting.value), reaps)
         with harvesting(True):
             out, (found, reaped) = transform.with_state(fn)(dict(plants), *args, **kwargs)
         return out, nesting.nested(reaped, found.crops)

@@ -112,7 +112,7 @@ class Harvest(Transform):
         path, state = op.params["path"], op.state
         values, conditions = list(args[: len(op.outputs)]), list(args[len(op.outputs) :])
         if not self.wanted.takes(op):
-            return values if self.wanted.drops(op) else op(*args)
+            return values if self.wanted.drops(op) else self._leave(op, args)
         # A derivative rule may sow what its function does not. That is not harvested.
         if path in state["feeds"]:
             rows = state["feeds"][path]
@@ -129,7 +129,11 @@ class Harvest(Transform):
             state["rows"][path] = _append(state["rows"][path], [x[None] for x in values])
         elif path in state["last"]:
             state["last"][path] = self._latest(op, values, conditions)
-        return values if self.reaps else op(*args)
+        return values if self.reaps else self._leave(op, args)
+
+    def _leave(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        """With no harvest further out, a sow that stays in the program costs nothing again."""
+        return op.replace(kept=not self.wanted.is_outermost)(*args)
 
     def _latest(self, op: Op, values: list[Any], conditions: list[Any]) -> list[Any]:
         old, going, lanes = (

@@ -27,6 +27,7 @@ class Filter:
     allowlist: frozenset[str] | None
     blocklist: frozenset[str]
     exclusive: bool
+    is_outermost: bool = False
 
     def takes(self, op: Op) -> bool:
         path = op.params["path"]
@@ -74,7 +75,7 @@ class Crop:
 @dataclasses.dataclass(frozen=True)
 class Survey:
     crops: dict[Path, Crop] = dataclasses.field(default_factory=dict)
-    # Whether there is a sow to take or to drop.
+    # Whether there is a sow to take, to drop or to release.
     has_work: bool = False
 
 
@@ -102,7 +103,7 @@ def of_body(body: Body, wanted: Filter) -> Survey:
 def of_op(op: Op, wanted: Filter) -> Survey:
     if op.primitive is sow_p:
         if not wanted.takes(op):
-            return Survey({}, wanted.drops(op))
+            return Survey({}, wanted.drops(op) or wanted.is_outermost)
         params = op.params
         types = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in op.out_types)
         crop = Crop(params["mode"], params["structure"], types, op.source, (), varying(op.in_types))

@@ -1,4 +1,4 @@
-"""Loops and branches, inverted by solving their bodies."""
+"""Loops, branches and linear solves, inverted by solving their bodies."""
 
 from __future__ import annotations
 
@@ -98,3 +98,11 @@ def cond(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bo
     common = set.intersection(*(set(jax.eval_shape(branch)) for branch in branches))
     narrowed = [lambda branch=branch: _only(branch(), common) for branch in branches]
     return _cells(lax.switch(operands[0].value, narrowed), len(operands)), results
+
+
+def linear_solve(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    """Its solver is what runs, so that is what to undo."""
+    (body,) = (body for body in op.bodies if body.role == "solve")
+    inputs = solve(body, [operands[i] for i in body.operands], results)[0]  # type: ignore[index]
+    learnt = dict(zip(body.operands, inputs, strict=True))
+    return [None if is_whole(cell) else learnt.get(i) for i, cell in enumerate(operands)], results

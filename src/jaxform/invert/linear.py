@@ -1,4 +1,4 @@
-"""Linear maps that mix elements: a product with a known square matrix, and a running sum."""
+"""Linear maps that mix elements: products and solves with a known matrix, and running sums."""
 
 from __future__ import annotations
 
@@ -58,6 +58,23 @@ def dot_general(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> 
     learnt = list(operands)
     learnt[side] = Cell(as_operand(x).astype(op.in_types[side].dtype), None, shares)
     return learnt, results
+
+
+def triangular_solve(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    (known, _), (result,), params = operands, results, op.params
+    if not (is_whole(known) and is_whole(result)):
+        return None
+    matrix = (jnp.tril if params["lower"] else jnp.triu)(known.value)
+    if params["unit_diagonal"]:
+        matrix = jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), 1, matrix)
+    matrix = matrix.mT if params["transpose_a"] else matrix
+    matrix = matrix.conj() if params["conjugate_a"] else matrix
+    factors = (matrix, result.value) if params["left_side"] else (result.value, matrix)
+    shares = None
+    if ildj:
+        own = jnp.log(jnp.abs(jnp.diagonal(matrix, 0, -2, -1)))
+        shares = result.shares + jnp.expand_dims(own, -1 if params["left_side"] else -2)
+    return [known, Cell(jnp.matmul(*factors, precision="highest"), None, shares)], results
 
 
 def cumsum(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import heapq
 from collections.abc import Callable, Sequence
@@ -134,7 +135,8 @@ def propagate(
         if not step.is_live:
             continue
         before, after = ([node.cell for node in nodes] for nodes in (step.operands, step.results))
-        answer = (after, before) if step.op is None else rule(step.op, before, after)
+        with step.op.at_source() if step.op else contextlib.nullcontext():
+            answer = rule(step.op, before, after) if step.op else (after, before)
         if answer is not None:
             step.is_taken = True
             learn(step, step.operands, answer[0])

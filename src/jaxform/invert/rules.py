@@ -48,8 +48,10 @@ RULES = {
     "cond": _solving(control.cond),
     "cumsum": linear.cumsum,
     "custom_inverse": custom.rule,
+    "custom_linear_solve": _solving(control.linear_solve),
     "dot_general": linear.dot_general,
     "scan": _solving(control.scan),
+    "triangular_solve": linear.triangular_solve,
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import lax
 
 from jaxform import Op
 
+from . import bits
 from .graph import Graph, Rule, tensor_type
 from .tools import cast, emit, in_jax, is_float, operator, wider
 
@@ -140,6 +142,11 @@ def _sign(op: Op, x: Any) -> Any:
     return jnp.where(x > 0, jnp.ones_like(x), jnp.where(x < 0, jnp.zeros_like(x) - 1, x))
 
 
+def _polynomial(op: Op, x: Any, *coefficients: Any) -> Any:
+    total = functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+    return jnp.broadcast_to(total, op.out_types[0].shape)
+
+
 _SAME = (
     "abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log max min neg sin sinh "
     "sqrt sub tan tanh"
@@ -158,6 +165,7 @@ RULES: dict[str, Rule] = {
     **{name: _logic(name.capitalize()) for name in ("and", "not", "or", "xor")},
     "add_any": operator("Add"),
     "atan2": in_jax(_atan2),
+    "bitcast_convert_type": in_jax(bits.bitcast),
     "cbrt": in_jax(lambda op, x: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
     "clamp": in_jax(lambda op, low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
     "convert_element_type": _convert,
@@ -165,6 +173,8 @@ RULES: dict[str, Rule] = {
     "erfc": in_jax(lambda op, x: 1 - lax.erf(x)),
     "exp2": in_jax(lambda op, x: _binary("Pow", jnp.full((), 2, x.dtype), x)),
     "expm1": in_jax(_expm1),
+    "fma": in_jax(lambda op, x, y, z: x * y + z),
+    "fmuladd": in_jax(lambda op, x, y, z: x * y + z),
     "integer_pow": in_jax(_integer_pow),
     "is_finite": in_jax(lambda op, x: jnp.abs(x) < jnp.inf),
     "log1p": in_jax(_log1p),
@@ -173,6 +183,7 @@ RULES: dict[str, Rule] = {
     "mul": _mul,
     "ne": in_jax(lambda op, x, y: ~lax.eq(x, y)),
     "one_minus_square": in_jax(lambda op, x: (1 - x) * (1 + x)),
+    "polynomial": in_jax(_polynomial),
     "pow": in_jax(lambda op, x, y: _binary("Pow", x, y)),
     "reduce_precision": _reduce_precision,
     "rem": in_jax(_rem),

@@ -1,0 +1,39 @@
+site_name: jaxform
+theme:
+  name: readthedocs
+nav:
+  - Home: index.md
+  - Using it:
+      - autocast.md
+      - training.md
+      - debugging.md
+      - export.md
+      - harvest.md
+      - invert.md
+      - sparse.md
+  - Writing transforms:
+      - tutorial.md
+      - constructs.md
+      - extending.md
+      - composition.md
+  - About:
+      - reference.md
+      - measurements.md
+      - architecture.md
+      - contributing.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_", "^__call__$"]
+            heading_level: 2
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,50 @@
+"""The bits of a float, by exact arithmetic, since the opset has no operator that reads them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxform import Op
+
+from .tools import is_float
+
+
+def _powers(info: Any) -> Any:
+    """The least magnitude with each exponent field. Subnormals, at 0, have the scale of 1."""
+    exponents = np.maximum(np.arange(2**info.nexp - 1), 1) + info.minexp - 1
+    wide = jnp.promote_types(info.dtype, jnp.float32)
+    return jnp.asarray(np.append(np.ldexp(1.0, exponents), np.inf), wide)
+
+
+def _to_bits(x: Any) -> Any:
+    """Every NaN gives the same bits."""
+    info = jnp.finfo(x.dtype)
+    powers, work = _powers(info), f"int{max(info.bits, 32)}"
+    x = x.astype(powers.dtype)
+    size, field = jnp.abs(x), jnp.zeros(x.shape, work)
+    for bit in reversed(range(info.nexp)):
+        field += 2**bit * (size >= powers[field + 2**bit])
+    fraction = jnp.where(size < jnp.inf, size / powers[field] - (field > 0), 0.5 * (x != x))
+    field = jnp.where(x != x, 2**info.nexp - 1, field)
+    magnitude = field * 2**info.nmant + (fraction * 2**info.nmant).astype(work)
+    return jnp.where((x < 0) | (1 / x < 0), magnitude + -(2 ** (info.bits - 1)), magnitude)
+
+
+def _from_bits(bits: Any, dtype: Any) -> Any:
+    info = jnp.finfo(dtype)
+    powers, bits = _powers(info), bits.astype(f"int{max(info.bits, 32)}")
+    field, mantissa = (bits >> info.nmant) & (2**info.nexp - 1), bits & (2**info.nmant - 1)
+    size = (mantissa.astype(powers.dtype) / 2**info.nmant + (field > 0)) * powers[field]
+    size = jnp.where((size == jnp.inf) & (mantissa != 0), jnp.nan, size)
+    return size * jnp.where(bits < 0, -1, 1).astype(size.dtype)
+
+
+def bitcast(op: Op, x: Any) -> Any:
+    (result,) = op.out_types
+    if x.dtype.itemsize != result.dtype.itemsize:
+        raise NotImplementedError("the two dtypes differ in width")
+    bits = (_to_bits(x) if is_float(x) else x).astype(f"int{8 * x.dtype.itemsize}")
+    return (_from_bits(bits, result.dtype) if is_float(result) else bits).astype(result.dtype)

@@ -1,0 +1,84 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxform as jf
+from jaxform import debug, export
+from tests.composition import pairs
+from tests.composition.pairs import ENTRIES, INSPECTIONS, X, oracle, refusal, transformed
+from tests.export.runtime import run
+from tests.helpers import relative_error
+
+# The products of a vector with the 4 x 4 matrix. The inverse solves, and sparsify has its own.
+PRODUCTS = dict.fromkeys(ENTRIES, 1) | {"grad": 2, "jvp": 2, "inverse": 0, "sparsify": 0}
+# A solve holds two more, which run only if it is differentiated.
+HELD = PRODUCTS | {"inverse": 2}
+
+
+@functools.cache
+def expected(name):
+    return jax.jit(oracle(name))(X)
+
+
+def assert_right(name, result):
+    assert relative_error(result, expected(name)) < (2e-3 if name == "autocast" else 1e-5)
+
+
+def products(items):
+    return [item for item in items if item.source.function == "program"]
+
+
+def check_walk(name, fn):
+    found = products(op for op in jf.walk(fn, X) if op.primitive.name == "dot_general")
+    assert len(found) == HELD[name]
+
+
+def check_explain(name, fn):
+    found = products(jf.amp.explain(fn, X).products)
+    assert sum(product.calls for product in found) == HELD[name]
+    assert {p.dtype for p in found} <= {"float16" if name == "autocast" else "float32"}
+
+
+def check_cost(name, fn):
+    shards = 2 if name == "shard_map" else 1
+    assert debug.cost(fn, X).matmul_flops == 2 * 4 * 4 * PRODUCTS[name] * shards
+
+
+def check_draw(name, fn):
+    drawing = debug.draw(fn, X)
+    assert pairs.__file__ in drawing.svg()
+    assert ('label="scan' in drawing.dot, "result" in drawing.dot) == (True, True)
+
+
+def check_ranges(name, fn):
+    (line,) = debug.ranges(lambda x: 1e9 * fn(x), X).unsafe()
+    assert line.largest == pytest.approx(1e9 * float(abs(expected(name)).max()), rel=2e-3)
+
+
+def check_find_nans(name, fn):
+    fn = jax.jit(lambda x, fn=fn: fn(x * jnp.sqrt(jnp.sign(x[0]) - jnp.arange(4) // 3 * 2)))
+    origin = debug.find_nans(fn, X)
+    assert (origin.primitive, origin.index) == ("sqrt", (3,))
+
+
+def check_save(name, fn):
+    export.save("saved", fn, 0 * X)
+    assert_right(name, export.load("saved")(X))
+
+
+def check_to_onnx(name, fn):
+    assert_right(name, run(export.to_onnx(fn, 0 * X), X))
+
+
+@pytest.mark.parametrize("inner", ENTRIES)
+@pytest.mark.parametrize("tool", INSPECTIONS)
+def test_outside_each_transform(tool, inner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    check = functools.partial(globals()[f"check_{tool}"], inner, transformed(inner))
+    if reason := refusal(inner, tool):
+        with pytest.raises(jf.UnsupportedError, match=reason.message):
+            check()
+    else:
+        check()
