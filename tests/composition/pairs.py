@@ -172,7 +172,7 @@ REASONS = (
         "would fill in the zeros",
         "A derivative's formula, an inverse and a check for NaN all do arithmetic that can fill in "
         "the zeros of a sparse array, such as `1 + x * x`, and `sparsify` refuses that. Put it "
-        "inside. Where they only multiply, as in the gradient of `(m @ v).sum()` for `v`, it works.",
+        "inside. Where they only multiply, as in the gradient of `m @ v` for `v`, it works.",
     ),
     Reason(
         "inverse",

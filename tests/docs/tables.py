@@ -54,6 +54,7 @@ def invert():
         "custom_linear_solve": "If its solver can be inverted, as that of `jnp.linalg.solve` can",
         "dot_general": "Given a square matrix",
         "triangular_solve": "Given the matrix",
+        **dict.fromkeys(("scatter-add", "scatter-mul", "scatter-sub"), "Given the updates"),
         "scan": "If its body can be inverted",
         "select_n": "Given a constant mask",
     }
@@ -64,7 +65,7 @@ def invert():
         "Given the other operand": [name for name, count in counts.items() if count == 2],
         "Whole functions of `jax.numpy`, `jax.nn` and `jax.scipy`": formulas.BY_CALL,
         "Given constant indices": primitives.REARRANGEMENTS,
-        **{condition: [name] for name, condition in special.items()},
+        **{when: [name for name in special if special[name] == when] for when in special.values()},
     }
     return listing("When", groups)
 
@@ -112,8 +113,7 @@ def harvest_modes():
     }
     sow_as = lambda mode, x: harvest.sow(x, tag="t", name="x", mode=mode)
     sows = {
-        f'`"{mode}"`': functools.partial(sow_as, mode)
-        for mode in ("strict", "clobber", "append")
+        f'`"{mode}"`': functools.partial(sow_as, mode) for mode in ("strict", "clobber", "append")
     }
     sows["`sow_cond`"] = lambda x: harvest.sow_cond(x, x[0] > 0, tag="t", name="x")
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxform as jf
-from jaxform._common.primitives import IDENTITIES
+from jaxform._common.primitives import IDENTITIES, names
 from jaxform.export import to_onnx
 from jaxform.export._onnx.convert import RULES
 from tests.export.runtime import assert_same, run
@@ -90,6 +90,9 @@ CASES = {
     "fused": lambda x, y, i, j: [
         jax.grad(lambda x: lax.erf(x).sum())(x),
         jnp.copysign(x, y),
+        [jnp.searchsorted(jnp.sort(y.ravel()), y, side) for side in ("left", "right")],
+        jax.grad(lambda x: lax.cond(i[0, 0, 0] > 0, jnp.sin, jnp.tanh, x).sum())(x),
+        [getattr(lax, name)(x) for name in ("cospi", "sinpi") if hasattr(lax, name)],
         # Only the newer releases have these.
         [getattr(lax, name)(x, y, -x) for name in ("fma", "fmuladd") if hasattr(lax, name)],
     ],
@@ -222,7 +225,9 @@ def test_rule(name, seed):
 def test_every_rule_has_a_case():
     example = inputs(np.random.default_rng(0), (3, 3, 3))
     seen = {op.primitive.name for fn in CASES.values() for op in jf.walk(fn, *example)}
-    only_in_some_releases = {"fma", "fmuladd", "polynomial", "log2", "one_minus_square", "stack", "tile", "unstack"}
+    only_in_some_releases = names(
+        "cospi empty2 fma fmuladd log2 one_minus_square polynomial sinpi stack tile unstack"
+    )
     assert RULES.keys() - seen - IDENTITIES - only_in_some_releases == {"dim_as_value"}
 
 
@@ -264,3 +269,56 @@ def test_the_bits_of_a_float(dtype):
     floats[np.isnan(floats)] = np.nan
     fn = lambda x, i: (lax.bitcast_convert_type(x, ints), lax.bitcast_convert_type(i, dtype))
     assert_same(run(to_onnx(fn, floats, bits), floats, bits), (bits, floats), 0, 0)
+
+
+def check(fn, *args, **tolerances):
+    assert_same(run(to_onnx(fn, *args), *args), jax.jit(fn)(*args), **tolerances)
+
+
+def test_the_tail_of_erfc():
+    check(lax.erfc, np.linspace(-3, 9, 200, dtype="float32"), rtol=5e-5, atol=0)
+
+
+def test_nans_and_infinities_in_windows_scatters_and_sorts():
+    def fn(x):
+        ends = {lax.max: -jnp.inf, lax.min: jnp.inf}
+        pools = [lax.reduce_window(x, v, f, (2,), (1,), "VALID") for f, v in ends.items()]
+        places = jnp.arange(8) // 2
+        return (
+            pools,
+            x.at[places].max(x[::-1]),
+            x.at[places].min(x),
+            jnp.argsort(x),
+            lax.top_k(x, 4),
+        )
+
+    check(fn, np.float32([np.inf, np.nan, 1, -np.inf, -np.inf, 3, np.inf, np.inf]))
+    check(lambda x: lax.reduce_window(x, False, lax.max, (2,), (1,), "SAME"), np.arange(5) == 2)
+
+
+def test_large_integers():
+    def fn(x):
+        return x.argmax(), x.at[1].max(1), x.at[0].min(x[1]), x.sum(), x.prod(), x.at[1].add(x[1])
+
+    for dtype in ("uint32", "int32"):
+        check(fn, np.uint32([100_003, 2**31 + 5, 2**31 - 1, 7]).astype(dtype))
+    with jax.enable_x64():
+        check(lambda x: (x.sum(), x >> 1, x << 2), np.int64([2**53 + 1, 2]))
+
+
+def test_empty_results():
+    x = np.ones((0, 3), "float32")
+    check(lambda x, y: (jax.nn.softmax(x), x.max(1), jnp.sort(x, 0), lax.top_k(y, 0)), x, x.sum(0))
+
+
+def test_rounding_that_is_asked_for():
+    x = np.float32([[1e-6, 1.004], [0.3, 7e4]])
+    check(lambda x: lax.reduce_precision(x, 5, 10), x, rtol=0, atol=0)
+    check(lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), x)
+
+
+def test_an_operator_of_another_domain():
+    rule = lambda graph, op, x: graph.node("Gelu", x, domain="com.microsoft")
+    x = np.float32([-1, 2])
+    model = to_onnx(lax.lgamma, x, rules={lax.lgamma_p: rule})
+    assert_same(run(model, x), jax.nn.gelu(x, approximate=False))

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pathlib
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 import zlib
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -19,7 +21,7 @@ from jax import lax
 
 import jaxform as jf
 from jaxform.export import files, load, save
-from tests.helpers import assert_close, here, normal
+from tests.helpers import assert_close, here, mesh, normal
 
 X, W = normal(0, 3, 40), normal(1, 40, 40) / 6
 VERSION_1 = pathlib.Path(__file__).with_name("version_1.jaxform")
@@ -196,3 +198,70 @@ def test_a_program_that_jax_cannot_read_names_the_release_that_can(saved, tmp_pa
     header, (_, *weights) = files.read(saved)
     files.write(tmp_path / "old", {**header, "jax": "0.4.1"}, [b"not a program", *weights])
     assert "saved with JAX 0.4.1, which can" in refused(tmp_path, (tmp_path / "old").read_bytes())
+
+
+def reloaded(tmp_path, fn, *args, **options):
+    save(tmp_path / "f", fn, *args, **options)
+    return load(tmp_path / "f")
+
+
+def test_arrays_that_a_pytree_hides_are_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"result\[1\] is a SimpleNamespace"):
+        reloaded(tmp_path, lambda x: (x, SimpleNamespace(y=x)), X)
+    with pytest.raises(TypeError, match=r"args\[0\] is a SimpleNamespace"):
+        reloaded(tmp_path, lambda held: held.y, SimpleNamespace(y=X))
+    assert reloaded(tmp_path, lambda x: x.shape[0], X, batch_axes=0)(X[:2]) == 2
+
+
+def test_other_settings_are_refused(tmp_path):
+    norm = functools.partial(eqx.nn.LayerNorm, 40)
+    mlp = functools.partial(eqx.nn.MLP, 40, 2, 2, 1, key=jax.random.key(0))
+    for example, other, message in [
+        (norm(), norm(eps=10.0), r"m\.eps .* fixed at 1e-05"),
+        (mlp(), mlp(activation=jnp.tanh), "fixed at relu, and cannot be tanh"),
+    ]:
+        loaded = reloaded(tmp_path, lambda m, x: m(x), example, X[0])
+        assert_close(loaded(example, X[1]), example(X[1]))
+        with pytest.raises(ValueError, match=message):
+            loaded(other, X[1])
+
+
+def test_a_weak_type_stays_weak(tmp_path):
+    assert reloaded(tmp_path, jnp.add, np.uint8(200), jnp.asarray(1))(np.uint8(200), 100) == 44
+
+
+def test_an_update_in_place_is_refused(tmp_path):
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(jf.UnsupportedError, match=r"changes self.*count.* in place"):
+        reloaded(tmp_path, dropout, X)
+    dropout.eval()
+    assert_close(reloaded(tmp_path, dropout, X)(X), X)
+
+
+def test_weights_inside_jit_are_stored_once(tmp_path):
+    fn = lambda x: lax.map(jax.jit(lambda row: jax.nn.relu(row @ W)), x)
+    loaded = reloaded(tmp_path, jax.jit(fn), X, gradients=True)
+    assert [w["shape"] for w in files.read(tmp_path / "f")[0]["weights"]] == [[40, 40]]
+    assert_close(*(jax.grad(lambda x, f=f: f(x).sum())(X) for f in (loaded, fn)))
+
+
+def test_a_callback_in_a_backward_rule_is_refused_with_its_line(tmp_path):
+    fn = jax.custom_vjp(lambda x: 2 * x)
+    fn.defvjp(lambda x: (2 * x, None), lambda _, ct: (jax.debug.print("{}", ct), ct)[1:])
+    with pytest.raises(jf.UnsupportedError, match=f"debug_print at {__file__}:"):
+        reloaded(tmp_path, fn, X, gradients=True)
+    with pytest.raises(ValueError, match="platforms must be"):
+        reloaded(tmp_path, fn, X, platforms="cpuu")
+
+
+def test_a_mesh_is_needed_only_by_a_function_that_uses_it(tmp_path):
+    explicit = mesh(kind=jax.sharding.AxisType.Explicit)
+    w = jax.device_put(W, jax.NamedSharding(explicit, jax.P(None, "i")))
+    with pytest.raises(ValueError, match=r"jax\.device_get"):
+        reloaded(tmp_path, lambda x: x @ w, X)
+    for fn, devices in [(jax.tree_util.Partial(jnp.vecdot, X), 1), (lambda x: x @ w, 4)]:
+        with jax.set_mesh(explicit):
+            save(tmp_path / "f", fn, X)
+        result = load(tmp_path / "f")(X)
+        assert len(result.devices()) == devices
+        assert_close(result, fn(X))

@@ -252,3 +252,66 @@ def test_a_sow_that_no_harvest_takes_has_no_effect():
     inner = jax.jit(lambda x: sow(sow(x, tag="t", name="x"), tag="other", name="x"))
     assert not jax.make_jaxpr(lambda x: plant(inner, tag="t")({}, x))(1.0).effects
     assert reap(lambda x: plant(inner, tag="t")({}, x), tag="other")(1.0) == {"x": 1}
+
+
+def branching(mode, x):
+    inner = lambda: lax.cond(
+        x > 3, lambda: layer(x + 1, mode), lambda: jax.jit(layer, static_argnums=1)(x - 1, mode)
+    )
+    return lax.switch(
+        jnp.int32(x) - 1, [lambda: layer(x, mode), lambda: layer(-3 * x, mode), inner]
+    )
+
+
+@pytest.mark.parametrize("mode", ["strict", "clobber", "append"])
+def test_outside_a_vmap_whose_lanes_take_different_branches(mode):
+    fn = jax.vmap(functools.partial(branching, mode))
+    expected = jnp.array([1.0, 36, 4, 25]).reshape((1, 4) if mode == "append" else 4)
+    for outer in (fn, jax.jit(fn), jax.grad(lambda x: fn(x).sum())):
+        assert_close(reap(outer)(X), {"h": expected})
+    assert_close(plant(fn)({"h": X.reshape(expected.shape)}, X), 3 * X)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda x: lax.cond(x > 2, layer, jnp.abs, x), "alike"),
+        (lambda x: jax.vmap(functools.partial(branching, "strict"))(x * X), "inside the vmap"),
+        (lambda x: lax.cond(x > 2, *[lambda x: (layer(x), None)[1]] * 2, x), "inside the vmap"),
+    ],
+)
+def test_such_a_vmap_refuses_what_it_cannot_tell_apart(fn, message):
+    with pytest.raises((ValueError, jf.UnsupportedError), match=message):
+        reap(jax.vmap(fn))(X)
+
+
+def test_a_key_keeps_a_sow_in_its_loop_under_grad():
+    def fn(x, w):
+        step = lambda c, _: (c * sow(w, name="w", mode="append", key=c), None)
+        return lax.scan(step, x, length=3)[0]
+
+    assert reap(jax.grad(fn))(1.0, 2.0)["w"].tolist() == [2, 2, 2]
+
+
+def test_a_rule_that_would_ignore_a_plant_is_refused():
+    fn = jax.custom_vjp(lambda x: layer(x))
+    fn.defvjp(lambda x: (3 * x * x, x), lambda x, ct: (6 * x * ct,))
+    with pytest.raises(jf.UnsupportedError, match="without sowing it"):
+        jax.grad(plant(fn), 1)({"h": 5.0}, 1.0)
+
+
+def test_values_that_vary_along_only_some_axes():
+    grid = jax.make_mesh((2, 2), ("i", "j"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    fn = lambda x: sow((x, 1.0), name="h")[0]
+    found = reap(jax.shard_map(fn, mesh=grid, in_specs=P("i"), out_specs=P("i")))(X)["h"]
+    assert_close(found, (X.reshape(2, 2).repeat(2, 0), jnp.ones(4)))
+
+
+def test_explicit_sharding():
+    fn = lambda x: lax.fori_loop(0, 2, lambda i, x: 2 * sow_cond(x, i == 1, name="h"), x)
+    with jax.set_mesh(mesh(kind=jax.sharding.AxisType.Explicit)):
+        assert reap(fn)(jax.device_put(X, P("i")))["h"].tolist() == [2, 4, 6, 8]
+
+
+def test_a_python_number_stays_one_with_no_harvest():
+    assert jax.jit(lambda x: x.reshape(sow(2, name="n"), 2))(X).shape == (2, 2)

@@ -109,6 +109,13 @@ LAYERS = [
     lambda x: lax.cumsum(x.reshape(2, 3), 1, reverse=True).T.ravel(),
     lambda x: jnp.roll(x[::-1], 2)[ORDER],
     lambda x: jnp.stack([jnp.arcsinh(x[::2]), x[1::2] - x[::2]], 1).reshape(1, 6)[0],
+    lambda x: x.at[3:].multiply(jnp.exp(jnp.tanh(x[:3]))).at[3:].add(x[:3]),
+    lambda x: x.at[0].add(1.0).at[ORDER[:2]].subtract(x[1]),
+    lambda x: lax.scan(
+        lambda x, m: (m * x + (1 - m) * (2 * x + (m * x)[::-1]), None),
+        x,
+        np.stack([MASK, 1 - MASK]),
+    )[0],
     lambda x: x.at[2:4].set(x[2:4] * 2 + x[0]),
     lambda x: jnp.array([x[0], x[1] * jnp.exp(x[0]), *x[2:]]),
     lambda x: -1.5 * jnp.arcsinh(x) + 0.2,
@@ -248,7 +255,8 @@ def lossy(p, last):
         (lambda x: x[:3] @ jnp.ones((3, 6)), "dot_general"),
         (lambda x: x * MASK, r"3 of the 6 elements of p\['b'\].*mul"),
         (lambda x: lax.while_loop(lambda x: x[0] < 1, jnp.exp, x), "while"),
-        (lambda x: lax.scan(lambda x, _: (jnp.abs(x), None), x, length=2)[0], "scan"),
+        (lambda x: lax.scan(lambda x, _: (jnp.abs(x), None), x, length=2)[0], "by abs"),
+        (lambda x: jnp.append(x[:3], jnp.where(x[:3] > 0, 2 * x[3:], 3 * x[3:])), "select_n"),
     ],
 )
 def test_what_blocks_an_inverse_is_named(last, blocker):
@@ -293,3 +301,38 @@ def test_an_inverse_has_the_lines_of_its_function():
         return jnp.tanh(x)
 
     assert find_nans(inverse(squash), 4 * X).source.function.endswith("squash")
+
+
+def test_integers_that_stand_for_floats():
+    assert inverse(lambda x: 2.0 * x)(3) == 1.5
+    assert_close(inverse(jnp.exp)(jnp.array([1, 2])), jnp.log(jnp.array([1.0, 2.0])))
+    assert_close(inverse(jnp.exp, 1.0)(2), jnp.log(2.0))
+    assert_close(inverse(lambda n: n + 1)(3), jnp.int32(2))
+
+
+def test_other_keys_and_a_map_with_no_determinant_are_refused():
+    with pytest.raises(ValueError, match="keys"):
+        inverse(lambda a, b: {"u": a, "v": 2 * b}, 1.0, 1.0)({"v": 4.0, "w": 1.0})
+    with pytest.raises(NonInvertibleError, match="no determinant"):
+        ildj(lambda x: (2 * x, 3 * x), 1.0)(2.0, 3.0)
+
+
+def test_a_slope_beyond_float16():
+    assert ildj(jnp.exp)(jnp.float16(2**-14) / 4) == pytest.approx(16 * np.log(2), rel=1e-3)
+
+
+def test_a_custom_inverse_gets_traced_keywords():
+    undo = jax.custom_vjp(lambda y, scale: y / scale)
+    undo.defvjp(lambda y, scale: (y / scale, scale), lambda scale, ct: (ct / scale, None))
+    fn = custom_inverse(lambda x, scale: x * scale)
+    fn.def_inverse_unary(lambda y, scale: undo(y, scale))
+    check(lambda x: jnp.append(x[:3], jax.vmap(fn)(x[3:], scale=jnp.exp(x[:3]))), X)
+
+    def closing(x):
+        scale = jnp.exp(x[0])
+        inner = custom_inverse(lambda x: x * scale)
+        inner.def_inverse_unary(lambda y: y / scale)
+        return jnp.append(x[0], inner(x[1:]))
+
+    with pytest.raises(TypeError, match="as a keyword"):
+        inverse(closing)(X)

@@ -2,14 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.experimental import sparse
 from jax.experimental.sparse import BCOO, transform
+from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
 from jaxform.sparse import sparsify
 from jaxform.sparse.rules import RULES
-from tests.helpers import assert_close, here, normal
+from tests.helpers import assert_close, here, mesh, normal
 
 V, D = normal(0, 4), normal(1, 4, 4)
 
@@ -50,6 +52,8 @@ STAY_SPARSE = {
     "reshape": lambda a, b: a.reshape(2, 8)[None].squeeze(0),
     "slices": lambda a, b: a[1:, ::2][::-1],
     "row": lambda a, b: a[2] + lax.dynamic_slice(b, (jnp.int32(1), 0), (1, 4))[0],
+    "split": lambda a, b: jnp.split(a, [1], 1)[1],
+    "zeros": lambda a, b: jnp.zeros_like(a) - sum([a, b]),
     "gather": lambda a, b: a[jnp.array([2, 0, 2])],
     "concatenate": lambda a, b: jnp.concatenate([a, b], 1),
     "stack": lambda a, b: jnp.stack([a, b]),
@@ -97,6 +101,16 @@ def test_every_primitive_of_jaxs_sparsify_is_covered():
         (lambda a, b: lax.cond(V[0] > 0, lambda: a + b, lambda: jnp.sin(b)), True),
         (lambda a, b: lax.cond(V[0] < 0, lambda: a + b, lambda: jnp.sin(b)), True),
         (lambda a, b: lax.cond(V[0] > 0, lambda: a, lambda: D), False),
+        (lambda a, b: lax.cond(V[0] > 0, lambda: a, lambda: jnp.zeros_like(a)), True),
+        (lambda a, b: lax.cond(V[0] < 0, lambda: a, lambda: jnp.zeros_like(a)), True),
+        (lambda a, b: lax.fori_loop(0, 2, lambda _, c: 2 * a, jnp.zeros_like(a)), True),
+        (lambda a, b: jnp.exp(a[0, 1] + a[1] @ b[1]), False),
+        (
+            jax.shard_map(
+                lambda a, b: a @ D[lax.axis_index("i")], mesh=mesh(), in_specs=P(), out_specs=P("i")
+            ),
+            False,
+        ),
         (lambda a, b: lax.map(lambda row: 2 * row, a), True),
         (lambda a, b: lax.scan(lambda c, row: (c + row @ V, None), 0.0, a)[0], False),
         (lambda a, b: lax.scan(lambda c, s: (jnp.sin(c) * s, c), a, V)[1], True),
@@ -182,3 +196,43 @@ def test_pytrees_keywords_and_vmap():
     assert_close(jax.vmap(sparsify(lambda row: row @ V))(rows), rows.todense() @ V)
     with pytest.raises(TypeError, match="BCSR"):
         sparsify(jnp.sin)(sparse.BCSR.fromdense(D))
+
+
+def test_stored_zeros_keep_their_places_and_their_gradients():
+    indices = jnp.array([[1], [0]])
+    a, b = (BCOO((jnp.array(data), indices), shape=(2,)) for data in ([0.0, 2.0], [3.0, 5.0]))
+    check(jnp.multiply, a, b, is_sparse=True)
+    check(jnp.multiply, BCOO((a.data, indices), shape=(2,), unique_indices=True), b, is_sparse=True)
+    assert jax.grad(lambda w: sparsify(lambda m: jnp.tanh(m * w).sum())(b))(0.0) == 8
+
+
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_a_custom_rule_whose_derivative_is_sparse(kind):
+    fn = kind(lambda m: 2 * m)
+    if kind is jax.custom_jvp:
+        fn.defjvp(lambda xs, ts: (2 * xs[0], 7 * ts[0]))
+    else:
+        fn.defvjp(lambda m: (2 * m, None), lambda _, ct: (7 * ct,))
+    m, loss = messy(0), lambda m: jnp.sin(fn(m) @ V).sum()
+    build = lambda data: BCOO((data, m.indices), shape=m.shape)
+    actual = jax.jit(jax.grad(lambda data: sparsify(loss)(build(data))))(m.data)
+    assert_close(actual, jax.grad(lambda data: loss(build(data).todense()))(m.data))
+
+
+def test_a_product_of_sparse_arrays_stores_no_more_than_one_of_them():
+    assert sparsify(lambda m: m * m.T)(messy(0)).nse == 8
+
+
+def test_an_nnx_module_beside_a_sparse_array_is_updated():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.calls, self.held = nnx.BatchStat(jnp.zeros(())), nnx.data(messy(1))
+
+        def __call__(self, m):
+            self.calls[...] += 1
+            return m @ (self.held @ V)
+
+    counter = Counter()
+    result = sparsify(lambda pair: pair[0](pair[1]))((counter, messy(0)))
+    assert_close(result, messy(0).todense() @ messy(1).todense() @ V)
+    assert counter.calls[...] == 1

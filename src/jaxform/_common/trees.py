@@ -1,5 +1,6 @@
 """Separating the arrays in a pytree from its other leaves."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,12 @@ def is_inexact(x: Any) -> bool:
 
 def is_key(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def is_nnx(x: Any) -> bool:
+    """Whether `x` is a Flax NNX object. Mapping over one unties it and loses its updates."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 def partition(

@@ -28,7 +28,7 @@ def stale_traceback(eqn: Any) -> Any:
     cache then gives that jaxpr to every later caller.
     """
     name = eqn.primitive.name
-    jaxpr = eqn.params.get(_CACHED_BODIES[name]) if name in _CACHED_BODIES else None
+    jaxpr: Any = eqn.params.get(_CACHED_BODIES[name]) if name in _CACHED_BODIES else None
     if not getattr(jaxpr, "eqns", None):
         return None
     first, last = (jaxpr.eqns[i].source_info.traceback for i in (0, -1))

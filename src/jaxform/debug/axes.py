@@ -114,7 +114,9 @@ def _named(value: Any) -> str:
 
 
 def _check_leaf(axis: int, leaf: Any, path: str, mapped: list[_Mapped]) -> Iterator[str]:
-    if isinstance(leaf, type) or not (hasattr(leaf, "shape") or isinstance(leaf, int | float | complex)):
+    if isinstance(leaf, type) or not (
+        hasattr(leaf, "shape") or isinstance(leaf, int | float | complex)
+    ):
         yield f"args{path} is {_named(leaf)}, not an array, so it has no axis {axis}. Use None."
     elif not (shape := np.shape(leaf)):
         yield f"args{path} is a scalar, of shape (), so it has no axis {axis}. Use None."

@@ -18,14 +18,9 @@ from jaxform._common import trees
 _NOT_DONATING: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
 
-def _is_node(x: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
-
-
 def _flatten(tree: Any) -> tuple[list[Any], Any, Callable[[Sequence[Any]], Any]]:
     """The leaves, the structure, and a way to build a copy. Shared NNX variables stay shared."""
-    nodes, with_nodes = trees.partition(tree, _is_node, is_leaf=_is_node)
+    nodes, with_nodes = trees.partition(tree, trees.is_nnx, is_leaf=trees.is_nnx)
     if not nodes:
         leaves, structure = jax.tree.flatten(tree)
         return leaves, structure, structure.unflatten
@@ -36,9 +31,9 @@ def _flatten(tree: Any) -> tuple[list[Any], Any, Callable[[Sequence[Any]], Any]]
     def build(new: Sequence[Any]) -> Any:
         rest, state = structure.unflatten(new)
         merged = nnx.merge(graph, state, copy=True)
-        places = jax.tree.leaves(tree, _is_node)
+        places = jax.tree.leaves(tree, trees.is_nnx)
         pairs = zip(places, jax.tree.leaves(rest), strict=True)
-        filled = [merged[x] if _is_node(old) else x for old, x in pairs]
+        filled = [merged[x] if trees.is_nnx(old) else x for old, x in pairs]
         return jax.tree.structure(rest).unflatten(filled)
 
     return leaves, (structure, graph), build
@@ -56,7 +51,7 @@ def independent(tree: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) ->
 
 def exposed(fn: Any) -> Any:
     """A method of an NNX module as a pytree, so that the module is copied too."""
-    is_bound = inspect.ismethod(fn) and _is_node(fn.__self__)
+    is_bound = inspect.ismethod(fn) and trees.is_nnx(fn.__self__)
     return jax.tree_util.Partial(fn.__func__, fn.__self__) if is_bound else fn
 
 

@@ -189,11 +189,15 @@ def _too_large(program: Program) -> Iterator[Line]:
             known = [("constant", v.val) if type(v) is Literal else given.get(v) for v in op.inputs]
             for inner in op.bodies:
                 pairs = zip(inner.inputs, inner.operands, strict=True)
-                yield from visit(inner, {v: x for v, i in pairs if i is not None and (x := known[i])})
+                yield from visit(
+                    inner, {v: x for v, i in pairs if i is not None and (x := known[i])}
+                )
             for name, x in () if op.bodies else filter(None, known):
                 if id(x) not in seen and is_float(jax.typeof(x)):
                     seen.add(id(x))
-                    line = _line(op.source, op.backward, [(name, *jax.device_get(_measure(x, False)))])
+                    line = _line(
+                        op.source, op.backward, [(name, *jax.device_get(_measure(x, False)))]
+                    )
                     yield from [line] * (line.overflow["float16"] > 0)
 
     arguments = zip(program.inputs, program.arguments, strict=True)

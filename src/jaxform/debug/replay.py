@@ -233,7 +233,8 @@ def locate(program: Program, wanted: Sequence[int]) -> Found | None:
     def least(target: int, place: int) -> tuple[int, int, int]:
         """The least tag, the output that has it, and the site that was seen."""
         each, site = follow(np.int32(target), np.int32(place), copies.independent(inputs))
-        return *min(((int(tag), i) for i, tag in each.items()), default=(2**32 - 1, 0)), int(site)
+        tag, output = min(((int(tag), i) for i, tag in each.items()), default=(2**32 - 1, 0))
+        return tag, output, int(site)
 
     _, time, _ = tags.decode(least(-1, 0)[0])
     if time >= tags.MAX_PAYLOAD:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import keystr
 
-from jaxform import Program, stage
+from jaxform import Program, UnsupportedError, stage
 from jaxform._common import trees
 
 
@@ -36,20 +36,51 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
         raise TypeError(f"Expected a function to export, but got {fn!r}.")
     if any(isinstance(x, jax.Ref) for x in jax.tree.leaves((fn, args))):
         raise TypeError("A function that takes a Ref cannot be exported. Take and return arrays.")
+    _refuse_hidden_arrays(args, "args")
     specs = _with_batch(jax.tree.map(_as_spec, tuple(args)), batch_axes)
     (weights, module), (inputs, arguments) = trees.partition(fn), trees.partition(specs, is_spec)
     returned = []
 
     def flat(*arrays: Any) -> list[Any]:
-        results = module(arrays[: len(weights)])(*arguments(arrays[len(weights) :]))
+        given = module(arrays[: len(weights)]), *arguments(arrays[len(weights) :])
+        results = jax.tree.map(_size_as_array, given[0](*given[1:]))
+        _refuse_hidden_arrays(results, "result")
+        outputs = trees.partition(results)[0]
+        _refuse_lost_updates(given, {*map(id, (*arrays, *outputs))})
         returned.append(jax.tree.map(_as_spec, results))
-        return trees.partition(results)[0]
+        return outputs
 
     program = stage(flat, *weights, *inputs)
     paths = (path for path, x in jax.tree.leaves_with_path(specs) if is_spec(x))
     parameters = _parameter_names(fn, len(args))
     names = [parameters[path[0].idx] + keystr(path[1:]) for path in paths]
     return Captured(program, weights, parameters, names, specs, returned[0])
+
+
+def _size_as_array(x: Any) -> Any:
+    return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else x
+
+
+def _refuse_hidden_arrays(tree: Any, name: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if callable(leaf) or trees.is_array(leaf):
+            continue
+        slots = (getattr(leaf, slot, None) for slot in getattr(leaf, "__slots__", ()))
+        if trees.partition([*getattr(leaf, "__dict__", {}).values(), *slots])[0]:
+            raise TypeError(
+                f"{name}{keystr(path)} is a {type(leaf).__name__}, which holds arrays but is not "
+                "a pytree. Register it with jax.tree_util.register_dataclass, or use a dict."
+            )
+
+
+def _refuse_lost_updates(given: tuple[Any, ...], known: set[int]) -> None:
+    for path, leaf in jax.tree.leaves_with_path(given):
+        if trees.is_array(leaf) and id(leaf) not in known:
+            owner = f"args[{path[0].idx - 1}]" if path[0].idx else "self"
+            raise UnsupportedError(
+                f"The function changes {owner}{keystr(path[1:])} in place, and an exported one "
+                "cannot. Put the module in evaluation mode, or take it and return it."
+            )
 
 
 def _parameter_names(fn: Callable[..., Any], count: int) -> Sequence[str]:
@@ -63,13 +94,17 @@ def _as_spec(x: Any) -> Any:
         return x
     type_ = jax.typeof(x)
     sharding = type_.sharding if type_.sharding.mesh.explicit_axes else None
-    return jax.ShapeDtypeStruct(type_.shape, type_.dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(
+        type_.shape, type_.dtype, sharding=sharding, weak_type=type_.weak_type
+    )
 
 
 def _with_batch(specs: tuple[Any, ...], batch_axes: Any) -> tuple[Any, ...]:
     if batch_axes is None:
         return specs
-    (batch,) = jax.export.symbolic_shape("batch")
+    sizes = (size for spec in filter(is_spec, jax.tree.leaves(specs)) for size in spec.shape)
+    scope = next((size.scope for size in sizes if jax.export.is_symbolic_dim(size)), None)
+    (batch,) = jax.export.symbolic_shape("batch", scope=scope)
     prefix = tuple(batch_axes) if isinstance(batch_axes, list) else batch_axes
     try:
         axes = jax.tree.broadcast(prefix, specs, is_leaf=lambda x: x is None)
@@ -87,6 +122,6 @@ def _with_batch(specs: tuple[Any, ...], batch_axes: Any) -> tuple[Any, ...]:
             )
         shape = list(spec.shape)
         shape[axis] = batch
-        return spec.update(shape=tuple(shape))
+        return spec.update(shape=tuple(shape), sharding=None)
 
     return jax.tree.map_with_path(symbolic, specs, axes)

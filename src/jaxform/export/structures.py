@@ -1,12 +1,14 @@
 """Pytrees as JSON, so that a file can be called without the classes that it was saved with.
 
 A node is `{"array": [shape, dtype]}`, `{"value": x}` for a number, a string or None, `{"other":
-type's name}` for any other static leaf, or a container: `{"tuple" | "list": [nodes]}` or
-`{"dict": [[key, node], ...]}`. A class is written as a dict of its fields.
+name}` for any other static leaf, or a container: `{"tuple" | "list": [nodes]}` or `{"dict": [[key,
+node], ...]}`. A class is written as a dict of its fields, with its `"settings"` beside it.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +47,7 @@ def describe(tree: Any, path: str) -> Node:
         shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
         return {"array": [shape, str(tree.dtype)]}
     if (found := _children(tree)) is None:
-        return {"value": tree} if type(tree) in _PLAIN else {"other": type(tree).__name__}
+        return {"value": tree} if type(tree) in _PLAIN else {"other": _name(tree)}
     is_sequence, children = found
     nodes = {key: describe(child, f"{path}[{key!r}]") for key, child in children.items()}
     if is_sequence:
@@ -54,13 +56,36 @@ def describe(tree: Any, path: str) -> Node:
         raise TypeError(
             f"{path} has the key {odd[0]!r}, but only strings and numbers can be saved."
         )
-    return {"dict": list(nodes.items())}
+    settings = _settings(tree, nodes)
+    return {"dict": list(nodes.items())} | ({"settings": settings} if settings else {})
+
+
+def _name(leaf: Any) -> str:
+    """What tells a function or a member of an enum from others, in any process."""
+    return (
+        str(leaf) if isinstance(leaf, enum.Enum) else getattr(leaf, "__name__", type(leaf).__name__)
+    )
+
+
+def _settings(tree: Any, children: Any) -> dict[str, str]:
+    """The static fields of a dataclass that hold numbers or strings."""
+    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
+    values = {f.name: getattr(tree, f.name, None) for f in fields if f.name not in children}
+    is_plain = lambda x: all(type(leaf) in _PLAIN for leaf in jax.tree.leaves(x))
+    return {name: repr(value) for name, value in values.items() if is_plain(value)}
+
+
+def _fixed(path: str, saved: str, given: str) -> ValueError:
+    return ValueError(
+        f"{path} was not an array when the program was saved, so it is fixed at {saved}, and "
+        f"cannot be {given}."
+    )
 
 
 def _entries(node: Node) -> dict[Any, Node]:
     if "dict" in node:
         return dict(node["dict"])
-    return dict(enumerate(node.get("tuple", node.get("list", ()))))
+    return dict(enumerate(node.get("tuple") or node.get("list") or ()))
 
 
 def count_arrays(node: Node) -> int:
@@ -80,15 +105,15 @@ def build(node: Node, arrays: Iterator[Any]) -> Any:
 def match(node: Node, tree: Any, path: str, sizes: dict[str, tuple[Any, str]]) -> Iterator[Any]:
     """The arrays of `tree`, in the saved order. `sizes` gathers the symbolic dimensions."""
     if "array" in node:
-        yield _checked(tree, *node["array"], path, sizes)
-    elif "value" in node or "other" in node:
-        saved = node.get("value", node.get("other"))
-        is_equal = type(tree) in _PLAIN and (tree == saved or repr(tree) == repr(saved))
-        if trees.is_array(tree) or ("value" in node and not is_equal):
-            raise ValueError(
-                f"{path} was not an array when the program was saved, so it is fixed at {saved!r}, "
-                f"and cannot be {'an array' if trees.is_array(tree) else repr(tree)}."
-            )
+        shape, dtype = node["array"]
+        yield _checked(tree, shape, dtype, path, sizes)
+    elif "value" in node:
+        saved = node["value"]
+        if not (type(tree) in _PLAIN and (tree == saved or repr(tree) == repr(saved))):
+            raise _fixed(path, repr(saved), "an array" if trees.is_array(tree) else repr(tree))
+    elif "other" in node:
+        if tree is not None and _name(tree) != node["other"]:
+            raise _fixed(path, node["other"], "an array" if trees.is_array(tree) else _name(tree))
     else:
         entries, found = _entries(node), _children(tree)
         if found is None and (tree is not None or count_arrays(node)):
@@ -96,9 +121,15 @@ def match(node: Node, tree: Any, path: str, sizes: dict[str, tuple[Any, str]]) -
                 f"{path} must be a container of {list(entries)}, not {type(tree).__name__}."
             )
         given = found[1] if found else {}
+        for key, value in _settings(tree, given).items():
+            if (saved := node.get("settings", {}).get(key, value)) != value:
+                raise _fixed(f"{path}.{key}", saved, value)
         for key, child in given.items():
             if key not in entries and jax.tree.leaves(child):
-                raise TypeError(f"{path}[{key!r}] was not there when the program was saved.")
+                raise TypeError(
+                    f"{path}[{key!r}] was not there when the program was saved. It had "
+                    f"{list(entries)}."
+                )
         for key, entry in entries.items():
             if key in given:
                 yield from match(entry, given[key], f"{path}[{key!r}]", sizes)
@@ -119,6 +150,8 @@ def _checked(x: Any, shape: list[Any], dtype: str, path: str, sizes: dict[str, A
         hint = " Turn on jax_enable_x64." * (dtype.endswith("t64") and not jax.enable_x64.value)
         raise kind(f"{path} must be {wanted}, not {type_.str_short()}.{hint}")
     for name, size in zip(shape, type_.shape, strict=True):
+        if isinstance(name, str) and name.isidentifier() and isinstance(size, int) and size < 1:
+            raise ValueError(f"The dimension {name} must be at least 1, but is 0 in {path}.")
         if isinstance(name, str) and (first := sizes.setdefault(name, (size, path)))[0] != size:
             raise ValueError(
                 f"The dimension {name} is {size} in {path}, but {first[0]} in {first[1]}."

@@ -23,7 +23,8 @@ from jax import lax
 
 from jaxform import Body, Op, Transform, UnsupportedError
 
-from . import plants, survey
+from . import plants, selections, survey
+from .selections import Selection
 from .sowing import sow_p
 from .survey import Crop, Filter, Path, show
 
@@ -40,18 +41,49 @@ class Found:
 
 
 def _zeros(crop: Crop, *rows: int) -> list[jax.Array]:
-    return [jnp.zeros(rows + type_.shape, type_.dtype) for type_ in crop.types]
+    def zeros(type_: Any) -> jax.Array:
+        where = type_.sharding and type_.sharding.update(
+            spec=jax.P(*[None] * len(rows), *type_.sharding.spec)
+        )
+        return jnp.zeros(rows + type_.shape, type_.dtype, out_sharding=where)
+
+    return [*map(zeros, crop.types)]
 
 
 def _where(chosen: jax.Array, new: Sequence[Any], old: Sequence[Any]) -> list[jax.Array]:
     """`chosen` is a scalar, or has the leading axes that `vmap` added."""
-    lanes = range(chosen.ndim)
-    pairs = zip(new, old, strict=True)
-    return [jnp.where(lax.broadcast_in_dim(chosen, x.shape, lanes), x, y) for x, y in pairs]
+    widened = lambda x: (
+        jnp.expand_dims(chosen, range(chosen.ndim, x.ndim)) if chosen.ndim else chosen
+    )
+    return [jnp.where(widened(x), x, y) for x, y in zip(new, old, strict=True)]
 
 
 def _append(rows: Sequence[Any], more: Sequence[Any]) -> list[jax.Array]:
     return [jnp.concatenate([a, b]) if len(a) else b for a, b in zip(rows, more, strict=True)]
+
+
+class _Lanes:
+    """Gives each branch of a `Selection` the same state, and then each lane its own branch's."""
+
+    def __init__(self, crops: dict[Path, Crop]) -> None:
+        self._crops = crops
+        self._states: list[Any] = []
+
+    def start(self, op: Op, index: Any, number: Any) -> Any:
+        self._index = index
+        self._states.append(op.state)
+        op.state = jax.tree.map(lambda x: x, self._states[0])
+        return op(index, number)
+
+    def end(self, op: Op, *args: Any) -> Any:
+        for number, earlier in enumerate(self._states[1:]):
+            for path in self._crops.keys() & op.state["last"].keys():
+                pair = earlier["last"][path], op.state["last"][path]
+                op.state["last"][path] = _where(self._index == number, *pair)
+            for path in self._crops.keys() & op.state["rows"].keys():
+                pair = earlier["rows"][path], op.state["rows"][path]
+                op.state["rows"][path] = _where((self._index == number)[None], *pair)
+        return op(*args)
 
 
 class Harvest(Transform):
@@ -60,6 +92,7 @@ class Harvest(Transform):
     Attributes:
         reaps: Whether it takes the sows that it does not plant, or leaves them in the program.
         gathered: In the body of a `shard_map`, the axes that each name is stacked along.
+        planted: In a custom derivative, the names that its function has plants for.
     """
 
     traces_floats: ClassVar[bool] = False
@@ -68,12 +101,19 @@ class Harvest(Transform):
     wanted: Filter
     reaps: bool
     gathered: tuple[tuple[Path, tuple[Any, ...]], ...] = ()
+    planted: frozenset[Path] = frozenset()
 
     def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
         if body.role == "function":
             return self._function(body, args)
         if self.gathered:
             return self._shard(body, args)
+        if body.role in ("jvp", "fwd"):
+            for path in self.planted - survey.of_body(body, self.wanted).crops.keys():
+                raise UnsupportedError(
+                    f"{show(path)} is planted in a function with a custom derivative, whose rule "
+                    "computes the result without sowing it. Call the function in its rule."
+                )
         outputs = self._run(body, args)
         if body.role == "test" and outputs[0].shape and body.state["going"] is not None:
             body.state["going"] = outputs[0]
@@ -106,11 +146,23 @@ class Harvest(Transform):
                 rules[op] = self._sow
             elif op.bodies or op.has_lazy_rules:
                 rules[op] = functools.partial(self._construct, survey.of_op(op, self.wanted))
-        return body.run(*args, rules=rules)
+        return body.run(*args, rules=rules | self._selecting(selections.group(body.ops)))
+
+    def _selecting(self, items: Sequence[Op | Selection]) -> dict[Op, Callable[..., Any]]:
+        rules: dict[Op, Callable[..., Any]] = {}
+        for item in items:
+            if isinstance(item, Selection) and item.end:
+                if crops := survey.of_items([item], self.wanted).crops:
+                    lanes = _Lanes(crops)
+                    rules |= dict.fromkeys(item.starts, lanes.start)
+                    rules[item.end] = lanes.end
+                rules |= self._selecting([x for branch in item.branches for x in branch])
+        return rules
 
     def _sow(self, op: Op, *args: Any) -> Sequence[Any]:
         path, state = op.params["path"], op.state
         values, conditions = list(args[: len(op.outputs)]), list(args[len(op.outputs) :])
+        conditions = conditions if op.params["mode"] == "cond_clobber" else []  # Or it is a key.
         if not self.wanted.takes(op):
             return values if self.wanted.drops(op) else self._leave(op, args)
         # A derivative rule may sow what its function does not. That is not harvested.
@@ -154,15 +206,17 @@ class Harvest(Transform):
         return _where(functools.reduce(jnp.logical_and, conditions), values, old)
 
     def _construct(self, found: survey.Survey, op: Op, *args: Any) -> Any:
-        name, op = op.primitive.name, op.using(self if found.has_work else _UNCHANGED)
+        planted = found.crops.keys() & {*op.state["plants"], *op.state["feeds"]}
+        inner = dataclasses.replace(self, planted=frozenset(planted if op.has_lazy_rules else ()))
+        name, op = op.primitive.name, op.using(inner if found.has_work else _UNCHANGED)
         for path, crop in found.crops.items():  # A loop needs a value of the right type to carry.
             if path in op.state["last"] and _types(op.state["last"][path]) != _types(crop.types):
                 op.state["last"][path] = _zeros(crop)
         if name == "scan":
             return self._scan(op, args)
         if name == "shard_map" and found.crops:
-            inner = survey.of_body(op.bodies[0], self.wanted).crops
-            stacked = ((path, survey.shard_axes(op, crop)) for path, crop in inner.items())
+            crops = survey.of_body(op.bodies[0], self.wanted).crops
+            stacked = ((path, survey.shard_axes(op, crop)) for path, crop in crops.items())
             gathered = tuple(pair for pair in stacked if pair[1])
             return op.using(dataclasses.replace(self, gathered=gathered))(*args)
         if name == "while" and found.crops and (shape := op.bodies[0].outputs[0].aval.shape):
@@ -228,6 +282,8 @@ class Harvest(Transform):
 
 def _gather(x: jax.Array, axes: tuple[Any, ...], axis: int) -> jax.Array:
     tracked = jax.typeof(lax.axis_index(axes)).manual_axis_type.varying
+    if missing := tuple(tracked - jax.typeof(x).manual_axis_type.varying):
+        x = lax.pcast(x, missing, to="varying")
     return lax.all_gather(x, axes, axis=axis, to="invarying" if tracked else "varying")
 
 

@@ -72,6 +72,8 @@ def _bind(value: T, extra: Sequence[Any], tag: Hashable, name: str, mode: str) -
         lanes=0,
         kept=harvesting.value,
     )
+    if not harvesting.value:  # A Python number may be needed as one, for a shape.
+        results = [y if trees.is_array(x) else x for x, y in zip(arrays, results, strict=True)]
     return structure.build(results)
 
 
@@ -84,13 +86,14 @@ def sow(value: T, *, tag: Hashable, name: str, mode: str = "strict", key: Any = 
         name: Its key in their dictionaries.
         mode: What happens if the name is sown again. "strict" refuses, "clobber" keeps the last
             value, and "append" stacks them all.
-        key: Ignored. A value is reaped even if it is a constant, or is never used.
+        key: Arrays to tie the sow to. JAX's `grad` moves whatever does not change in a loop out
+            of it, so a sow of such a value needs the loop's carry here to be seen at each step.
     """
     if mode not in ("strict", "clobber", "append"):
         raise ValueError(
             f"The mode of {name!r} must be 'strict', 'clobber' or 'append', not {mode!r}."
         )
-    return _bind(value, (), tag, name, mode)
+    return _bind(value, trees.partition(key)[0], tag, name, mode)
 
 
 def sow_cond(value: T, pred: Any, *, tag: Hashable, name: str, mode: str = "cond_clobber") -> T:

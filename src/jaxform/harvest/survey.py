@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 
-from jaxform import Body, Op, Source
+from jaxform import Body, Op, Source, UnsupportedError
 
+from . import selections
+from .selections import Selection
 from .sowing import Structure, sow_p
 
 Path = tuple[str, ...]
@@ -47,6 +49,7 @@ class Crop:
         shape: For "append", the axes that the values are stacked along.
         varying: The `shard_map` axes along which the value differs.
         is_flat: Whether it is sown in several places, so that `shape` has only one axis.
+        lanes: How many of a value's leading axes `vmap` added.
     """
 
     mode: str
@@ -56,6 +59,7 @@ class Crop:
     shape: tuple[int, ...] = ()
     varying: frozenset[Any] = frozenset()
     is_flat: bool = False
+    lanes: int = 0
 
     @property
     def count(self) -> int:
@@ -79,6 +83,10 @@ class Survey:
     has_work: bool = False
 
 
+def _explicit(type_: Any) -> Any:
+    return type_.sharding if any(type_.sharding.spec) else None
+
+
 def varying(types: Iterable[Any]) -> frozenset[Any]:
     return frozenset().union(*(t.manual_axis_type.varying for t in types))
 
@@ -96,8 +104,25 @@ _KNOWN: weakref.WeakKeyDictionary[Any, dict[Filter, Survey]] = weakref.WeakKeyDi
 def of_body(body: Body, wanted: Filter) -> Survey:
     known = _KNOWN.setdefault(body.jaxpr, {})
     if wanted not in known:
-        known[wanted] = _in_turn(of_op(op, wanted) for op in body.ops)
+        known[wanted] = of_items(selections.group(body.ops), wanted)
     return known[wanted]
+
+
+def of_items(items: Iterable[Op | Selection], wanted: Filter) -> Survey:
+    parts = (of_op(x, wanted) if isinstance(x, Op) else _of_selection(x, wanted) for x in items)
+    return _in_turn(parts)
+
+
+def _of_selection(selection: Selection, wanted: Filter) -> Survey:
+    parts, first = [of_items(branch, wanted) for branch in selection.branches], selection.starts[0]
+    for path, crop in (pair for part in parts for pair in part.crops.items()):
+        if selection.end is None or crop.lanes != 1 or first.in_types[0].ndim != 1:
+            raise UnsupportedError(
+                f"{show(path)} is sown at {crop.source}, in a cond whose lanes take different "
+                "branches. That needs a cond with a result, and a value that is mapped by just "
+                "that one vmap. Put the harvest inside the vmap."
+            )
+    return _as_branches(first, parts)
 
 
 def of_op(op: Op, wanted: Filter) -> Survey:
@@ -105,8 +130,11 @@ def of_op(op: Op, wanted: Filter) -> Survey:
         if not wanted.takes(op):
             return Survey({}, wanted.drops(op) or wanted.is_outermost)
         params = op.params
-        types = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in op.out_types)
-        crop = Crop(params["mode"], params["structure"], types, op.source, (), varying(op.in_types))
+        types = tuple(
+            jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=_explicit(t)) for t in op.out_types
+        )
+        where = {"varying": varying(op.in_types), "lanes": params["lanes"]}
+        crop = Crop(params["mode"], params["structure"], types, op.source, **where)
         return Survey({params["path"]: crop}, True)
     parts, name = [of_body(body, wanted) for body in op.bodies], op.primitive.name
     found = _as_branches(op, parts) if name == "cond" else _in_turn(parts)
@@ -138,7 +166,9 @@ def _leaving(op: Op, path: Path, crop: Crop) -> Crop:
     if name == "shard_map" and (axes := shard_axes(op, crop)):
         shards = math.prod(op.params["mesh"].shape[axis] for axis in axes)
         types = tuple(jax.ShapeDtypeStruct((shards, *t.shape), t.dtype) for t in crop.types)
-        return dataclasses.replace(crop, types=types, varying=crop.varying.difference(axes))
+        return dataclasses.replace(
+            crop, types=types, varying=crop.varying.difference(axes), lanes=0
+        )
     return crop
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +15,9 @@ from jaxform._common import trees
 from jaxform._common.functions import wrapping
 
 from . import rules
-from .cells import Cell, NonInvertibleError, is_whole, mask
+from .cells import Cell, NonInvertibleError, is_real, is_whole
 from .custom import as_arrays
-from .propagation import Node, Step
+from .failures import explain
 
 Function = Callable[..., Any]
 
@@ -61,9 +62,13 @@ def _is_traced(x: Any) -> bool:
 
 def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Function) -> Function:
     def run(f: Function, /, *given: Any, **kwargs: Any) -> Any:
-        args = as_arrays(tuple(examples) or given)
+        given = jax.tree.map(lambda y: jnp.asarray(y) if type(y) is int else y, as_arrays(given))
+        args = as_arrays(tuple(examples)) or given
         # A plain function, so that the arrays of a module are constants and not inputs.
-        program = stage(functools.wraps(f, (), ())(lambda *xs: f(*xs, **kwargs)), *args)
+        plain = functools.wraps(f, (), ())(lambda *xs: f(*xs, **kwargs))
+        program = stage(plain, *args)
+        if not examples and (wider := _widened(given, program)):
+            program = stage(plain, *(args := wider))
         types = [v.aval for v in (*program.inputs, *program.outputs)]
         if with_ildj and any(jnp.issubdtype(t.dtype, jnp.complexfloating) for t in types):
             raise NonInvertibleError("A log-determinant needs real arguments and results.")
@@ -71,7 +76,12 @@ def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Fu
         found = rules.solve(program, [None] * len(program.inputs), outputs, ildj=with_ildj).inputs
         for node, path, var in zip(found, program.paths, program.inputs, strict=True):
             if not is_whole(node.cell) and var.aval.size:
-                raise NonInvertibleError(_explain(f, node, path, var.aval))
+                raise NonInvertibleError(explain(f, node, path, var.aval))
+        sizes = [sum(v.aval.size for v in atoms) for atoms in (program.inputs, program.outputs)]
+        if with_ildj and sizes[0] != sizes[1]:
+            raise NonInvertibleError(
+                f"The function takes {sizes[0]} number(s) to {sizes[1]}, so it has no determinant."
+            )
         cells = [
             n.cell or Cell(jnp.zeros(t.shape, t.dtype)) for n, t in zip(found, types, strict=False)
         ]
@@ -82,9 +92,35 @@ def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Fu
     return wrapping(f, run, same_signature=False)
 
 
+def _widened(given: Any, program: Program) -> Any:
+    """Integers that stand for floating-point results, as floats. None if there are none."""
+    arrays, combine = trees.partition(given)
+    dtypes = [v.aval.dtype for v in program.outputs]
+    if len(arrays) != len(dtypes):
+        return None
+    pairs = zip(arrays, dtypes, strict=True)
+    new = [
+        y.astype(t) if is_real(jnp.zeros((), t)) and y.dtype.kind in "iu" else y for y, t in pairs
+    ]
+    return combine(new) if any(map(operator.is_not, new, arrays)) else None
+
+
+def _keys(tree: Any) -> list[list[Any]]:
+    """The dictionary keys that lead to each array."""
+    paths = (path for path, x in jax.tree.leaves_with_path(tree) if _is_traced(x))
+    return [[k.key for k in path if isinstance(k, jax.tree_util.DictKey)] for path in paths]
+
+
 def _results(program: Program, given: Sequence[Any]) -> list[jax.Array]:
-    arrays = trees.partition(as_arrays(given))[0]
+    arrays = trees.partition(given)[0]
     types = [v.aval for v in program.outputs]
+    wanted = _keys(program.unflatten([jax.ShapeDtypeStruct((), bool)] * len(types)))
+    if len(arrays) == len(types) and _keys(given) != wanted:
+        raise ValueError(
+            f"The function's results have the keys {wanted}, but its inverse was given "
+            f"{_keys(given)}. If its arguments are structured otherwise than its results, pass "
+            "examples of them: inverse(f, *example_args)."
+        )
     if [x.shape for x in arrays] != [type_.shape for type_ in types]:
         raise ValueError(
             f"The function's results have the shapes {[type_.shape for type_ in types]}, but its "
@@ -92,35 +128,3 @@ def _results(program: Program, given: Sequence[Any]) -> list[jax.Array]:
             "than its results, pass examples of them: inverse(f, *example_args)."
         )
     return [jnp.asarray(x, type_.dtype) for x, type_ in zip(arrays, types, strict=True)]
-
-
-def _explain(f: Function, node: Node, path: str, type_: Any) -> str:
-    missing = int((~mask(node.cell, type_.shape)).sum())
-    what = path if missing == type_.size else f"{missing} of the {type_.size} elements of {path}"
-    start = f"Cannot invert {getattr(f, '__name__', type(f).__name__)}: {what} stayed unknown."
-    step = _blocker(node)
-    if step is None or step.op is None:
-        return f"{start} No result depends on it."
-    op, unknown = step.op, sum(not is_whole(n.cell) for n in step.operands)
-    why = f"{unknown} of its operands are unknown" if unknown > 1 else "it cannot be undone"
-    types = ", ".join(type_.str_short(short_dtypes=True) for type_ in op.in_types)
-    return (
-        f"{start} It is blocked by {op.primitive.name}({types}), as {why}\n  at {op.source}\n"
-        "If that part has an inverse, give it with jaxform.invert.custom_inverse."
-    )
-
-
-def _blocker(start: Node) -> Step | None:
-    """The first operation after `start` whose results are all known, or else the last with any."""
-    frontier, seen, partial = [start], {start}, None
-    for node in frontier:
-        for step in node.steps:
-            if node not in step.operands or (step.is_entered and not step.is_taken):
-                continue
-            if step.op and step.results and all(is_whole(n.cell) for n in step.results):
-                return step
-            if step.op and any(n.cell for n in step.results):
-                partial = step
-            frontier += [n for n in step.results if n not in seen and not is_whole(n.cell)]
-            seen.update(step.results)
-    return partial

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxform import Body, Op
+from jaxform import Body, Op, stage
 
 from .cells import Cell, is_whole
 
@@ -18,6 +18,8 @@ from .cells import Cell, is_whole
 Solve = Callable[[Body, Sequence[Any], Sequence[Any]], tuple[list[Any], list[Any]]]
 # Whole arrays by position, each as its value and its shares of the log-determinant.
 Known = dict[int, tuple[Any, Any]]
+
+_MOST_UNROLLED = 64
 
 
 def _known(cells: Sequence[Any], positions: Any, ildj: bool) -> Known:
@@ -81,7 +83,26 @@ def scan(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bo
     if final and not all(i in learnt or i in initial for i in (*sliced, *start_of.values())):
         first, more = sweep(against_it, final, (each, ys), not op.params["reverse"])
         learnt = more | learnt | {start_of[j]: pair for j, pair in first.items()}
+    is_stuck = any(not is_whole(cell) and i not in learnt for i, cell in enumerate(operands))
+    has_masks = any(operands[i] and operands[i].is_constant for i in sliced)
+    if is_stuck and has_masks and all(map(is_whole, results)) and 0 < length <= _MOST_UNROLLED:
+        return solve(_unrolled(op, sliced, start_of), operands, results)[0], results
     return _cells(learnt, len(operands)), results
+
+
+def _unrolled(op: Op, sliced: Sequence[int], start_of: dict[int, int]) -> Body:
+    """A scan with no loop, in which each step's row of a constant is a constant too."""
+
+    def run(*operands: Any) -> list[Any]:
+        now, rows, order = list(operands), [], -1 if op.params["reverse"] else 1
+        for step in range(op.params["length"])[::order]:
+            rows.append(op.bodies[0](*(x[step] if i in sliced else x for i, x in enumerate(now))))
+            for j, i in start_of.items():
+                now[i] = rows[-1][j]
+        columns = enumerate(zip(*rows[::order], strict=True))
+        return [now[start_of[j]] if j in start_of else jnp.stack(ys) for j, ys in columns]
+
+    return stage(run, *(jax.ShapeDtypeStruct(type_.shape, type_.dtype) for type_ in op.in_types))
 
 
 def cond(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:

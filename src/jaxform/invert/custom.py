@@ -51,6 +51,12 @@ def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
         found = op.params["rule"].solve(inputs, outputs, shares, ildj)
     except NonInvertibleError:
         return None
+    except jax.errors.UnexpectedTracerError as error:
+        raise TypeError(
+            f"The custom inverse of {op.params['rule']}, called at {op.source}, closes over a "
+            "value that was computed in the function being inverted. Pass that value to the "
+            "function as a keyword: its inverse then gets it too."
+        ) from error
     learnt: list[Any] = [None] * count
     for value, share, type_ in zip(*found, op.in_types[count:], strict=True):
         if value is not None and jnp.shape(value) != type_.shape:
@@ -75,10 +81,14 @@ def _spread(share: Any, type_: Any) -> Any:
 def _log_determinant(f_inv: Function, y: Any) -> Any:
     """From the whole Jacobian, unless the function is seen to be elementwise."""
     light = primitives.ELEMENTWISE | primitives.CALLS | primitives.CUSTOM_DERIVATIVES
-    ops = walk(f_inv, y)
+    ops = list(walk(f_inv, y))
+    is_reverse = any(op.primitive.name == "custom_vjp_call" for op in ops)  # It has no other mode.
     if all(op.primitive.name in light or not any(t.ndim for t in op.in_types) for op in ops):
-        return jnp.log(jnp.abs(jax.jvp(f_inv, (y,), (jnp.ones_like(y),))[1]))
-    return jnp.linalg.slogdet(jax.jacfwd(f_inv)(y).reshape(y.size, y.size))[1]
+        ones = jnp.ones_like(y)
+        slope = jax.vjp(f_inv, y)[1](ones)[0] if is_reverse else jax.jvp(f_inv, (y,), (ones,))[1]
+        return jnp.log(jnp.abs(slope))
+    jacobian = (jax.jacrev if is_reverse else jax.jacfwd)(f_inv)(y)
+    return jnp.linalg.slogdet(jacobian.reshape(y.size, y.size))[1]
 
 
 class custom_inverse:
@@ -103,19 +113,15 @@ class custom_inverse:
                 By default it comes from differentiating the inverse.
         """
 
-        def make_rule(args: Any, kwargs: Any, arguments: Function, results: Function) -> Function:
+        def make_rule(args: Any, arguments: Function, results: Function) -> Function:
             if len(args) != 1 or not hasattr(args[0], "shape"):
                 raise TypeError(
                     f"{self._name} takes more than one array, so use def_inverse_and_ildj."
                 )
-            undo = (
-                functools.partial(f_inv, **kwargs)
-                if f_inv
-                else _automatic(self._f, args[0], kwargs)
-            )
 
-            def solve(inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
+            def solve(kwargs: Any, inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
                 (y,), (before,) = outputs, shares
+                undo = functools.partial(f_inv or _automatic(self._f, args[0]), **kwargs)
                 if not ildj:
                     return [undo(y)], [None]
                 own = f_ildj(y, **kwargs) if f_ildj else _log_determinant(undo, y)
@@ -136,11 +142,11 @@ class custom_inverse:
         `NonInvertibleError`, and is then called again when more is known.
         """
 
-        def make_rule(args: Any, kwargs: Any, arguments: Function, results: Function) -> Function:
+        def make_rule(args: Any, arguments: Function, results: Function) -> Function:
             structure = jax.tree.structure(args)
             arrays = [i for i, x in enumerate(jax.tree.leaves(args)) if hasattr(x, "shape")]
 
-            def solve(inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
+            def solve(kwargs: Any, inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
                 found = f_ildj(arguments(inputs), results(outputs), results(shares), **kwargs)
                 is_bare = lambda part: len(args) == 1 and not isinstance(part, tuple | list)
                 flat = (structure.flatten_up_to((p,) if is_bare(p) else tuple(p)) for p in found)
@@ -161,16 +167,25 @@ class custom_inverse:
             return result
         args, result = as_arrays((args, result))
         (inputs, arguments), (outputs, results) = trees.partition(args), trees.partition(result)
+        (known, keywords), count = trees.partition(kwargs), len(inputs)
         examples = arguments([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs])
-        rule = _Rule(self._name, self._make_rule(examples, kwargs, arguments, results))
-        return results(custom_inverse_p.bind(*outputs, *inputs, count=len(outputs), rule=rule))
+        own = self._make_rule(examples, arguments, results)
+
+        def solve(given: Any, *rest: Any) -> Any:
+            if any(x is None for x in given[count:]):
+                raise NonInvertibleError
+            found = own(keywords(given[count:]), given[:count], *rest)
+            return [[*part, *[None] * (len(given) - count)] for part in found]
+
+        operands, rule = (*outputs, *inputs, *known), _Rule(self._name, solve)
+        return results(custom_inverse_p.bind(*operands, count=len(outputs), rule=rule))
 
 
 def as_arrays(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, tree)
 
 
-def _automatic(f: Function, example: Any, kwargs: Any) -> Function:
+def _automatic(f: Function, example: Any) -> Function:
     from .api import inverse  # It needs this module's rule.
 
-    return inverse(functools.partial(f, **kwargs), example)
+    return inverse(f, example)

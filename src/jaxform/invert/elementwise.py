@@ -110,6 +110,8 @@ def _undo(
 ) -> Cell | None:
     y, shares = _pick(jnp.asarray(result.value), where), None
     if ildj and is_real(y):
+        wide = jnp.promote_types(y.dtype, jnp.float32)  # A slope can overflow half precision.
+        y, *extra = (jnp.asarray(a, wide) if is_real(a) else a for a in (y, *extra))
         x, slope = jax.jvp(lambda y: formula(y, *extra), (y,), (jnp.ones_like(y),))
         before = _pick(result.shares, where)
         shares = before + jnp.log(jnp.abs(slope.astype(before.dtype)))

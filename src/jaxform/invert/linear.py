@@ -1,17 +1,18 @@
-"""Linear maps that mix elements: products and solves with a known matrix, and running sums."""
+"""Linear maps that mix elements: products and solves with a known matrix, and accumulations."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxform import Op
 
-from .cells import Cell, is_whole
+from .cells import Cell, is_real, is_whole, mask
 
 
 def dot_general(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
@@ -75,6 +76,39 @@ def triangular_solve(op: Op, operands: list[Any], results: list[Any], ildj: bool
         own = jnp.log(jnp.abs(jnp.diagonal(matrix, 0, -2, -1)))
         shares = result.shares + jnp.expand_dims(own, -1 if params["left_side"] else -2)
     return [known, Cell(jnp.matmul(*factors, precision="highest"), None, shares)], results
+
+
+def accumulate(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+    """`x.at[indices].add(updates)` and its kin. The updates often depend on the rest of `x`."""
+    (x, indices, updates), (y,), (type_,) = operands, results, op.out_types
+    is_product = op.primitive.name == "scatter-mul"
+    if not (is_whole(indices) and is_real(type_)):
+        return None
+    if is_whole(updates) and y is not None:
+        (change,) = op.run(
+            jnp.full(type_.shape, is_product, type_.dtype), indices.value, updates.value
+        )
+        value, known = y.value / change if is_product else y.value - change, mask(y, type_.shape)
+        shares = y.shares - jnp.log(jnp.abs(change)) if is_product and ildj else y.ildj
+        return [Cell.of(value, known, shares), indices, updates], results
+    if not indices.is_constant:
+        return None
+    with jax.ensure_compile_time_eval():
+        ones, zeros = np.ones(type_.shape, np.float32), np.zeros(op.in_types[2].shape, np.float32)
+        settings = op.params["dimension_numbers"]
+        same = (
+            np.asarray(
+                lax.scatter_min(ones, indices.value, zeros, settings, mode=op.params["mode"])
+            )
+            > 0
+        )
+
+    def untouched(cell: Any, shares: Any) -> Any:
+        return cell and Cell.of(
+            jnp.where(same, cell.value, 0), same & mask(cell, type_.shape), shares
+        )
+
+    return [untouched(y, y and y.ildj), indices, updates], [untouched(x, None)]
 
 
 def cumsum(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:

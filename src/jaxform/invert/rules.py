@@ -45,6 +45,7 @@ RULES = {
     **dict.fromkeys(primitives.ELEMENTWISE, _elementwise),
     **dict.fromkeys(primitives.IDENTITIES - {"pvary"}, _identity),
     **dict.fromkeys(primitives.REARRANGEMENTS | {"select_n"}, rearranging.rule),
+    **dict.fromkeys(("scatter-add", "scatter-mul", "scatter-sub"), linear.accumulate),
     "cond": _solving(control.cond),
     "cumsum": linear.cumsum,
     "custom_inverse": custom.rule,

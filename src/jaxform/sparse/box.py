@@ -48,9 +48,14 @@ class Sparse(Box):
 
     def summed(self) -> Sparse:
         """With no index repeated, so that a function can be applied to each stored entry."""
-        return self if self.is_unique else Sparse.of(self.bcoo.sum_duplicates(nse=self.bcoo.nse))
+        if self.is_unique:
+            return self
+        # A stored zero stays, because it can have a gradient.
+        return Sparse.of(self.bcoo.sum_duplicates(nse=self.bcoo.nse, remove_zeros=False))
 
     def join(self, other: Any) -> tuple[Any, Any]:
+        if isinstance(other, Zeros):
+            return self, _emptied(self)
         if not isinstance(other, Sparse):  # The program already holds a dense array of this size.
             return self.materialize(), other
         pair = aligned([self, other])
@@ -65,6 +70,42 @@ class Sparse(Box):
 
     def stack(self) -> Any:
         return dataclasses.replace(self, shape=(len(self.data), *self.shape))
+
+
+class Zeros(Box):
+    """An array such as `jnp.zeros_like(x)`. It is sparse if it meets a sparse array."""
+
+    shape: tuple[int, ...] = _static()
+    dtype: Any = _static()
+
+    def materialize(self) -> jax.Array:
+        return jnp.zeros(self.shape, self.dtype)
+
+
+def _emptied(box: Sparse) -> Sparse:
+    x = box.bcoo
+    beyond = jnp.array(x.shape[x.n_batch :][: x.n_sparse], x.indices.dtype)
+    indices = jnp.broadcast_to(beyond, x.indices.shape)
+    return dataclasses.replace(box, data=jnp.zeros_like(x.data), indices=indices)
+
+
+def values_at(y: BCOO, x: BCOO) -> jax.Array:
+    """The elements of `y` at the stored entries of `x`, which is laid out alike."""
+
+    def look_up(data: jax.Array, indices: jax.Array, wanted: jax.Array) -> jax.Array:
+        both = jnp.concatenate([indices, wanted.astype(indices.dtype)])
+        groups = jnp.zeros(len(both), int)
+        if both.size:
+            order = jnp.lexsort(both.T)
+            is_new = (both[order] != jnp.roll(both[order], 1, 0)).any(1).at[0].set(False)
+            groups = groups.at[order].set(jnp.cumsum(is_new))
+        return jax.ops.segment_sum(data, groups[: len(data)], len(both))[groups[len(data) :]]
+
+    for _ in range(x.n_batch):
+        look_up = jax.vmap(look_up)
+    batch = x.shape[: x.n_batch]
+    arrays = y.data, y.indices, x.indices
+    return look_up(*(jnp.broadcast_to(a, batch + a.shape[x.n_batch :]) for a in arrays))
 
 
 def unwrap(x: Any) -> Any:

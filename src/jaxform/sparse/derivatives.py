@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import sparse
 
-from jaxform import Op, Transform, UnsupportedError, simplify
+from jaxform import Op, Transform, simplify
 
-from .box import Sparse
+from .box import Sparse, values_at
 
 Function = Callable[..., Any]
 
@@ -47,18 +47,16 @@ def _like(x: Any, values: Any) -> Any:
     return x.with_data(values) if isinstance(x, Sparse) else values
 
 
-def _in_form(op: Op, derivative: Any, x: Any) -> Any:
+def _in_form(derivative: Any, x: Any) -> Any:
     """The derivative of `x` as that of its values: for a sparse `x`, at its stored entries."""
     if not isinstance(x, Sparse):
         return derivative.materialize() if isinstance(derivative, Sparse) else derivative
     if not isinstance(derivative, Sparse):
         return sparse.bcoo_extract(x.bcoo, derivative, assume_unique=True).data
-    if derivative.indices is not x.indices:
-        raise UnsupportedError(
-            f"The custom derivative of {op.name}, at {op.source}, has other stored entries than "
-            "the sparse array that it belongs to. Use jax.experimental.sparse.todense on that."
-        )
-    return derivative.data
+    if derivative.indices is x.indices and x.is_unique:
+        return derivative.data
+    layout = {"n_batch": x.bcoo.n_batch, "n_dense": x.bcoo.n_dense, "on_inefficient": None}
+    return values_at(sparse.bcoo_update_layout(derivative.bcoo, **layout), x.bcoo)  # type: ignore[arg-type]
 
 
 def _blank(x: Any) -> Any:
@@ -69,7 +67,9 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
     dense = _dense(op)
 
     def primal(args: Sequence[Any]) -> list[Any]:
-        return transform(lambda *args: op.using(Transform()).bodies[0](*args))(*args)
+        """With no entry repeated, a derivative of the values is one of the array."""
+        results = transform(lambda *args: op.using(Transform()).bodies[0](*args))(*args)
+        return [y.summed() if isinstance(y, Sparse) else y for y in results]
 
     def perturbed(flags: Sequence[Any]) -> list[int]:
         return [
@@ -93,7 +93,7 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
             ys = with_jvp(xs)
             out = jax.custom_derivatives.zero_from_primal(ys)
             for i, t in zip(wanted, pushed, strict=True):
-                out[i] = _like(out[i], _in_form(op, t, ys[i]))
+                out[i] = _like(out[i], _in_form(t, ys[i]))
             return ys, out
 
         with_jvp = jax.custom_jvp(primal)
@@ -120,7 +120,7 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
         )
         out = jax.custom_derivatives.zero_from_primal(xs)
         for i, ct in zip(varied, pulled, strict=True):
-            out[i] = _like(out[i], _in_form(op, ct, xs[i]))
+            out[i] = _like(out[i], _in_form(ct, xs[i]))
         return (out,)
 
     with_vjp = jax.custom_vjp(primal)

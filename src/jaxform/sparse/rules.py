@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +15,7 @@ from jax.extend.core import Literal
 from jaxform import Op
 from jaxform._common.primitives import names
 
-from .box import Sparse, aligned, cleaned, with_entries
+from .box import Sparse, Zeros, aligned, cleaned, values_at, with_entries
 
 Rule = Callable[..., Any]
 
@@ -66,11 +68,20 @@ def _broadcast(x: Sparse, shape: tuple[int, ...]) -> Sparse:
     return Sparse.of(sparse.bcoo_broadcast_in_dim(x.bcoo, shape=shape, broadcast_dimensions=axes))
 
 
+def is_zero(atom: Any) -> bool:
+    return type(atom) is Literal and not atom.aval.shape and bool(atom.val == 0)
+
+
 def _add(op: Op, x: Any, y: Any) -> Any:
     """For any primitive that is linear in its two operands together."""
     shape = op.out_types[0].shape
     if not (isinstance(x, Sparse) and isinstance(y, Sparse)):
-        dense = y if isinstance(x, Sparse) else x
+        side = int(isinstance(x, Sparse))
+        dense, other = (x, y)[side], (x, y)[1 - side]
+        if isinstance(dense, Zeros) or is_zero(op.inputs[side]):
+            other = _broadcast(other, shape)
+            parts = other.data, jnp.zeros_like(other.data)
+            return other.with_data(op(*(parts if side else parts[::-1])))
         if dense.shape != shape:
             return None
         return op(*(a.materialize() if isinstance(a, Sparse) else a for a in (x, y)))
@@ -98,11 +109,10 @@ def _mul(op: Op, x: Any, y: Any) -> Sparse:
     if not isinstance(y, Sparse):
         x = _broadcast(x, type_.shape)
         return x.with_data(jnp.multiply(x.data.astype(type_.dtype), _at_entries(x, y, 0)))
-    if x.indices is y.indices and x.shape == y.shape:  # They are summed into the same order.
-        x, y = x.summed(), y.summed()
+    if x.indices is y.indices and x.shape == y.shape and x.is_unique:
         return x.with_data(op(x.data, y.data))
-    product = sparse.bcoo_multiply_sparse(cleaned(x), cleaned(y))
-    return Sparse.of(product.astype(type_.dtype))
+    a, b = aligned([_broadcast(x, type_.shape), _broadcast(y, type_.shape)])
+    return Sparse(op(a.data, values_at(b, a)), a.indices, type_.shape)
 
 
 def _div(op: Op, x: Any, y: Any) -> Sparse | None:
@@ -126,8 +136,18 @@ def _dot_general(op: Op, x: Any, y: Any) -> Any:
 
 
 def _reduce_sum(op: Op, x: Sparse) -> Any:
-    total = sparse.bcoo_reduce_sum(x.bcoo, axes=op.params["axes"])
-    return Sparse.of(total) if total.shape else total.todense()
+    return Sparse.of(sparse.bcoo_reduce_sum(x.bcoo, axes=op.params["axes"]))
+
+
+def _split(op: Op, x: Sparse) -> list[Sparse]:
+    axis, ends = op.params["axis"], [0, *itertools.accumulate(map(int, op.params["sizes"]))]
+
+    def part(start: int, stop: int) -> Sparse:
+        starts, limits = [0] * len(x.shape), list(x.shape)
+        starts[axis], limits[axis] = start, stop
+        return Sparse.of(sparse.bcoo_slice(cleaned(x), start_indices=starts, limit_indices=limits))
+
+    return [*itertools.starmap(part, itertools.pairwise(ends))]
 
 
 def _concatenate(op: Op, *args: Any) -> Any:
@@ -201,10 +221,12 @@ RULES: dict[str, Rule] = {
     "min": _with_constant(lambda limit: limit >= 0, (0, 1)),
     "mul": _mul,
     "pow": _with_constant(lambda power: power > 0, (0,)),
+    "pvary": lambda op, x: dataclasses.replace(x, data=op(x.data), indices=op(x.indices)),
     "reduce_sum": _reduce_sum,
     "reshape": _reshape,
     "rev": _by(sparse.bcoo_rev, "dimensions"),
     "slice": _by(sparse.bcoo_slice, "start_indices", "limit_indices", "strides"),
+    "split": _split,
     "squeeze": _by(sparse.bcoo_squeeze, "dimensions"),
     "stack": _concatenate,
     "todense": lambda op, x: x.materialize(),

@@ -11,11 +11,12 @@ from jax.experimental import sparse
 from jax.extend.core import primitives
 
 from jaxform import Op, Transform, UnsupportedError, any_primitive, rule
+from jaxform._common import trees
 from jaxform._common.functions import is_jaxs, wrapping
 
 from . import derivatives
-from .box import Sparse, unwrap
-from .rules import RULES
+from .box import Sparse, Zeros, unwrap
+from .rules import RULES, is_zero
 
 _ASK = "To ask for a dense array, call jax.experimental.sparse.todense(x) in the function."
 
@@ -24,17 +25,29 @@ def _has_sparse(args: Any) -> bool:
     return any(isinstance(x, Sparse) for x in args)
 
 
+def _without_zeros(x: Any) -> Any:
+    return x.materialize() if isinstance(x, Zeros) else x
+
+
 class Sparsify(Transform):
     traces_floats: ClassVar[bool] = False
 
     @rule(any_primitive)
     def first_order(self, op: Op, *args: Any) -> Any:
+        if op.primitive is lax.broadcast_in_dim_p and is_zero(op.inputs[0]):
+            (type_,) = op.out_types
+            if type_.sharding.mesh.empty and not type_.weak_type:
+                return Zeros(type_.shape, type_.dtype)
         if not _has_sparse(args) or op.primitive.name not in RULES:
             return op(*args)
+        if RULES[op.primitive.name] is not RULES["add"]:
+            args = tuple(map(_without_zeros, args))
         try:
             result = RULES[op.primitive.name](op, *args)
         except NotImplementedError as error:
             raise UnsupportedError(f"JAX's sparse arrays cannot do this: {error} {_ASK}") from error
+        if isinstance(result, Sparse) and not result.shape:
+            return result.materialize()
         return op(*args) if result is None else result
 
     @rule(primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
@@ -44,7 +57,7 @@ class Sparsify(Transform):
         if op.name == "relu" and is_jaxs(op):
             x = args[0].summed()
             return x.with_data(jax.nn.relu(x.data))
-        return derivatives.apply(self, op, args)
+        return derivatives.apply(self, op, [*map(_without_zeros, args)])
 
     @rule(lax.scan_p, lax.while_p)
     def loop(self, op: Op, *args: Any) -> Any:
@@ -67,7 +80,7 @@ class Sparsify(Transform):
         )
 
     def unbox_result(self, box: Any) -> Any:
-        return box
+        return _without_zeros(box)
 
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -79,14 +92,11 @@ def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return Sparse.of(x)
 
     def boxed(tree: Any) -> Any:
-        """A tree with no sparse array is passed on itself, so that updates to it are seen."""
-        is_sparse = lambda x: isinstance(x, sparse.JAXSparse)
-        if not any(map(is_sparse, jax.tree.leaves(tree, is_sparse))):
-            return tree
-        return jax.tree.map(box, tree, is_leaf=is_sparse)
+        is_leaf = lambda x: isinstance(x, sparse.JAXSparse) or trees.is_nnx(x)
+        return jax.tree.map(box, tree, is_leaf=is_leaf)
 
     results = Sparsify()(boxed(fn))(*map(boxed, args), **{k: boxed(v) for k, v in kwargs.items()})
-    return jax.tree.map(unwrap, results, is_leaf=lambda x: isinstance(x, Sparse))
+    return jax.tree.map(unwrap, results, is_leaf=lambda x: isinstance(x, Sparse) or trees.is_nnx(x))
 
 
 def sparsify(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -143,7 +143,7 @@ def _without_weights(
     model = helper.make_model(
         graph,
         ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[helper.make_opsetid(name, 1 if name else OPSET) for name in shared.domains],
         producer_name="jaxform",
     )
     try:

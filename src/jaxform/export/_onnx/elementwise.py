@@ -67,6 +67,24 @@ def _expm1(op: Op, x: Any) -> Any:
     return jnp.where(jnp.abs(x) < 0.5, jnp.tanh(x / 2) * (u + 1), u - 1)
 
 
+def _erfc(op: Op, x: Any) -> Any:
+    """`1 - erf(x)` would lose the tail, so that comes from Laplace's continued fraction."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    fraction = functools.reduce(lambda rest, k: wide + k / 2 / rest, range(12, 0, -1), wide)
+    tail = jnp.exp(-wide * wide) / (math.sqrt(math.pi) * fraction)
+    return jnp.where(wide > 2, tail, 1 - lax.erf(wide)).astype(x.dtype)
+
+
+def _sinpi(x: Any) -> Any:
+    whole = jnp.round(x)
+    return jnp.sin(math.pi * (x - whole)) * (1 - 2 * jnp.abs(lax.rem(whole, 2 * jnp.ones_like(x))))
+
+
+def _before(x: Any, y: Any) -> Any:
+    """In the order of a sort, where -0 comes before 0, and NaN last."""
+    return (x < y) | ((x == y) & (1 / x < 1 / y)) | ((x == x) & (y != y)) if is_float(x) else x < y
+
+
 def _atan2(op: Op, y: Any, x: Any) -> Any:
     both_infinite = jnp.isinf(x) & jnp.isinf(y)
     ratio = jnp.where(y == 0, y, jnp.where(both_infinite, jnp.sign(x * y), y / x))
@@ -114,7 +132,7 @@ def _shift(direction: str) -> Rule:
         work = jnp.promote_types(unsigned, jnp.uint32)
         value, count = (a.astype(unsigned).astype(work) for a in (x, by))
         moved = _binary("BitShift", value, count & (bits - 1), direction=direction)
-        return jnp.where(count < bits, moved, jnp.zeros_like(moved)).astype(x.dtype)
+        return moved.astype(x.dtype) * (count < bits).astype(x.dtype)
 
     return in_jax(shift)
 
@@ -124,11 +142,14 @@ def _shift_arithmetic(op: Op, x: Any, by: Any) -> Any:
     return jnp.where(is_negative, ~lax.shift_right_logical(~x, by), lax.shift_right_logical(x, by))
 
 
-def _reduce_precision(g: Graph, op: Op, x: str) -> str:
-    bits, dtype = (op.params["exponent_bits"], op.params["mantissa_bits"]), op.in_types[0].dtype
-    for name in ("float16", "bfloat16", "float32", "float64"):
-        if bits == (jnp.finfo(name).nexp, jnp.finfo(name).nmant):
-            return cast(g, cast(g, x, dtype, jnp.dtype(name)), jnp.dtype(name), dtype)
+def _reduce_precision(op: Op, x: Any) -> Any:
+    for info in map(jnp.finfo, ("float16", "bfloat16", "float32", "float64")):
+        if (op.params["exponent_bits"], op.params["mantissa_bits"]) == (info.nexp, info.nmant):
+            if info.bits >= 32 and info.bits >= jnp.finfo(x.dtype).bits:
+                return x
+            rounded = x.astype(info.dtype).astype(x.dtype)
+            has_less_range = info.nexp < jnp.finfo(x.dtype).nexp  # Then it has no subnormals.
+            return rounded * (jnp.abs(rounded) >= float(info.tiny)) if has_less_range else rounded
     raise NotImplementedError("ONNX has no such format")
 
 
@@ -169,14 +190,17 @@ RULES: dict[str, Rule] = {
     "cbrt": in_jax(lambda op, x: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
     "clamp": in_jax(lambda op, low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
     "convert_element_type": _convert,
+    "cospi": in_jax(lambda op, x: _sinpi(0.5 - jnp.abs(lax.rem(x, 2 * jnp.ones_like(x))))),
     "div": _div,
-    "erfc": in_jax(lambda op, x: 1 - lax.erf(x)),
+    "erfc": in_jax(_erfc),
     "exp2": in_jax(lambda op, x: _binary("Pow", jnp.full((), 2, x.dtype), x)),
     "expm1": in_jax(_expm1),
     "fma": in_jax(lambda op, x, y, z: x * y + z),
     "fmuladd": in_jax(lambda op, x, y, z: x * y + z),
     "integer_pow": in_jax(_integer_pow),
     "is_finite": in_jax(lambda op, x: jnp.abs(x) < jnp.inf),
+    "le_to": in_jax(lambda op, x, y: ~_before(y, x)),
+    "lt_to": in_jax(lambda op, x, y: _before(x, y)),
     "log1p": in_jax(_log1p),
     "log2": in_jax(lambda op, x: jnp.log(x) / math.log(2)),
     "logistic": in_jax(lambda op, x: 1 / (1 + jnp.exp(-x))),
@@ -185,7 +209,7 @@ RULES: dict[str, Rule] = {
     "one_minus_square": in_jax(lambda op, x: (1 - x) * (1 + x)),
     "polynomial": in_jax(_polynomial),
     "pow": in_jax(lambda op, x, y: _binary("Pow", x, y)),
-    "reduce_precision": _reduce_precision,
+    "reduce_precision": in_jax(_reduce_precision),
     "rem": in_jax(_rem),
     "round": in_jax(_round),
     "rsqrt": lambda g, op, x: g.node("Reciprocal", g.node("Sqrt", x)),
@@ -194,5 +218,6 @@ RULES: dict[str, Rule] = {
     "shift_right_arithmetic": in_jax(_shift_arithmetic),
     "shift_right_logical": _shift("RIGHT"),
     "sign": in_jax(_sign),
+    "sinpi": in_jax(lambda op, x: _sinpi(x)),
     "square": in_jax(lambda op, x: x * x),
 }

@@ -42,6 +42,11 @@ def _dtype(type_: Any) -> str:
     return str(type_.dtype if isinstance(type_, jax.core.ShapedArray) else type_)
 
 
+def _is_empty(type_: Any) -> bool:
+    shape = getattr(type_, "shape", ())
+    return all(isinstance(size, int) for size in shape) and 0 in shape
+
+
 def value_info(name: str, type_: Any) -> Any:
     shape = [size if isinstance(size, int) else str(size) for size in type_.shape]
     return onnx().helper.make_tensor_value_info(name, tensor_type(type_.dtype), shape)
@@ -57,6 +62,7 @@ class Shared:
     initializers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     known: dict[Any, tuple[str, Any]] = dataclasses.field(default_factory=dict)
     failures: dict[str, None] = dataclasses.field(default_factory=dict)
+    domains: dict[str, None] = dataclasses.field(default_factory=lambda: {"": None})
     counter: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     # The user's operation that a rule is breaking down.
     origin: Op | None = None
@@ -74,6 +80,7 @@ class Graph:
     ) -> Any:
         """Add an ONNX operator. Returns its output, or a list if `outputs` gives their number."""
         names = [self._name(op_type) for _ in range(1 if outputs is None else outputs)]
+        self._shared.domains[attributes.get("domain", "")] = None
         self._nodes.append(onnx().helper.make_node(op_type, inputs, names, **attributes))
         return names[0] if outputs is None else names
 
@@ -160,6 +167,8 @@ class Graph:
             rule = shared.find_rule(op)
             for type_ in () if op.bodies else (*op.in_types, *op.out_types):
                 tensor_type(_dtype(type_))
+            if op.outputs and all(map(_is_empty, op.out_types)):  # Runtimes stumble over these.
+                return [self.constant(np.zeros(t.shape), t.dtype) for t in op.out_types]
             results = rule(self, op, *inputs)
         except (NotImplementedError, jax.errors.InconclusiveDimensionOperation) as error:
             reason = f": {str(error).splitlines()[0]}" if str(error) else ""

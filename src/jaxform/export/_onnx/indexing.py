@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jaxform import Op
 
 from .graph import Graph, Rule
 from .shapes import reshape
-from .tools import emit, in_jax, wider
+from .tools import emit, in_jax, is_float, keeping_nans, signed, unsigned
 
 _Mode = lax.GatherScatterMode
 
@@ -122,31 +123,31 @@ def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
     )
     rows = _rows(x.shape, indices, sizes, numbers)
     # An update that is out of range goes to one more row, which is then cut off.
-    work = (
-        jnp.float32 if dtype.itemsize == 2 and jnp.issubdtype(dtype, jnp.floating) else wider(dtype)
-    )
-    moved = x.astype(work).transpose(rows.order)
+    is_ranked = kind in ("-min", "-max")
+
+    def widen(a: Any) -> Any:
+        if is_float(a):
+            return a.astype(jnp.promote_types(dtype, jnp.float32))
+        return signed(a) if is_ranked else a.astype(f"int{max(8 * dtype.itemsize, 32)}")
+
+    def write(reduction: str, matrix: Any, updates: Any) -> Any:
+        places = jnp.broadcast_to(targets.reshape(targets.size, 1), updates.shape)
+        operands = matrix, places, updates
+        return emit("ScatterElements", *operands, like=matrix, indices=[1], reduction=reduction)
+
+    moved = widen(x).transpose(rows.order)
     matrix = jnp.pad(moved.reshape(rows.height, rows.width), ((0, 1), (0, 0)))
-    targets = (
-        rows.numbers
-        if op.params["mode"] == _Mode.CLIP
-        else jnp.where(rows.fits, rows.numbers, rows.height)
-    )
-    updates = updates.astype(work).transpose(
-        _places(updates.ndim, n.update_window_dims, rows.window)
-    )
+    is_clipped = op.params["mode"] == _Mode.CLIP
+    targets = rows.numbers if is_clipped else jnp.where(rows.fits, rows.numbers, rows.height)
+    updates = widen(updates).transpose(_places(updates.ndim, n.update_window_dims, rows.window))
     updates = (-updates if kind == "-sub" else updates).reshape(targets.size, rows.width)
-    targets = jnp.broadcast_to(targets.reshape(targets.size, 1), updates.shape)
-    done = emit(
-        "ScatterElements",
-        matrix,
-        targets,
-        updates,
-        like=matrix,
-        indices=[1],
-        reduction=_REDUCTIONS[kind],
-    )
-    return done[: rows.height].reshape(moved.shape).transpose(np.argsort(rows.order)).astype(dtype)
+    if is_ranked and is_float(x):
+        sign = 1 if kind == "-max" else -1
+        done = sign * keeping_nans(functools.partial(write, "max"), sign * matrix, sign * updates)
+    else:
+        done = write(_REDUCTIONS[kind], matrix, updates)
+    done = done[: rows.height].reshape(moved.shape).transpose(np.argsort(rows.order))
+    return unsigned(done, dtype) if is_ranked else done.astype(dtype)
 
 
 def _dynamic_slice(g: Graph, op: Op, x: str, *starts: str) -> str:

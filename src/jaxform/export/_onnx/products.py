@@ -19,6 +19,11 @@ from .graph import Graph, Rule
 from .shapes import reshape, transpose
 from .tools import cast, emit, in_jax, is_float, wider
 
+_ROUNDED_TO = {
+    **dict.fromkeys(("BF16_BF16_BF16", "BF16_BF16_F32"), "bfloat16"),
+    **dict.fromkeys(("F16_F16_F16", "F16_F16_F32"), "float16"),
+}
+
 
 def _dot_general(g: Graph, op: Op, *inputs: str) -> str:
     (type_,), (contracted, batch) = op.out_types, op.params["dimension_numbers"]
@@ -26,6 +31,9 @@ def _dot_general(g: Graph, op: Op, *inputs: str) -> str:
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     work = jnp.result_type(*floats) if floats else wider(type_.dtype)
     matrices = []
+    if rounded := _ROUNDED_TO.get(getattr(op.params["precision"], "name", "")):
+        pairs = zip(inputs, op.in_types, strict=True)
+        inputs = tuple(g.cast(g.cast(x, rounded), t.dtype) for x, t in pairs)
     for side, (x, operand) in enumerate(zip(inputs, op.in_types, strict=True)):
         free = [a for a in range(operand.ndim) if a not in (*contracted[side], *batch[side])]
         groups = (contracted[side], free) if side else (free, contracted[side])

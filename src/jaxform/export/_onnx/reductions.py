@@ -14,7 +14,7 @@ from jax import lax
 from jaxform import Op
 
 from .graph import Graph, Rule
-from .tools import cast, emit, in_jax, is_float, widened, wider
+from .tools import cast, emit, in_jax, is_float, keeping_nans, signed, widened, wider
 
 
 def _reduce(op_type: str) -> Rule:
@@ -23,6 +23,29 @@ def _reduce(op_type: str) -> Rule:
         return g.node(op_type, x, g.constant(axes), keepdims=0) if axes else x
 
     return widened(rule)
+
+
+def _total(op_type: str, running: Any) -> Rule:
+    """A runtime may add integers as doubles, and saturate. JAX wraps, as a running total does."""
+
+    def by_running(op: Op, x: Any) -> Any:
+        axes, shape = op.params["axes"], op.out_types[0].shape
+        moved = jnp.moveaxis(x, axes, range(len(axes)))
+        rows = moved.reshape(math.prod(moved.shape[: len(axes)]), *shape)
+        return running(jnp.pad(rows, [(1, 0)] + [(0, 0)] * len(shape), constant_values=start))[-1]
+
+    def rule(g: Graph, op: Op, x: str) -> Any:
+        (type_,) = op.in_types
+        if is_float(type_):
+            return _reduce(op_type)(g, op, x)
+        if op_type == "ReduceSum" and type_.dtype.itemsize <= 4:
+            axes = g.constant(list(op.params["axes"]))
+            total = g.node(op_type, g.cast(x, "int64"), axes, keepdims=0, noop_with_empty_axes=1)
+            return g.cast(total, type_.dtype)
+        return in_jax(by_running)(g, op, x)
+
+    start = int(op_type == "ReduceProd")
+    return rule
 
 
 def _extreme(op_type: str) -> Rule:
@@ -54,7 +77,7 @@ def _position(op_type: str) -> Rule:
             return emit(op_type, x, like=type_, axis=axis, keepdims=0)
 
         if not is_float(x):
-            return find(op_type, x.astype(wider(x.dtype)))
+            return find(op_type, signed(x))
         is_nan = x != x  # The first NaN wins.
         return jnp.where(
             is_nan.any(axis), find("ArgMax", is_nan.astype(jnp.int32)), find(op_type, x)
@@ -68,15 +91,19 @@ def _cumsum(g: Graph, op: Op, x: str) -> str:
 
 
 def _cumulative(combine: Any) -> Rule:
-    return in_jax(
-        lambda op, x: lax.associative_scan(combine, x, op.params["reverse"], op.params["axis"])
-    )
+    def rule(op: Op, x: Any) -> Any:
+        if not isinstance(x.shape[op.params["axis"]], int):
+            raise NotImplementedError("the size of its axis is symbolic")
+        return lax.associative_scan(combine, x, op.params["reverse"], op.params["axis"])
+
+    return in_jax(rule)
 
 
 def _ranked(g: Graph, x: str, type_: Any, count: Any, axis: int, *, largest: bool) -> str:
-    """The positions of the first `count` elements in order. A NaN ranks with infinity."""
+    """The positions of the first `count` elements in order. A NaN ranks above infinity."""
     if is_float(type_):
-        (x,) = g.inline(lambda x: jnp.where(x != x, jnp.inf, x), [type_], x)
+        top = jnp.finfo(type_.dtype).max
+        (x,) = g.inline(lambda x: jnp.where(x != x, jnp.inf, jnp.minimum(x, top)), [type_], x)
     key = cast(
         g,
         x,
@@ -110,7 +137,7 @@ def _pool(kind: str, op: Op, x: Any) -> Any:
     )
     if kind == "min":
         return -_pool("max", op, -x) if is_float(x) else ~_pool("max", op, ~x)
-    least = -np.inf if is_float(x) else jnp.iinfo(x.dtype).min
+    least = -np.inf if is_float(x) else x.dtype != bool and jnp.iinfo(x.dtype).min
     padding = [
         (*edges, d - 1) for edges, d in zip(params["padding"], params["base_dilation"], strict=True)
     ]
@@ -120,14 +147,15 @@ def _pool(kind: str, op: Op, x: Any) -> Any:
         return _by_slices(jnp.add if kind == "sum" else jnp.maximum, op, x)
     order = [axis for axis in range(x.ndim) if axis not in axes] + axes
     count = math.prod(x.shape[axis] for axis in order[: -len(axes)])
-    pooled = emit(
+    images = x.transpose(order).reshape(count, 1, *(x.shape[axis] for axis in axes))
+    pool = functools.partial(
+        emit,
         "AveragePool" if kind == "sum" else "MaxPool",
-        x.transpose(order).reshape(count, 1, *(x.shape[axis] for axis in axes)),
         like=jax.ShapeDtypeStruct((count, 1, *(type_.shape[axis] for axis in axes)), x.dtype),
         kernel_shape=[window[axis] for axis in axes],
         strides=[strides[axis] for axis in axes],
     )
-    pooled = pooled * math.prod(window) if kind == "sum" else pooled
+    pooled = pool(images) * math.prod(window) if kind == "sum" else keeping_nans(pool, images)
     return pooled.reshape([type_.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
@@ -144,7 +172,6 @@ def _by_slices(combine: Any, op: Op, x: Any) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    **{f"reduce_window_{k}": in_jax(functools.partial(_pool, k)) for k in ("max", "min", "sum")},
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
     "cumlogsumexp": _cumulative(jnp.logaddexp),
@@ -156,8 +183,11 @@ RULES: dict[str, Rule] = {
     "reduce_max": _extreme("ReduceMax"),
     "reduce_min": _extreme("ReduceMin"),
     "reduce_or": _of_booleans(lambda x, axes: jnp.sum(x, axes, jnp.int32) > 0),
-    "reduce_prod": _reduce("ReduceProd"),
-    "reduce_sum": _reduce("ReduceSum"),
+    "reduce_prod": _total("ReduceProd", lax.cumprod),
+    "reduce_sum": _total("ReduceSum", lax.cumsum),
+    "reduce_window_max": in_jax(functools.partial(_pool, "max")),
+    "reduce_window_min": in_jax(functools.partial(_pool, "min")),
+    "reduce_window_sum": in_jax(functools.partial(_pool, "sum")),
     "sort": _sort,
     "top_k": _top_k,
 }

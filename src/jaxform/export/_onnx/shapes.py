@@ -99,6 +99,10 @@ def _iota(g: Graph, op: Op) -> str:
     return g.node("Expand", placed, g.shape(type_.shape))
 
 
+def _zeros(op: Op) -> Any:
+    return jnp.zeros(op.out_types[0].shape, op.out_types[0].dtype)
+
+
 def _unstack(op: Op, x: Any) -> Any:
     axis = op.params["axis"]
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
@@ -116,7 +120,7 @@ RULES: dict[str, Rule] = {
     "dim_as_value": lambda g, op: g.cast(
         reshape(g, g.shape([op.params["dim"]]), ()), op.out_types[0].dtype
     ),
-    "empty": in_jax(lambda op: jnp.zeros(op.out_types[0].shape, op.out_types[0].dtype)),
+    **dict.fromkeys(("empty", "empty2"), in_jax(_zeros)),
     "iota": _iota,
     "pad": _pad,
     "reshape": _reshape,

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 
 from jaxform import Op
@@ -23,6 +24,25 @@ def is_float(x: Any) -> bool:
 
 def wider(dtype: Any) -> Any:
     return jnp.dtype(_WIDER.get(dtype.name, dtype))
+
+
+def signed(x: Any) -> Any:
+    """Integers in the same order, in a type that runtimes rank. `unsigned` undoes it."""
+    if x.dtype not in (jnp.uint32, jnp.uint64):
+        return x.astype(wider(x.dtype))
+    return (x ^ np.array(2 ** (8 * x.dtype.itemsize - 1), x.dtype)).astype(x.dtype.name[1:])
+
+
+def unsigned(x: Any, dtype: Any) -> Any:
+    x = x.astype(dtype)
+    return signed(x).astype(dtype) if dtype in (jnp.uint32, jnp.uint64) else x
+
+
+def keeping_nans(extreme: Callable[..., Any], *arrays: Any) -> Any:
+    """A runtime's maximum may pass over a NaN, or turn -inf into the least finite number."""
+    codes = (jnp.where(x != x, 2, x > -jnp.inf).astype(x.dtype) for x in arrays)
+    code, result = extreme(*codes), extreme(*arrays)
+    return jnp.where(code == 2, jnp.nan, jnp.where(code == 1, result, -jnp.inf))
 
 
 def cast(g: Graph, x: str, before: Any, after: Any) -> str:

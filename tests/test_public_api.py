@@ -1,0 +1,92 @@
+"""What a release promises. Lines may be added to `public_api.txt`, but never changed or removed."""
+
+import importlib
+import inspect
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+PINNED = pathlib.Path(__file__).with_name("public_api.txt")
+PACKAGES = "amp debug export harvest invert sparse testing train".split()
+# Public functions return these, or pass them to the user's.
+RETURNED = {
+    "amp.report": "Explanation Product Recomputed Stored",
+    "debug.costs": "Cost Row UnknownLoop Work",
+    "debug.drawing": "Drawing",
+    "debug.magnitudes": "Line Ranges",
+    "debug.nans": "Origin",
+    "export._onnx.graph": "Graph",
+    "invert.propagation": "Propagation",
+    "testing.check": "Case Check",
+    "_engine.tracing": "Traced",
+}
+
+
+def signature(fn):
+    found = inspect.signature(fn)
+    plain = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    return str(found.replace(parameters=plain, return_annotation=found.empty))
+
+
+def members(name, cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("jaxform")]
+    names = {n for base in own for n in (*vars(base), *inspect.get_annotations(base))}
+    for member in sorted(n for n in names if not n.startswith(("_", "tree_")) or n == "__call__"):
+        value = inspect.getattr_static(cls, member, None)
+        yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+
+
+def lines():
+    for package in ("jaxform", *(f"jaxform.{name}" for name in PACKAGES)):
+        module = importlib.import_module(package)
+        for name in module.__all__:
+            value, name = getattr(module, name), f"{package}.{name}"
+            is_class = inspect.isclass(value)
+            if is_class and (name == "jaxform.Op" or "__init__" not in vars(value)):
+                yield name
+            else:
+                yield name + (signature(value) if callable(value) else "")
+            yield from members(name, value) if is_class else ()
+    for path, names in RETURNED.items():
+        for name in names.split():
+            yield from members(name, getattr(importlib.import_module(f"jaxform.{path}"), name))
+
+
+def test_names_and_signatures():
+    assert list(lines()) == PINNED.read_text().splitlines()
+
+
+def python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+def test_importing_needs_only_jax_and_patches_nothing():
+    script = f"""
+import sys, jax, jax.numpy, jax.extend.core
+spaces = jax, jax.lax, jax.nn, jax.numpy
+before, loaded = [dict(vars(space)) for space in spaces], set(sys.modules)
+import jaxform
+from jaxform import {", ".join(set(PACKAGES) - {"train"})}
+print(all(getattr(s, name) is x for s, old in zip(spaces, before) for name, x in old.items()))
+print({{name.partition(".")[0] for name in sys.modules.keys() - loaded}} & {{
+    "equinox", "flatbuffers", "flax", "haiku", "onnx", "optax"
+}})
+"""
+    assert python(script).stdout.split() == ["True", "set()"]
+
+
+@pytest.mark.parametrize(
+    ("missing", "extra", "use"),
+    [
+        ("optax", "train", "TrainStep"),
+        ("onnx", "export", "to_onnx(abs, numpy.ones(1))"),
+        ("flatbuffers", "export", "load('file')"),
+    ],
+)
+def test_a_missing_extra_is_named(missing, extra, use):
+    script = (
+        f"import sys, numpy; sys.modules[{missing!r}] = None; import jaxform.{extra} as m; m.{use}"
+    )
+    assert f"needs {missing}. Install jaxform with its {extra!r} extra" in python(script).stderr
