@@ -53,7 +53,8 @@ def check_draw(name, fn):
 
 
 def check_ranges(name, fn):
-    (line,) = debug.ranges(lambda x: 1e9 * fn(x), X).unsafe()
+    constant, line = debug.ranges(lambda x: 1e9 * fn(x), X).unsafe()
+    assert constant.largest == 1e9
     assert line.largest == pytest.approx(1e9 * float(abs(expected(name)).max()), rel=2e-3)
 
 

@@ -314,7 +314,9 @@ def test_empty_results():
 def test_rounding_that_is_asked_for():
     x = np.float32([[1e-6, 1.004], [0.3, 7e4]])
     check(lambda x: lax.reduce_precision(x, 5, 10), x, rtol=0, atol=0)
-    check(lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), x)
+    rounded = np.float32(x.astype(jnp.bfloat16))  # Some releases ignore the algorithm on a CPU.
+    model = to_onnx(lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), x)
+    assert_same(run(model, x), rounded @ rounded)
 
 
 def test_an_operator_of_another_domain():

@@ -85,28 +85,21 @@ def accumulate(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> A
     if not (is_whole(indices) and is_real(type_)):
         return None
     if is_whole(updates) and y is not None:
-        (change,) = op.run(
-            jnp.full(type_.shape, is_product, type_.dtype), indices.value, updates.value
-        )
-        value, known = y.value / change if is_product else y.value - change, mask(y, type_.shape)
+        neutral = jnp.full(type_.shape, is_product, type_.dtype)
+        (change,) = op.run(neutral, indices.value, updates.value)
+        value = y.value / change if is_product else y.value - change
         shares = y.shares - jnp.log(jnp.abs(change)) if is_product and ildj else y.ildj
-        return [Cell.of(value, known, shares), indices, updates], results
+        return [Cell.of(value, mask(y, type_.shape), shares), indices, updates], results
     if not indices.is_constant:
         return None
     with jax.ensure_compile_time_eval():
-        ones, zeros = np.ones(type_.shape, np.float32), np.zeros(op.in_types[2].shape, np.float32)
-        settings = op.params["dimension_numbers"]
-        same = (
-            np.asarray(
-                lax.scatter_min(ones, indices.value, zeros, settings, mode=op.params["mode"])
-            )
-            > 0
-        )
+        ones, zeros = jnp.ones(type_.shape), jnp.zeros(op.in_types[2].shape)
+        numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+        is_same = np.asarray(lax.scatter_min(ones, indices.value, zeros, numbers, mode=mode)) > 0
 
     def untouched(cell: Any, shares: Any) -> Any:
-        return cell and Cell.of(
-            jnp.where(same, cell.value, 0), same & mask(cell, type_.shape), shares
-        )
+        known = is_same & mask(cell, type_.shape)
+        return cell and Cell.of(jnp.where(known, cell.value, 0), known, shares)
 
     return [untouched(y, y and y.ildj), indices, updates], [untouched(x, None)]
 

@@ -25,7 +25,7 @@ def _reduce(op_type: str) -> Rule:
     return widened(rule)
 
 
-def _total(op_type: str, running: Any) -> Rule:
+def _total(op_type: str, running: Any, start: int) -> Rule:
     """A runtime may add integers as doubles, and saturate. JAX wraps, as a running total does."""
 
     def by_running(op: Op, x: Any) -> Any:
@@ -44,7 +44,6 @@ def _total(op_type: str, running: Any) -> Rule:
             return g.cast(total, type_.dtype)
         return in_jax(by_running)(g, op, x)
 
-    start = int(op_type == "ReduceProd")
     return rule
 
 
@@ -113,13 +112,13 @@ def _ranked(g: Graph, x: str, type_: Any, count: Any, axis: int, *, largest: boo
     return g.node("TopK", key, g.shape([count]), axis=axis, largest=int(largest), outputs=2)[1]
 
 
-def _top_k(g: Graph, op: Op, x: str) -> Any:
+def _top_k(g: Graph, op: Op, x: str) -> tuple[str, str]:
     axis = op.params.get("axis", -1)
     order = _ranked(g, x, op.in_types[0], op.params["k"], axis, largest=True)
     return g.node("GatherElements", x, order, axis=axis), g.cast(order, op.out_types[1].dtype)
 
 
-def _sort(g: Graph, op: Op, *inputs: str) -> Any:
+def _sort(g: Graph, op: Op, *inputs: str) -> list[str]:
     """Stable sorts, from the last key to the first."""
     axis, arrays = op.params["dimension"], list(inputs)
     for i in reversed(range(op.params["num_keys"])):
@@ -183,8 +182,8 @@ RULES: dict[str, Rule] = {
     "reduce_max": _extreme("ReduceMax"),
     "reduce_min": _extreme("ReduceMin"),
     "reduce_or": _of_booleans(lambda x, axes: jnp.sum(x, axes, jnp.int32) > 0),
-    "reduce_prod": _total("ReduceProd", lax.cumprod),
-    "reduce_sum": _total("ReduceSum", lax.cumsum),
+    "reduce_prod": _total("ReduceProd", lax.cumprod, 1),
+    "reduce_sum": _total("ReduceSum", lax.cumsum, 0),
     "reduce_window_max": in_jax(functools.partial(_pool, "max")),
     "reduce_window_min": in_jax(functools.partial(_pool, "min")),
     "reduce_window_sum": in_jax(functools.partial(_pool, "sum")),
