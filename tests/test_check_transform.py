@@ -24,7 +24,11 @@ def failures(transform, **options):
 
 @pytest.mark.parametrize(
     ("transform", "x", "state", "cases"),
-    [(SwapBoxed(), Halves(X, X), None, 86), (Count(), X, 0, 86), (jf.simplify, X, None, 43)],
+    [
+        (SwapBoxed(), Halves(X, X), None, 86),
+        (Count(), X, 0, 87),
+        (lambda f: Swap()(f), X, None, 43),
+    ],
 )
 def test_sound_transforms_pass(transform, x, state, cases):
     report = check_transform(transform, fn, x, {"power": 2}, state=state)
@@ -69,7 +73,23 @@ def test_a_wrong_merge_is_caught():
         def merge_shards(self, before, after, axes):
             return lax.psum(after - before, axes)
 
-    assert {case.inside for case in failures(Forgetful(), state=5)} == {"shard_map"}
+    assert {case.inside for case in failures(Forgetful(), state=5)} == {
+        "shard_map",
+        "two idle shards",
+    }
+
+
+def test_a_merge_that_is_wrong_only_for_several_shards_is_caught():
+    class Multiplying(Count):
+        def merge_shards(self, before, after, axes):
+            return lax.psum(after, axes)
+
+    assert {case.inside for case in failures(Multiplying(), state=0)} == {"two idle shards"}
+
+
+def test_a_function_that_no_rule_touches_is_no_check():
+    with pytest.warns(UserWarning, match="no rule is checked"):
+        check_transform(lambda f: Swap()(f), lambda: jnp.zeros(()))
 
 
 def test_a_refusal_is_listed_and_is_no_failure():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -92,3 +93,9 @@ def test_replicas_agree():
     check = lambda x: jf.all_finite(x, "i")[None]
     answers = jax.shard_map(check, mesh=mesh(), in_specs=P("i"), out_specs=P("i"))
     assert answers(jnp.array([0, 0, jnp.inf, 0])).tolist() == [False] * 4
+
+
+def test_flax_serialises_it():
+    scale = jf.LossScale(8.0, growth_interval=3).update(True)
+    restored = serialization.from_bytes([jf.LossScale()], serialization.to_bytes([scale]))
+    assert jax.tree.leaves(restored) == jax.tree.leaves(scale)

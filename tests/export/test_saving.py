@@ -259,6 +259,8 @@ def test_a_mesh_is_needed_only_by_a_function_that_uses_it(tmp_path):
     w = jax.device_put(W, jax.NamedSharding(explicit, jax.P(None, "i")))
     with pytest.raises(ValueError, match=r"jax\.device_get"):
         reloaded(tmp_path, lambda x: x @ w, X)
+    held = jax.tree_util.Partial(lambda w, x: jax.nn.relu(x @ w), w)
+    assert_close(reloaded(tmp_path, held, X)(X), jax.nn.relu(X @ W))
     for fn, devices in [(jax.tree_util.Partial(jnp.vecdot, X), 1), (lambda x: x @ w, 4)]:
         with jax.set_mesh(explicit):
             save(tmp_path / "f", fn, X)

@@ -116,6 +116,16 @@ def test_a_stall_is_reported():
     assert step(state, BATCH)[1].stalled == 0
 
 
+def test_a_scale_that_occasional_bad_batches_sink_is_reported():
+    step = TrainStep(loss, optax.sgd(0.1), dtype=jnp.float16, loss_scale=jf.LossScale(2.0**-12))
+    state, scales = step.init(PARAMS), []
+    with pytest.warns(RuntimeWarning, match="down to its minimum") as caught:
+        for batch in [poisoned(BATCH, 0), BATCH] * 5:
+            state, metrics = step(state, batch)
+            scales.append(metrics.loss_scale * 2**14)
+    assert (len(caught), scales[:5]) == (1, [4, 2, 2, 1, 1])
+
+
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_gradients_are_reduced_once_in_float32(microbatches):
     step = TrainStep(

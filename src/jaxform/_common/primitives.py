@@ -13,6 +13,8 @@ CUSTOM_DERIVATIVES = names("custom_jvp_call custom_vjp_call remat_opt")
 CALLBACKS = names(
     "buffer_callback debug_callback debug_print inspect_sharding io_callback pure_callback"
 )
+# JAX's own scopes in the backward pass of a checkpoint.
+CHECKPOINT_SCOPES = names("checkpoint rematted_computation")
 LOOPS = names("scan while")
 
 # jaxform's own. They mark values for one transform, and mean nothing to any other.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -79,6 +80,7 @@ class LossScale:
         # Within these, a value and its reciprocal are both normal float32 numbers.
         minimum = _number("minimum", minimum, numbers.Real, 2.0**-126, 2.0**126)
         maximum = _number("maximum", maximum, numbers.Real, minimum, 2.0**126)
+        _register_with_flax()
         vars(self).update(
             value=jnp.float32(_number("initial", initial, numbers.Real, minimum, maximum)),
             finite_steps=jnp.int32(0),
@@ -132,6 +134,19 @@ class LossScale:
         scale = cls.__new__(cls)
         vars(scale).update(zip(_FIELDS, leaves, strict=True))
         return scale
+
+
+def _register_with_flax() -> None:
+    """Let `flax.serialization` save a train state that holds a scale. Flax is never imported."""
+    if serialization := sys.modules.get("flax.serialization"):
+        serialization.register_serialization_state(
+            LossScale,
+            lambda scale: dict(vars(scale)),
+            lambda _, saved: LossScale.tree_unflatten(
+                None, [jnp.asarray(saved[k]) for k in _FIELDS]
+            ),
+            override=True,
+        )
 
 
 def _widen(x: Any) -> jax.Array:

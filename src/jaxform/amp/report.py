@@ -12,14 +12,14 @@ import jax
 from jax.extend.core import Literal
 
 from jaxform import Body, Op, Source, stage
+from jaxform._common.primitives import CHECKPOINT_SCOPES
 from jaxform._common.products import is_product, product_flops
 from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import is_inexact
 
 from . import policy, products
 
-# JAX's own scopes in the backward pass of a checkpoint.
-_CHECKPOINT, _REPEATED = "checkpoint", "rematted_computation"
+_REPEATED = "rematted_computation"
 _WHY_HALF = {
     products.TOTAL: "a small result stays float32",
     products.NARROW: "result stored in half",
@@ -158,7 +158,7 @@ def _operations(body: Body, trips: int = 1, call: Any = None) -> Iterator[tuple[
 
 def _where(op: Op) -> tuple[Source, str]:
     parts = policy.unmarked(op.scope).split("/")
-    return op.source, "/".join(part for part in parts if part not in (_CHECKPOINT, _REPEATED))
+    return op.source, "/".join(part for part in parts if part not in CHECKPOINT_SCOPES)
 
 
 def _dtype(op: Op) -> str:

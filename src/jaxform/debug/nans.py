@@ -119,7 +119,8 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
         summary = f"{site.primitive} made {found.value}, which later became a NaN."
     if site.is_sealed or site.is_opaque:
         summary += f" It is {'sealed' if site.is_sealed else 'opaque'}: the search cannot enter it."
-    place: dict[str, Any] = {"source": site.source, "scope": site.scope, "inside": site.inside}
+    scope = "/".join(s for s in site.scope.split("/") if s not in primitives.CHECKPOINT_SCOPES)
+    place: dict[str, Any] = {"source": site.source, "scope": scope, "inside": site.inside}
     return Origin(result, summary, site.primitive, sealed=site.is_sealed, **place, **shared)
 
 

@@ -50,7 +50,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
         returned.append(jax.tree.map(_as_spec, results))
         return outputs
 
-    program = stage(flat, *weights, *inputs)
+    program = stage(flat, *(_as_spec(x).update(sharding=None) for x in weights), *inputs)
     paths = (path for path, x in jax.tree.leaves_with_path(specs) if is_spec(x))
     parameters = _parameter_names(fn, len(args))
     names = [parameters[path[0].idx] + keystr(path[1:]) for path in paths]
@@ -93,7 +93,7 @@ def _as_spec(x: Any) -> Any:
     if not trees.is_array(x):
         return x
     type_ = jax.typeof(x)
-    sharding = type_.sharding if type_.sharding.mesh.explicit_axes else None
+    sharding = type_.sharding if any(type_.sharding.spec) else None
     return jax.ShapeDtypeStruct(
         type_.shape, type_.dtype, sharding=sharding, weak_type=type_.weak_type
     )

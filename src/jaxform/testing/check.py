@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,12 @@ class Check(Printable):
     def _sections(self) -> Sequence[str | Table]:
         others = [case for case in self.cases if case.outcome != "agrees"]
         summary = f"{len(self.cases) - len(others)} of {len(self.cases)} cases agree."
-        table = Table(("inside", "front end", "under", "outcome", "detail"), others)
+        details = ["", *(case.detail for case in others)]
+        rows = [
+            case._replace(detail="the same") if case.detail == previous else case
+            for case, previous in zip(others, details, strict=False)
+        ]
+        table = Table(("inside", "front end", "under", "outcome", "detail"), rows)
         return [summary, table] if others else [summary]
 
 
@@ -102,12 +108,34 @@ def check_transform(
                 outcome = "refuses" if isinstance(error, _REFUSALS) else "fails"
                 detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             cases.append(Case(inside, front_end, under, outcome, detail))
+    if isinstance(transform, Transform) and state is not None:
+        cases += _idle_shards(transform, transform.with_state(fn)(state, *args)[1], tolerance)
+    programs = (jax.make_jaxpr(f)(inputs) for f in (reference, flat(_materialising, "nothing")))
+    if len(set(map(str, programs))) == 1:
+        warnings.warn(
+            "The transform leaves this function as it is: no rule is checked.", stacklevel=2
+        )
     report = Check(tuple(cases))
     if report.failures:
         failure = AssertionError(f"The transform disagrees with itself. {report}")
         failure.report = report  # type: ignore[attr-defined]
         raise failure
     return report
+
+
+def _idle_shards(transform: Transform, state: Any, tolerance: float) -> list[Case]:
+    """Shards that change nothing must leave the state as it was. `vmap` stands in for devices."""
+
+    def merge() -> Any:
+        return transform.merge_shards(state, state, ("checked",))
+
+    try:
+        merged = jax.vmap(merge, axis_name="checked", axis_size=2)()
+    except _REFUSALS:
+        return []
+    first = [x[0] for x in jax.tree.leaves(merged)]
+    detail = _difference("state", first, jax.tree.leaves(state), tolerance)
+    return [Case("two idle shards", "both", "nothing", "disagrees" if detail else "agrees", detail)]
 
 
 def _front_ends(transform: Any, state: Any) -> dict[str, Callable[[Function], Function]]:
@@ -119,7 +147,12 @@ def _front_ends(transform: Any, state: Any) -> dict[str, Callable[[Function], Fu
     def apply(eager: bool, fn: Function) -> Function:
         if state is None:
             return transform.eager(fn) if eager else transform(fn)
-        return functools.partial(transform.with_state(fn, eager=eager), state)
+
+        def run(*args: Any) -> Any:
+            results, final = transform.with_state(fn, eager=eager)(state, *args)
+            return results, jax.lax.stop_gradient(final)
+
+        return run
 
     names = ("staged", "eager") if type(transform).evaluate is Transform.evaluate else ("staged",)
     return {name: functools.partial(apply, name == "eager") for name in names}

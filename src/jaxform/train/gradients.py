@@ -163,7 +163,8 @@ def _like(old: Any, new: Any) -> Any:
     if jax.tree.structure(new) != jax.tree.structure(old):
         raise TypeError(
             f"The loss function was given a model_state like {jax.tree.structure(old)}, "
-            f"but returned one like {jax.tree.structure(new)}."
+            f"but returned one like {jax.tree.structure(new)}. It must return "
+            "(loss, new_model_state), or ((loss, aux), new_model_state) with has_aux."
         )
 
     def conform(path: Any, before: Any, after: Any) -> Any:

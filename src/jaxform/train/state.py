@@ -21,7 +21,7 @@ class TrainState:
     can be saved with Orbax or carried through a `scan`.
 
     Attributes:
-        params: The model, of the type that `init` was given.
+        params: The model, of the type that `init` was given. An NNX model is a new copy each time.
         opt_state: The optimiser's state.
         loss_scale: A `LossScale`, or None if the loss is not scaled.
         model_state: What `init` was given, as the loss function has updated it.
@@ -81,6 +81,7 @@ class Metrics(NamedTuple):
             gained a NaN.
         grad_norm: The L2 norm of the unscaled gradients, before the optimiser.
         stalled: As `TrainState.stalled`, after this step.
+        loss_scale: The value that this step's loss was multiplied by, or None.
     """
 
     loss: jax.Array
@@ -88,3 +89,4 @@ class Metrics(NamedTuple):
     skipped: jax.Array
     grad_norm: jax.Array
     stalled: jax.Array
+    loss_scale: jax.Array | None

@@ -23,6 +23,8 @@ optax = extras.require("optax", "train")
 
 # The first warning comes after this many stalled steps, and each later one after ten times more.
 _PATIENCE = 10
+# A scale that has sunk to this is worth a warning by itself.
+_LOW_SCALE = 2.0**-4
 
 
 class TrainStep:
@@ -84,7 +86,8 @@ class TrainStep:
                 update, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
             )
         self._compiled = jax.jit(update, donate_argnums=0)
-        self._last_stalled: Any = 0
+        self._last: tuple[Any, Any] = 0, None
+        self._has_sunk = False
 
     def init(self, params: Any, model_state: Any = None, key: Any = None) -> TrainState:
         """The first state. It holds copies, so the arrays given here stay valid.
@@ -124,20 +127,30 @@ class TrainStep:
         state, metrics = self._compiled(state, self._prepared(state, batch))
         if not isinstance(metrics.stalled, jax.core.Tracer):
             # Reading the step before leaves the devices this one to work on.
-            stalled, self._last_stalled = int(self._last_stalled), metrics.stalled
-            if stalled >= _PATIENCE and str(stalled).rstrip("0") == "1":
-                warnings.warn(
-                    f"Training has stalled: {stalled} steps in a row were skipped for non-finite "
-                    "gradients, with the loss scale at its minimum or not in use. The cause is "
-                    "in the model or the data, and jaxform.debug.find_nans can locate it.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+            before, self._last = self._last, (metrics.stalled, metrics.loss_scale)
+            if warning := self._warning(int(before[0]), before[1]):
+                advice = "The cause is in the model or the data: jaxform.debug.find_nans finds it."
+                warnings.warn(f"{warning} {advice}", RuntimeWarning, stacklevel=2)
         return state, metrics
 
     def lower(self, state: TrainState, batch: Any) -> jax.stages.Lowered:
         """The step as `jax.jit` lowers it, for looking at the program or its memory."""
         return self._compiled.lower(state, self._prepared(state, batch))
+
+    def _warning(self, stalled: int, scale: Any) -> str | None:
+        if stalled >= _PATIENCE and str(stalled).rstrip("0") == "1":
+            return (
+                f"Training has stalled: {stalled} steps in a row were skipped for non-finite "
+                "gradients, with the loss scale at its minimum or not in use."
+            )
+        first = self._loss_scale
+        if stalled and first and not self._has_sunk and scale <= min(first.minimum, _LOW_SCALE):
+            self._has_sunk = True
+            return (
+                f"Skipped steps have driven the loss scale down to its minimum, {scale:g}, where "
+                "small gradients vanish in float16."
+            )
+        return None
 
     def _own(self, x: Any) -> jax.Array:
         """A copy that can be donated, whose type will not change after a step."""
@@ -192,10 +205,10 @@ class TrainStep:
         )
         stalled = jnp.where(is_stalled, state.stalled + 1, 0)
         view = static.view.unflatten(static.join(trainable, rest))
-        scale = None if scale is None else scale.update(in_range)
+        used, scale = (None, None) if scale is None else (scale.value, scale.update(in_range))
         children = view, opt_state, scale, model_state, key, state.step + 1, stalled
         norm = jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in jax.tree.leaves(outcome.grads)))
-        metrics = Metrics(outcome.loss, outcome.aux, ~finite, norm, stalled)
+        metrics = Metrics(outcome.loss, outcome.aux, ~finite, norm, stalled, used)
         return TrainState.tree_unflatten(static, children), metrics
 
 

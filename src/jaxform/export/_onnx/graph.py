@@ -18,6 +18,7 @@ from jaxform import Body, Op, stage
 from jaxform._common import extras
 from jaxform._common.primitives import names as _names
 from jaxform._common.products import is_product
+from jaxform._common.tables import place
 
 OPSET, IR_VERSION = 22, 10
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
@@ -80,8 +81,10 @@ class Graph:
     ) -> Any:
         """Add an ONNX operator. Returns its output, or a list if `outputs` gives their number."""
         names = [self._name(op_type) for _ in range(1 if outputs is None else outputs)]
+        origin = self._shared.origin  # A runtime's errors give the node's name.
+        label = self._name(f"{op_type} at {place(origin.source)}" if origin else op_type)
         self._shared.domains[attributes.get("domain", "")] = None
-        self._nodes.append(onnx().helper.make_node(op_type, inputs, names, **attributes))
+        self._nodes.append(onnx().helper.make_node(op_type, inputs, names, label, **attributes))
         return names[0] if outputs is None else names
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
