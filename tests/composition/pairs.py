@@ -80,6 +80,16 @@ def on_sparse_input(fn, _):
     return run
 
 
+def on_shards(fn, _):
+    sharded = functools.partial(jax.shard_map, in_specs=P(), out_specs=P())
+    if hasattr(fn, "on_shard"):  # Each of two needs an axis of its own.
+        grid = jax.make_mesh((2, 2), ("i", "j"), (jax.sharding.AxisType.Auto,) * 2)
+        return sharded(sharded(fn.on_shard, axis_names={"j"}), mesh=grid, axis_names={"i"})
+    run = sharded(fn, mesh=mesh(2))
+    run.on_shard = fn
+    return run
+
+
 def by_newton(fn):
     def improve(y, x):
         return x - jnp.linalg.solve(jax.jacfwd(fn)(x), fn(x) - y)
@@ -125,7 +135,7 @@ ENTRIES = {
     "grad": plain(lambda f: jax.grad(lambda x: jnp.sum(f(x) ** 2) / 2)),
     "jvp": plain(lambda f: lambda x: jax.jvp(f, (x,), (x,))[1]),
     "checkpoint": plain(jax.checkpoint),
-    "shard_map": of(lambda f: jax.shard_map(f, mesh=mesh(2), in_specs=P(), out_specs=P())),
+    "shard_map": Entry(on_shards),
     "checkify": of(lambda f: lambda x: checkify.checkify(f, checkify.float_checks)(x)[1]),
 }
 INSPECTIONS = ("walk", "explain", "cost", "draw", "ranges", "find_nans", "save", "to_onnx")

@@ -47,9 +47,9 @@ def check_cost(name, fn):
 
 
 def check_draw(name, fn):
-    drawing = debug.draw(fn, X)
-    assert pairs.__file__ in drawing.svg()
-    assert ('label="scan' in drawing.dot, "result" in drawing.dot) == (True, True)
+    dot = debug.draw(fn, X).dot
+    assert pairs.__file__ in dot
+    assert 'label="scan x 2"' in dot
 
 
 def check_ranges(name, fn):

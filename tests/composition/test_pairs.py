@@ -20,7 +20,8 @@ def test_a_pair(inner, outer):
             fn(X)
         return
     error = relative_error(fn(X), jax.jit(oracle(inner, outer))(X))
-    if "autocast" in (inner, outer):  # It must have rounded something, and no more than that.
+    # Autocast must have rounded the dense product, if there still is one, and no more than that.
+    if inner == "autocast" or (outer == "autocast" and inner not in ("sparsify", "inverse")):
         assert 1e-5 < error < 2e-3
     else:
         assert error < 1e-5

@@ -1,4 +1,5 @@
 import re
+import shutil
 from xml.etree import ElementTree
 
 import jax
@@ -21,7 +22,13 @@ def nested(x):
     return lax.scan(step, x, length=3)[0]
 
 
+def need_graphviz():
+    if not shutil.which("dot"):
+        pytest.skip("It needs Graphviz, which pip cannot install. CI has it.")
+
+
 def texts(drawing):
+    need_graphviz()
     root = ElementTree.fromstring(drawing.svg())
     tips = [v for node in root.iter() for k, v in node.attrib.items() if k.endswith("}title")]
     return [node.text for node in root.iter("{http://www.w3.org/2000/svg}text")], tips
@@ -68,6 +75,7 @@ def test_names_stay_text():
 
 
 def test_saving(tmp_path, monkeypatch):
+    need_graphviz()
     drawing = draw(nested, X)
     drawing.save(tmp_path / "a.svg")
     assert "<svg" in (tmp_path / "a.svg").read_text()

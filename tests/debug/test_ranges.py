@@ -101,6 +101,10 @@ def test_arguments_and_constants_that_are_too_large():
     assert [line.primitive for line in ranges(lambda x: x * 1e6, X / 1e6).unsafe()] == ["constant"]
 
 
+def test_a_large_bound_is_safe():
+    assert not ranges(lambda x: jnp.clip(x, -1e9, 1e9), X).unsafe()
+
+
 def test_no_scale_is_suggested_after_an_overflow():
     gradient = jax.grad(lambda x: (x * 1000 * 1000).sum())
     assert ranges(gradient, X / 1e9).loss_scale == 2.0**-5

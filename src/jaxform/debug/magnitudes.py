@@ -23,6 +23,8 @@ from .observer import Observer, Register, is_float
 _HALVES = ("float16", "bfloat16")
 _FLOAT16_MAX = 65504.0
 _SHOWN = 12
+# For these, a bound that rounds to infinity does as well.
+_BOUNDS = primitives.names("clamp ge gt le lt max min")
 
 
 class Line(NamedTuple):
@@ -192,7 +194,7 @@ def _too_large(program: Program) -> Iterator[Line]:
                 yield from visit(
                     inner, {v: x for v, i in pairs if i is not None and (x := known[i])}
                 )
-            for name, x in () if op.bodies else filter(None, known):
+            for name, x in () if op.bodies or op.primitive.name in _BOUNDS else filter(None, known):
                 if id(x) not in seen and is_float(jax.typeof(x)):
                     seen.add(id(x))
                     line = _line(
