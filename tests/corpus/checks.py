@@ -9,11 +9,13 @@ from tests.helpers import inexact
 NO_STAGED_GRAD = {"custom_jvp_closure", "custom_vjp_closure"}
 # These have a body with no room for another operand or result.
 SEALED = {
-    *("composite", "conjugate_gradients", "custom_linear_solve", "custom_root"),
+    *("composite", "conjugate_gradients", "custom_linear_solve"),
     *("custom_transpose", "custom_vmap", "hijax_primitive", "pallas_call", "partitioned"),
     *("partitioned_on_mesh", "reduce_combiner", "reduce_window_combiner", "run_state"),
     "scatter_apply",
 }
+if jax.__version_info__ >= (0, 11):  # It became a hijax primitive, and was a custom derivative.
+    SEALED.add("custom_root")
 
 
 def _loss(out):

@@ -35,7 +35,9 @@ def name(request):
 def test_transforms_stay_right(name):
     # JAX itself cannot yet differentiate or batch its new scan.
     whole = not name.startswith("scan")
-    program = dataclasses.replace(PROGRAMS[name](), differentiable=whole, batchable=whole)
+    # Nor, in 0.10, batch a checkpoint's new name.
+    batchable = whole and (name != "remat_named" or jax.__version_info__ >= (0, 11))
+    program = dataclasses.replace(PROGRAMS[name](), differentiable=whole, batchable=batchable)
     expected = in_contexts(name, program, functools.partial(program.fn, marker=lax.cos))
     for transform in (Swap(), Swap().eager):
         assert_close(in_contexts(name, program, transform(program.fn)), expected, 2e-4)
