@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 
@@ -77,21 +79,19 @@ def leaks():
     tracemalloc.start()
     before, after = held(100), held(1000)
     tracemalloc.stop()
-    yield "memory gained over 1,000 calls", f"{(after - before) / 1e3:.0f} kB"
+    yield "memory gained over 1,000 calls", f"{round((after - before) / 1e3)} kB"
 
 
 def importing():
     script = (
         "import time, jax; t = time.perf_counter(); import jaxform; print(time.perf_counter() - t)"
     )
-    runs = (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-        for _ in range(5)
-    )
-    yield (
-        "import jaxform, after import jax",
-        f"{min(float(run.stdout) for run in runs) * 1e3:.0f} ms",
-    )
+    # An installed package has its bytecode compiled. Here the first run does that.
+    with tempfile.TemporaryDirectory() as cache:
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        command = [sys.executable, "-c", script]
+        best = min(float(subprocess.check_output(command, env=env)) for _ in range(6))
+    yield "import jaxform, after import jax", f"{best * 1e3:.0f} ms"
 
 
 if __name__ == "__main__":

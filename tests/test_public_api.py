@@ -77,6 +77,17 @@ print({{name.partition(".")[0] for name in sys.modules.keys() - loaded}} & {{
     assert python(script).stdout.split() == ["True", "set()"]
 
 
+def test_shipped_transforms_load_on_first_use_even_inside_a_trace():
+    script = """
+import sys, jax, jax.numpy as jnp, jaxform as jf
+print("jaxform.amp" in sys.modules, set(jf.__all__) <= set(dir(jf)), hasattr(jf, "absent"))
+square = lambda x: jf.simplify(jf.autocast(lambda x: x @ x))(x).sum()
+with jax.checking_leaks():
+    print(jax.jit(square)(jnp.ones((4, 4))), square(jnp.ones((2, 2))))
+"""
+    assert python(script).stdout.split() == ["False", "True", "False", "64.0", "8.0"]
+
+
 @pytest.mark.parametrize(
     ("missing", "extra", "use"),
     [

@@ -1,5 +1,8 @@
 """Write JAX transformations that reach every operation, or say that they cannot."""
 
+import importlib
+import typing
+
 from ._engine.body import Body
 from ._engine.box import Box, materialize
 from ._engine.construct import Construct, register_construct
@@ -10,13 +13,33 @@ from ._engine.site import Source
 from ._engine.transform import Transform
 from ._engine.walk import Program, stage, walk
 
-# isort: split
-# The shipped transforms import the names above from here, as any user's would.
-from . import amp
-from ._simplify import simplify
-from .amp.loss_scale import LossScale, all_finite
-from .amp.policy import full_precision
-from .amp.rewrite import autocast
+if typing.TYPE_CHECKING:
+    from . import amp
+    from ._simplify import simplify
+    from .amp.loss_scale import LossScale, all_finite
+    from .amp.policy import full_precision
+    from .amp.rewrite import autocast
+else:
+    # The shipped transforms load on first use, so that the engine's users do not wait for them.
+    _SHIPPED = {
+        "LossScale": ".amp.loss_scale",
+        "all_finite": ".amp.loss_scale",
+        "amp": ".amp",
+        "autocast": ".amp.rewrite",
+        "full_precision": ".amp.policy",
+        "simplify": "._simplify",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _SHIPPED:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(_SHIPPED[name], __name__)
+        globals()[name] = module if name == "amp" else getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_SHIPPED})
+
 
 __all__ = [
     "Body",
