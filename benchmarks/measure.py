@@ -8,6 +8,7 @@ import sys
 import time
 
 import jax
+import numpy as np
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 gpt2 = importlib.import_module("gpt2")
@@ -22,6 +23,10 @@ def best_times(runs, rounds=7, clock=time.perf_counter):
             jax.block_until_ready(run())
             best[name] = min(best[name], clock() - start)
     return best
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=np.float64)
 
 
 def print_table(title, headings, rows):

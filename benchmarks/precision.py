@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import jaxform as jf
-from measure import best_times, gpt2, print_table
+from measure import best_times, flat, gpt2, print_table
 
 
 def by_hand(product, dtype, x, w):
@@ -80,10 +80,6 @@ def approaches(loss, dtype):
         ),
         "autocast": jf.autocast(loss, dtype),
     }
-
-
-def flat(tree):
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
 
 
 def compare(loss, params, data, dtype):

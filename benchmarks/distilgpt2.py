@@ -1,0 +1,59 @@
+"""Autocast's error and memory on the real distilgpt2. It downloads the model."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxform as jf
+from measure import flat, gpt2, print_table
+
+
+def cast_everything(fn, dtype):
+    return lambda params, tokens: fn(jax.tree.map(lambda x: x.astype(dtype), params), tokens)
+
+
+APPROACHES = {"cast everything": cast_everything, "autocast": jf.autocast}
+
+
+def errors(params):
+    tokens = jnp.array(gpt2.TOKENS)
+
+    def results(forward, loss):
+        gradient = jax.grad(lambda *args: 1024 * loss(*args).astype(jnp.float32))
+        return [flat(jax.jit(fn)(params, tokens)) for fn in (forward, gradient)]
+
+    with jax.default_matmul_precision("highest"):
+        exact = results(gpt2.forward, gpt2.loss)
+    for dtype in ("bfloat16", "float16"):
+        for name, wrap in APPROACHES.items():
+            found = results(*(wrap(fn, jnp.dtype(dtype)) for fn in (gpt2.forward, gpt2.loss)))
+            pairs = zip(found, exact, strict=True)
+            yield (
+                dtype,
+                name,
+                *(f"{np.linalg.norm(a - b) / np.linalg.norm(b):.1e}" for a, b in pairs),
+            )
+
+
+def memory(params):
+    tokens = jnp.zeros((8, 512), int)
+    for layers in ("unrolled", "scanned"):
+        loss = functools.partial(gpt2.loss, scan=layers == "scanned")
+        wrapped = {name: wrap(loss, jnp.bfloat16) for name, wrap in APPROACHES.items()}
+        for name, fn in {"float32": loss, **wrapped}.items():
+            step = jax.jit(jax.value_and_grad(fn)).lower(params, tokens).compile()
+            kept = jf.amp.explain(fn, params, tokens).stored_bytes
+            peak = step.memory_analysis().temp_size_in_bytes
+            yield layers, name, *(f"{size / 1e6:,.0f} MB" for size in (kept, peak))
+
+
+if __name__ == "__main__":
+    # Otherwise XLA may skip some roundings, which flatters every approach.
+    os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
+    weights = gpt2.load_params()
+    print_table("Error", ("Dtype", "Approach", "Logits", "Gradient"), errors(weights))
+    headings = "Layers", "Approach", "Residuals", "Compiled peak"
+    print_table("A bfloat16 step on 8 x 512 tokens", headings, memory(weights))
