@@ -4,6 +4,7 @@ JAX 0.10 has open and closed jaxprs. Later releases have one class, whose leadin
 have values attached. A *plain* jaxpr, here, is an open one in which every binder is an input.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -137,10 +138,28 @@ def prune(plain: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     return pe.dce_jaxpr(plain, wanted)
 
 
+def _nested(plain: Jaxpr) -> set[Jaxpr]:
+    """The jaxprs inside this one, at any depth."""
+    found, pending = set[Jaxpr](), [plain]
+    while pending:
+        new = set(core.subjaxprs(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+# Pruning reaches into most bodies. To prune those again at each level would take quadratic time,
+# and JAX 0.11 wraps a scan's parameters once more on every pass, until they overflow the stack.
+_PRUNED: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
+
+
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     """A jaxpr of the same class, with the same binders."""
     inner = _open(jaxpr)
+    if inner in _PRUNED:
+        return jaxpr
     pruned, _ = pe.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
+    _PRUNED.update(_nested(pruned) - _nested(inner))
     return core.ClosedJaxpr(pruned, jaxpr.consts) if inner is not jaxpr else pruned
 
 
