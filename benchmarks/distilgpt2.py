@@ -5,10 +5,9 @@ import os
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxform as jf
-from measure import flat, gpt2, print_table
+from measure import error, flat, gpt2, print_table
 
 
 def cast_everything(fn, dtype):
@@ -30,12 +29,7 @@ def errors(params):
     for dtype in ("bfloat16", "float16"):
         for name, wrap in APPROACHES.items():
             found = results(*(wrap(fn, jnp.dtype(dtype)) for fn in (gpt2.forward, gpt2.loss)))
-            pairs = zip(found, exact, strict=True)
-            yield (
-                dtype,
-                name,
-                *(f"{np.linalg.norm(a - b) / np.linalg.norm(b):.1e}" for a, b in pairs),
-            )
+            yield dtype, name, *(error(a, b) for a, b in zip(found, exact, strict=True))
 
 
 def memory(params):

@@ -1,4 +1,4 @@
-"""Timing, printing and the examples' transformer, for all the benchmarks."""
+"""Timing, errors, printing and the examples' transformer, for all the benchmarks."""
 
 import importlib
 import os
@@ -27,6 +27,11 @@ def best_times(runs, rounds=7, clock=time.perf_counter):
 
 def flat(tree):
     return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=np.float64)
+
+
+def error(found, exact):
+    """The relative L2 error of a flat array, as text."""
+    return f"{np.linalg.norm(found - exact) / np.linalg.norm(exact):.1e}"
 
 
 def print_table(title, headings, rows):

@@ -10,11 +10,10 @@ import time
 import jax
 import jax.numpy as jnp
 import jmp
-import numpy as np
 from jax import lax
 
 import jaxform as jf
-from measure import best_times, flat, gpt2, print_table
+from measure import best_times, error, flat, gpt2, print_table
 
 
 def by_hand(product, dtype, x, w):
@@ -100,7 +99,7 @@ def compare(loss, params, data, dtype):
             f"{step.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB",
             f"{jf.amp.explain(functions[name], params, data).stored_bytes / 1e6:.1f} MB",
             f"{seconds[name]:.1f} s",
-            f"{np.linalg.norm(flat(step(params, data)) - exact) / np.linalg.norm(exact):.1e}",
+            error(flat(step(params, data)), exact),
         )
 
 
