@@ -3,10 +3,12 @@
 import importlib
 import typing
 
+from . import graph
 from ._engine.body import Body
 from ._engine.box import Box, materialize
 from ._engine.construct import Construct, register_construct
 from ._engine.errors import UnsupportedError
+from ._engine.fused import Fused
 from ._engine.op import Op
 from ._engine.rules import any_primitive, named, rule
 from ._engine.site import Source
@@ -15,6 +17,7 @@ from ._engine.walk import Program, stage, walk
 
 if typing.TYPE_CHECKING:
     from . import amp
+    from ._patterns import Pattern, rewrite
     from ._simplify import simplify
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
@@ -23,10 +26,12 @@ else:
     # The shipped transforms load on first use, so that the engine's users do not wait for them.
     _SHIPPED = {
         "LossScale": ".amp.loss_scale",
+        "Pattern": "._patterns",
         "all_finite": ".amp.loss_scale",
         "amp": ".amp",
         "autocast": ".amp.rewrite",
         "full_precision": ".amp.policy",
+        "rewrite": "._patterns",
         "simplify": "._simplify",
     }
 
@@ -45,8 +50,10 @@ __all__ = [
     "Body",
     "Box",
     "Construct",
+    "Fused",
     "LossScale",
     "Op",
+    "Pattern",
     "Program",
     "Source",
     "Transform",
@@ -56,9 +63,11 @@ __all__ = [
     "any_primitive",
     "autocast",
     "full_precision",
+    "graph",
     "materialize",
     "named",
     "register_construct",
+    "rewrite",
     "rule",
     "simplify",
     "stage",

@@ -1,6 +1,9 @@
 """The functions that transformations are given, and those that they return."""
 
 import functools
+import sys
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -30,3 +33,13 @@ def is_jaxs(op: Op) -> bool:
     jaxpr = op.bodies[0].jaxpr
     origin = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
     return origin.startswith(tuple(jax.__path__))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line of the nearest caller outside JAX and jaxform."""
+    frames = enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe())), 1)
+    packages = (
+        (level, frame.f_globals.get("__name__", "").partition(".")[0]) for level, frame in frames
+    )
+    level = next((level for level, name in packages if name not in ("jax", "jaxform")), 1)
+    warnings.warn(message, category, stacklevel=level)

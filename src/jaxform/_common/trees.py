@@ -2,17 +2,23 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+PyTree: TypeAlias = Any
 
 
 def is_array(x: Any) -> bool:
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSUMm" and x.dtype != jax.dtypes.float0
     return isinstance(x, jax.Array)
+
+
+def is_array_or_type(x: object) -> bool:
+    return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
 
 
 def is_inexact(x: Any) -> bool:

@@ -26,6 +26,17 @@ SCAN_LAYOUT_PARAMS = ("ft_in", "ft_out") if SINCE_0_11 else ("num_consts", "num_
 CALL_BODY_PARAM = "call_jaxpr" if SINCE_0_11 else "jaxpr"
 
 
+def is_plain_jit(params: Mapping[str, Any]) -> bool:
+    """Whether a `jit` says nothing about where or how its arrays are held."""
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return (
+        all(isinstance(sharding, sharding_impls.UnspecifiedValue) for sharding in shardings)
+        and all(layout is None for layout in layouts)
+        and not params["compiler_options_kvs"]
+    )
+
+
 def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are its carry."""
     if SINCE_0_11:

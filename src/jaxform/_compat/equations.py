@@ -17,16 +17,17 @@ def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
 
 
 class Restored:
-    """A context with the source line, named scopes and settings of an equation."""
+    """A context with the named scopes and settings of an equation, and its `source` line."""
 
     __slots__ = ("settings", "source")
 
-    def __init__(self, eqn: Any) -> None:
+    def __init__(self, eqn: Any, *, source: bool = True) -> None:
         info = eqn.source_info
         stack = source_info_util.current_name_stack()
         if info.name_stack.stack:
             stack = stack + info.name_stack
-        self.source = source_info_util.user_context(info.traceback, name_stack=stack)
+        traceback = info.traceback if source else None
+        self.source = source_info_util.user_context(traceback, name_stack=stack)
         self.settings = eqn.ctx.manager
 
     def __enter__(self) -> None:

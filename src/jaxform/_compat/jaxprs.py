@@ -182,3 +182,31 @@ def has_side_effects(jaxpr: Jaxpr) -> bool:
 def trace_context() -> Any:
     """The settings on which the outcome of tracing depends."""
     return config.trace_context()
+
+
+def same_code(a: Jaxpr, b: Jaxpr) -> bool:
+    """Whether two jaxprs hold the same equations. Lazy rules count as a difference."""
+    left, right = parts(a), parts(b)
+    binders = [[*each.constvars, *each.inputs] for each in (left, right)]
+    if len(binders[0]) != len(binders[1]) or len(left.eqns) != len(right.eqns):
+        return False
+    renamed = dict(zip(*binders, strict=True))
+
+    def same_atoms(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+        return len(xs) == len(ys) and all(map(same_atom, xs, ys))
+
+    def same_atom(x: Any, y: Any) -> bool:
+        if type(x) is not core.Literal or type(y) is not core.Literal:
+            return type(x) is type(y) and renamed[x] is y
+        return x.val is y.val or (not x.aval.shape and repr(x.val) == repr(y.val))
+
+    def same_parameter(x: Any, y: Any) -> bool:
+        return x is y or (same_code(x, y) if isinstance(x, JAXPR_TYPES) else x == y)
+
+    for x, y in zip(left.eqns, right.eqns, strict=True):
+        if x.primitive is not y.primitive or not same_atoms(x.invars, y.invars):
+            return False
+        if not all(same_parameter(value, y.params.get(name)) for name, value in x.params.items()):
+            return False
+        renamed.update(zip(x.outvars, y.outvars, strict=True))
+    return same_atoms(left.outputs, right.outputs)

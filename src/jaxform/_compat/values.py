@@ -112,3 +112,19 @@ def format_types(types: Sequence[Type]) -> str:
 def is_of_current_trace(x: Any) -> bool:
     """Whether `x` is a tracer that will be invalid once the innermost transformation ends."""
     return isinstance(x, core.Tracer) and x._trace is core.trace_ctx.trace
+
+
+def zero_tangent(x: Any) -> Any:
+    return zeros(type_of(x).to_tangent_aval())
+
+
+def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside a `shard_map`, let each array vary along every axis that any of them does."""
+    return list(core.auto_insert_reshard(*arrays))
+
+
+def as_struct(type_: Type) -> jax.ShapeDtypeStruct:
+    sharding = None if type_.sharding.mesh.empty else type_.sharding
+    return jax.ShapeDtypeStruct(
+        type_.shape, type_.dtype, weak_type=type_.weak_type, sharding=sharding, manual_axis_type=type_.mat
+    )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from jax.extend.core import Literal
 
-from jaxform import Body, Transform
+from jaxform import Body, Op, Transform
 
 from .plan import Plan
 
@@ -15,11 +15,17 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _as_it_is(op: Op, *args: Any) -> Any:
+    return op.using(Transform())(*args)
+
+
 class Simplify(Transform):
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
     def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+        if body.role == "formula":  # To change it would be to lose its faster forms.
+            return body.run(*args, rules=dict.fromkeys(body.ops, _as_it_is))
         body = body.pruned()
         plan = Plan(body)
         values = plan.values | dict(zip(body.inputs, args, strict=True))

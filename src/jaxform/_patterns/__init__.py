@@ -1,0 +1,6 @@
+"""Matching a group of operations, and replacing it."""
+
+from .pattern import Pattern
+from .rewriting import rewrite
+
+__all__ = ["Pattern", "rewrite"]

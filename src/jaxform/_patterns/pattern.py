@@ -1,0 +1,199 @@
+"""`Pattern`, and the places where it matches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxform import Body, Op, Source, stage
+from jaxform._common import trees
+from jaxform.graph import Graph, Node, Replacement, Value
+
+from .matching import Template
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """One place where a pattern matches.
+
+    Attributes:
+        ops: The operations that it covers, in order.
+        in_types: The type of each array among the pattern's arguments.
+    """
+
+    ops: tuple[Op, ...]
+    in_types: tuple[jax.core.ShapedArray, ...]
+
+    @property
+    def source(self) -> Source:
+        """The user's line of its last operation."""
+        return self.ops[-1].source
+
+    @property
+    def scope(self) -> str:
+        """The named scopes of its last operation."""
+        return self.ops[-1].scope
+
+
+class Found(NamedTuple):
+    """A match in a graph."""
+
+    pattern: Pattern
+    match: Match
+    nodes: Sequence[Node]
+    operands: Sequence[Value]
+    results: Sequence[Value]
+
+    @property
+    def replacement(self) -> Replacement:
+        return Replacement(self.results, self.operands, self.pattern._replaced, self.nodes[-1])
+
+
+class Pattern:
+    """A group of operations, written as a function, and what to put in its place.
+
+    It matches by dataflow: other work may lie between its operations, the operands of commutative
+    primitives may be swapped, and `jit` and `custom_jvp` boundaries within it do not count. Sizes
+    may differ from the example's. Axes and constants may not, unless they follow from the sizes.
+
+    Args:
+        fn: The code to look for.
+        *args: Examples of its arguments, or their `jax.ShapeDtypeStruct`s. An array stands for
+            any value, and every other leaf for itself.
+        replace: Takes the same arguments as `fn`, and gives results of the same types.
+        where: A predicate on a match, which has `source`, `scope`, `ops` and `in_types`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxform as jf
+        >>> swish = jf.Pattern(lambda x: x * jax.nn.sigmoid(x), jnp.ones(3), replace=jax.nn.relu)
+        >>> float(jf.rewrite(lambda x: jax.nn.sigmoid(x) * x + 1, swish)(jnp.float32(2)))
+        3.0
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., trees.PyTree],
+        *args: trees.PyTree,
+        replace: Callable[..., trees.PyTree] | None = None,
+        where: Callable[[Match], bool] | None = None,
+    ) -> None:
+        for name, given in (("fn", fn), ("replace", replace), ("where", where)):
+            if not callable(given) and (given is not None or name == "fn"):
+                raise TypeError(f"A Pattern's {name} must be a function, not {given!r}.")
+        self._fn, self._replace, self._where = fn, replace, where
+        arrays, self._arguments = trees.partition(args, trees.is_array_or_type)
+        program = stage(self._flat, *arrays)
+        self._example, self._templates = Template(program), dict[object, Template | None]()
+        graph = self._example.graph
+        if not graph.outputs or not all(
+            v.producer and v in self._example.varying for v in graph.outputs
+        ):
+            raise ValueError(f"Each result of {self} must be computed from its array arguments.")
+        if not all(v.readers for v in graph.inputs):
+            raise ValueError(f"{self} must use each of its array arguments, or none can be found.")
+        if any(node.op.effects for node in graph.nodes if not node.outputs):
+            raise ValueError(f"{self} has a side effect, which no dataflow leads to.")
+
+    def __repr__(self) -> str:
+        code = getattr(self._fn, "__code__", None)
+        place = f" at {code.co_filename}:{code.co_firstlineno}" if code else ""
+        return f"Pattern({getattr(self._fn, '__name__', type(self._fn).__name__)}{place})"
+
+    def find(self, fn: Callable[..., trees.PyTree], *args: trees.PyTree) -> list[Match]:
+        """The matches in `fn(*args)`, inside every construct. No two overlap, and nothing runs."""
+        return [found.match for found in everywhere(stage(fn, *args), [self])]
+
+    def _flat(self, *arrays: jax.Array) -> trees.PyTree:
+        return self._fn(*self._arguments(arrays))
+
+    def _replaced(self, *arrays: jax.Array) -> list[jax.Array]:
+        replace = self._replace or self._fn
+        return jax.tree.leaves(replace(*self._arguments(arrays)))
+
+    def _at(self, operands: Sequence[Value]) -> Template | None:
+        """The pattern traced at the types of these values, if it can take them."""
+        types = tuple(
+            jax.ShapeDtypeStruct(v.type.shape, v.type.dtype, weak_type=v.type.weak_type)
+            for v in operands
+        )
+        if types not in self._templates:
+            try:
+                self._templates[types] = Template(stage(self._flat, *types))
+            except (TypeError, ValueError, IndexError):
+                self._templates[types] = None
+        return self._templates[types]
+
+    def _search(self, root: Value) -> Iterator[Found]:
+        for operands, results in self._example.proposals(root):
+            template = self._at(operands)
+            if template and (nodes := template.fit(operands, results)):
+                match = Match(tuple(node.op for node in nodes), tuple(v.type for v in operands))
+                if _is_separable(nodes, operands) and (not self._where or self._where(match)):
+                    yield Found(self, match, nodes, operands, results)
+
+
+def _is_separable(nodes: Sequence[Node], operands: Sequence[Value]) -> bool:
+    """False if an operand is computed from the match itself, as one of several results may be."""
+    pending, seen = [v.producer for v in operands], set[Node]()
+    while pending:
+        node = pending.pop()
+        if node is not None and node.index >= nodes[0].index and node not in seen:
+            seen.add(node)
+            pending += [v.producer for v in node.inputs]
+    return seen.isdisjoint(nodes)
+
+
+def select(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Found], list[Node]]:
+    """The matches to replace in this graph, and the constructs and calls that stay whole.
+
+    A match that lies within one call is left for that call's own graph.
+    """
+    taken: set[Node] = set()
+    here, inside = [], []
+    for pattern in patterns:
+        for root in (v for node in graph.nodes for v in node.outputs):
+            for found in pattern._search(root):
+                calls = {call for node in found.nodes for call in node.calls}
+                around = calls.intersection(*(node.calls for node in found.nodes))
+                rules = {call for call in calls if call.op.has_lazy_rules}
+                # To replace part of a custom derivative from outside would lose its rule.
+                split = {call for call in rules if not _covers(found, call)}
+                if taken.isdisjoint(found.nodes) and split <= around:
+                    taken.update(found.nodes)
+                    if not split:
+                        whole = [call.index for call in around & rules]
+                        inside.append((found, {c for c in around if all(c.index < i for i in whole)}))
+                    break
+    opened: set[Node] = set()
+    while ready := [pair for pair in inside if pair[1] <= opened]:
+        inside = [pair for pair in inside if not pair[1] <= opened]
+        here += [found for found, _ in ready]
+        opened.update(call for found, _ in ready for node in found.nodes for call in node.calls)
+    whole = [
+        node
+        for node in sorted((*graph.calls, *graph.nodes), key=lambda node: node.index)
+        if node.op.bodies and node not in opened and opened.issuperset(node.calls)
+    ]
+    return here, [node for node in whole if not any(node in found.nodes for found in here)]
+
+
+def _covers(found: Found, call: Node) -> bool:
+    """Whether all that a call computes is part of a match."""
+    used = (v.producer for v in call.outputs if v.readers or v.is_output)
+    return set(found.nodes).issuperset(used) and not any(
+        v.producer and call in v.producer.calls for v in found.operands
+    )
+
+
+def everywhere(body: Body, patterns: Sequence[Pattern]) -> Iterator[Found]:
+    here, whole = select(Graph(body), patterns)
+    places = [*((found.nodes[-1], found) for found in here), *((node, None) for node in whole)]
+    for node, found in sorted(places, key=lambda place: place[0].index):
+        if found is not None:
+            yield found
+        for inner in () if found else node.op.bodies:
+            yield from everywhere(inner, patterns)

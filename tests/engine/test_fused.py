@@ -1,0 +1,99 @@
+"""`Fused`. Its faster form is wrong on purpose, so that a result says which form ran."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxform as jf
+from tests.helpers import Count, Halves, Swap, SwapBoxed, assert_close, here, mesh, normal
+
+X, Y = normal(0, 4, 3), normal(1, 4, 3)
+
+
+class Wave(jf.Fused):
+    height: float
+
+    def formula(self, x, shift):
+        return [self.height * jnp.sin(x if shift is None else x + shift)]
+
+
+class Marked(Wave):
+    def lower(self, platform, x, shift):
+        return [self.formula(x, shift)[0] + 100]
+
+
+def wave(x, y=None):
+    return Wave(2.0)(x, y)[0]
+
+
+def plain(x, y=0):
+    return 2 * jnp.sin(x + y)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: f,
+        lambda f: lambda x, y: f(x),
+        lambda f: jax.vmap(f, (1, 1)),
+        lambda f: lambda x, y: jax.jvp(f, (x, y), (y, x)),
+        lambda f: jax.hessian(lambda x, y: f(x, y).sum(), 1),
+        lambda f: jax.grad(
+            lambda x, y: jax.shard_map(
+                f, mesh=mesh(), in_specs=(jax.P("i"), jax.P()), out_specs=jax.P("i")
+            )(x, y[:1]).sum(),
+            1,
+        ),
+    ],
+)
+def test_the_defaults_follow_the_formula(transform):
+    assert_close(jax.jit(transform(wave))(X, Y), jax.jit(transform(plain))(X, Y))
+
+
+def test_a_linear_operation_is_transposed():
+    class Scale(jf.Fused):
+        def formula(self, x, y):
+            return [x * y]
+
+    assert_close(jax.linear_transpose(lambda x: Scale()(x, Y)[0], X)(X), (X * Y,))
+
+
+def test_it_stays_whole_unless_a_transform_changes_it():
+    class Visit(jf.Transform):
+        @jf.rule(jf.any_primitive)
+        def visit(self, op, *args):
+            return op(*args)
+
+    fn = lambda x: Marked(2.0)(x, None)[0]
+    for transform in (lambda f: f, jax.jit, Visit(), Visit().eager, jf.simplify, jf.autocast):
+        assert_close(transform(fn)(X), plain(X) + 100)
+    for transform in (Swap(), Swap().eager):
+        assert_close(transform(fn)(X), 2 * jnp.cos(X))
+    assert_close(Count().with_state(fn)(0, X), (plain(X), jnp.int32(12)))
+    assert_close(SwapBoxed()(fn)(Halves(X, X)), 2 * jnp.cos(2 * X))
+    assert_close(jax.export.export(jax.jit(fn))(X).call(X), plain(X))
+
+
+def test_each_call_has_its_own_line():
+    class Sine(jf.Fused):
+        def formula(self, x):
+            return [lax.sin(x)]
+
+    def fn(x):
+        (x,) = Sine()(x)
+        return Sine()(x)
+
+    ops = list(jf.walk(fn, X))
+    assert [op.name for op in ops] == ["Sine", None] * 2
+    assert [op.source.line - here() for op in ops] == [-5, -5, -4, -4]
+
+
+def test_a_formula_must_be_pure():
+    class Noisy(jf.Fused):
+        def formula(self, x):
+            jax.debug.print("{}", x)
+            return [x]
+
+    with pytest.raises(TypeError, match=r"Noisy\.formula has a side effect"):
+        Noisy()(X)

@@ -1,0 +1,261 @@
+"""`Pattern` and `rewrite`. The oracle is the same program, written with the replacement."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxform as jf
+from tests.corpus import PROGRAMS
+from tests.corpus.checks import in_contexts
+from tests.helpers import Swap, assert_close, here, mesh, normal, primitives
+
+X, Y = normal(0, 4, 6), normal(1, 4, 6)
+SWISH = jf.Pattern(lambda x: x * jax.nn.sigmoid(x), jnp.ones(3), replace=jnp.tanh)
+
+
+def centre(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+CENTRE = jf.Pattern(centre, jnp.ones((2, 3)), replace=jnp.cos)
+
+
+def apart(x):
+    gate = jax.nn.sigmoid(x)
+    other = jnp.cos(Y) @ Y.T
+    return x * gate + 0 * other.sum()
+
+
+@pytest.mark.parametrize(
+    "swish",
+    [
+        lambda x: x * jax.nn.sigmoid(x),
+        lambda x: jax.nn.sigmoid(x) * x,
+        jax.nn.silu,
+        apart,
+        lambda x: jax.jit(jnp.multiply)(jax.jit(jax.jit(jax.nn.sigmoid))(x), x),
+        lambda x: jnp.multiply(*jax.jit(lambda x: (x, lax.logistic(x)))(x)),
+    ],
+)
+def test_spellings(swish):
+    fn = jf.rewrite(lambda x: jnp.sum(swish(2 * x) * Y), SWISH)
+    expected = jax.value_and_grad(lambda x: jnp.sum(jnp.tanh(2 * x) * Y))(X)
+    assert_close(jax.value_and_grad(fn)(X), expected)
+    assert "logistic" not in primitives(fn, X)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fn"),
+    [
+        (SWISH, lambda x: (x + 0) * jax.nn.sigmoid(x)),
+        (SWISH, lambda x: x / jax.nn.sigmoid(x)),
+        (SWISH, lambda x: x * jax.nn.sigmoid(lax.stop_gradient(x))),
+        (SWISH, lambda x: x * jax.nn.sigmoid(x.astype(jnp.bfloat16))),
+        (CENTRE, lambda x: x - x.mean(0, keepdims=True)),
+        (CENTRE, lambda x: x - x.sum(-1, keepdims=True) / 3),
+        (CENTRE, lambda x: x.mean(-1, keepdims=True) - x),
+        (CENTRE, lambda x: x[:, :4] - x[:, :4].mean(-1)),
+    ],
+)
+def test_near_misses_are_left_and_warn(pattern, fn):
+    assert pattern.find(fn, X) == []
+    with pytest.warns(UserWarning, match=r"test_patterns\.py:\d+\) matches nothing") as caught:
+        assert_close(jf.rewrite(fn, pattern)(X), fn(X))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (5,), (2, 3, 7), (3, 1)])
+def test_sizes_and_the_constants_that_follow_from_them_may_differ(shape):
+    x = normal(0, *shape)
+    assert_close(jf.rewrite(centre, CENTRE)(x), jnp.cos(x))
+
+
+@pytest.mark.parametrize("example", [(3,), (2, 3)])
+@pytest.mark.parametrize("shape", [(6,), (4, 6)])
+def test_operands_that_broadcast(example, shape):
+    pattern = jf.Pattern(
+        lambda x, b: jnp.tanh(x + b), jnp.ones(example), jnp.ones(3), replace=jnp.subtract
+    )
+    x, b = normal(0, *shape), normal(1, 6)
+    assert_close(jf.rewrite(lambda x, b: jnp.tanh(x + b), pattern)(x, b), x - b)
+
+
+def test_pytrees_static_leaves_and_constants_as_operands():
+    def scaled(p, x, power):
+        return {"y": p["a"] * x**power}
+
+    def replace(p, x, power):
+        return {"y": p["a"] + power * x}
+
+    pattern = jf.Pattern(scaled, {"a": jnp.float32(1)}, jnp.ones(2), 3, replace=replace)
+    assert_close(jf.rewrite(lambda x: 5 * x**3 + 5 * x**2, pattern)(X), 5 + 3 * X + 5 * X**2)
+
+
+def test_several_results():
+    pattern = jf.Pattern(
+        lambda x: (jnp.sin(x), jnp.cos(x)), jnp.ones(2), replace=lambda x: (x, 2 * x)
+    )
+    fn = lambda x, y: (jnp.cos(x) + jnp.sin(y), jnp.sin(x))
+    assert_close(jf.rewrite(fn, pattern)(X, Y), (2 * X + jnp.sin(Y), X))
+
+
+def test_results_that_feed_each_other_are_no_match():
+    pattern = jf.Pattern(lambda x, y: (jnp.sin(x), x * y), X, X, replace=lambda x, y: (x, y))
+    assert pattern.find(lambda x: x * jnp.exp(jnp.sin(x)), X) == []
+
+
+def test_an_intermediate_with_another_reader_is_still_computed():
+    def fn(x):
+        gate = jax.nn.sigmoid(x)
+        return x * gate, gate
+
+    assert_close(jf.rewrite(fn, SWISH)(X), (jnp.tanh(X), jax.nn.sigmoid(X)))
+
+
+@pytest.mark.parametrize("sigmoid", [lax.logistic, jax.jit(lambda x: lax.logistic(x))])
+def test_the_earlier_pattern_wins(sigmoid):
+    gate = jf.Pattern(lax.logistic, X, replace=jnp.sin)
+    fn = lambda x: x * sigmoid(x) + sigmoid(2 * x)
+    assert_close(jf.rewrite(fn, SWISH, gate)(X), jnp.tanh(X) + jnp.sin(2 * X))
+    with pytest.warns(UserWarning, match="matches nothing"):
+        assert_close(jf.rewrite(fn, gate, SWISH)(X), X * jnp.sin(X) + jnp.sin(2 * X))
+
+
+def test_matches_in_a_row():
+    fn = lambda x: jax.nn.silu(jax.nn.silu(x))
+    assert_close(jf.rewrite(fn, SWISH)(X), jnp.tanh(jnp.tanh(X)))
+
+
+def test_find_and_where():
+    line = here() + 5
+
+    def fn(x):
+        for name in ("first", "second"):
+            with jax.named_scope(name):
+                x = lax.map(lambda row: row * jax.nn.sigmoid(row), x)
+        return x
+
+    found = SWISH.find(fn, jax.ShapeDtypeStruct((4, 6), jnp.float32))
+    assert [(m.source.line, m.scope) for m in found] == [(line, "first"), (line, "second")]
+    assert [op.primitive.name for op in found[0].ops] == ["logistic", "mul"]
+    assert found[0].in_types[0].shape == (6,)
+    second = jf.Pattern(jax.nn.silu, X, replace=jnp.tanh, where=lambda m: m.scope == "second")
+    rewritten = jf.rewrite(fn, second)
+    assert_close(rewritten(X), jnp.tanh(jax.nn.silu(X)))
+    (tanh,) = (op for op in jf.walk(rewritten, X) if op.primitive is lax.tanh_p)
+    assert (tanh.source.line, tanh.scope) == (line, "second")
+
+
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_reaches_every_construct(name):
+    program = PROGRAMS[name]()
+    rewritten = jf.rewrite(program.fn, jf.Pattern(lax.sin, X, replace=lax.cos))
+    actual, expected = (
+        jax.jit(lambda x, fn=fn: fn(x, *program.args[1:])).lower(program.args[0]).as_text()
+        for fn in (rewritten, Swap()(program.fn))
+    )
+    assert ("stablehlo.sine" in actual) == ("stablehlo.sine" in expected)
+    if name in ("custom_jvp", "custom_vjp", "scan"):
+        assert_close(*(in_contexts(name, program, fn) for fn in (rewritten, Swap()(program.fn))))
+
+
+@jax.custom_jvp
+def odd(x):
+    return jnp.sin(jnp.exp(x))
+
+
+odd.defjvp(lambda xs, ts: (odd(*xs), 7 * ts[0]))
+
+
+def test_a_custom_derivative_is_replaced_whole_or_keeps_its_rule():
+    slope = lambda pattern: jax.grad(jf.rewrite(lambda x: 2 * odd(x), pattern))(jnp.float32(1))
+    assert slope(jf.Pattern(lambda x: jnp.sin(jnp.exp(x)), X, replace=jnp.square)) == 4
+    assert slope(jf.Pattern(lambda x: 2 * odd(x), X, replace=jnp.square)) == 2
+    assert slope(jf.Pattern(jnp.exp, X, replace=jnp.square)) == 14
+    with pytest.warns(UserWarning, match="matches nothing"):
+        assert slope(jf.Pattern(lambda x: 2 * jnp.sin(x), X, replace=jnp.square)) == 14
+
+
+def test_a_rule_on_an_identity_is_not_skipped():
+    reverse = jax.custom_jvp(lambda x: x)
+    reverse.defjvp(lambda xs, ts: (xs[0], -ts[0]))
+    fn = jf.rewrite(lambda x: jax.nn.silu(reverse(x)), SWISH)
+    assert jax.grad(fn)(jnp.float32(0)) == -1
+
+
+def test_a_pattern_that_holds_a_loop():
+    loop = lambda step, n: lambda x: lax.scan(lambda c, _: (step(c), None), x, length=n)[0]
+    pattern = jf.Pattern(loop(jnp.sin, 3), jnp.ones(2), replace=jnp.negative)
+    assert_close(jf.rewrite(loop(jnp.sin, 3), pattern)(X), -X)
+    assert pattern.find(loop(jnp.sin, 2), X) == pattern.find(loop(jnp.cos, 3), X) == []
+
+
+def test_effects_keep_their_order_and_calls_stay_whole():
+    seen = []
+    layer = jax.jit(lambda x: jax.nn.silu(x) + 1)
+
+    def fn(x):
+        gate = jax.nn.sigmoid(x)
+        jax.debug.callback(lambda: seen.append(1), ordered=True)
+        y = layer(layer(x * gate))
+        jax.debug.callback(lambda _: seen.append(2), y, ordered=True)
+        return y
+
+    assert_close(jf.rewrite(fn, SWISH)(X), jnp.tanh(jnp.tanh(jnp.tanh(X)) + 1) + 1)
+    jax.effects_barrier()
+    assert seen == [1, 2]
+    calls = [op for op in jf.stage(jf.rewrite(fn, SWISH), X).ops if op.name == "<lambda>"]
+    assert len(calls) == 2
+    assert calls[0].params["jaxpr"] is calls[1].params["jaxpr"]
+
+
+def test_shards_and_symbolic_sizes():
+    spec = jax.P("i")
+    sharded = jax.shard_map(centre, mesh=mesh(), in_specs=spec, out_specs=spec)
+    assert_close(jax.jit(jf.rewrite(sharded, CENTRE))(X), jnp.cos(X))
+    type_ = jax.ShapeDtypeStruct(jax.export.symbolic_shape("a, b"), jnp.float32)
+    assert_close(jax.export.export(jax.jit(jf.rewrite(centre, CENTRE)))(type_).call(X), jnp.cos(X))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs(seed):
+    rng = np.random.default_rng(seed)
+    plan = rng.integers(1000, size=(12, 4))
+
+    def program(swish):
+        steps = [lambda a, b: swish(a), jnp.add, lambda a, b: a * jax.nn.sigmoid(b + 1), jnp.minimum]
+
+        def fn(x):
+            values = [x, swish(x)]
+            for kind, a, b, wrap in plan:
+                step = (lambda f: f, jax.jit, jax.checkpoint)[wrap % 3](steps[kind % 4])
+                values.append(step(values[a % len(values)], values[b % len(values)]))
+            return sum(values).sum()
+
+        return fn
+
+    rewritten = jf.rewrite(program(lambda x: jax.nn.sigmoid(x) * x), SWISH)
+    assert_close(*(jax.jit(jax.value_and_grad(f))(X) for f in (rewritten, program(jnp.tanh))))
+
+
+@pytest.mark.parametrize("wrong", [jnp.sum, lambda x: x.astype(jnp.float16), lambda x: (x, x)])
+def test_a_replacement_of_another_type_is_refused(wrong):
+    fn = jf.rewrite(lambda x: jnp.sin(x), jf.Pattern(jnp.sin, X, replace=wrong))
+    with pytest.raises(TypeError, match=rf"(?s)replacement returned.*patterns.py:{here() - 1}"):
+        fn(X)
+
+
+def test_bad_patterns():
+    with pytest.raises(ValueError, match="must be computed from"):
+        jf.Pattern(lambda x: x, X)
+    with pytest.raises(ValueError, match="must use each"):
+        jf.Pattern(lambda x, y: -x, X, Y)
+    with pytest.raises(TypeError, match="replace must be a function"):
+        jf.Pattern(jnp.sin, X, replace=3)
+    with pytest.raises(TypeError, match="no replace="):
+        jf.rewrite(jnp.sin, jf.Pattern(jnp.sin, X))
+    with pytest.raises(TypeError, match="as an argument"):
+        jf.rewrite(jnp.sin, [SWISH])
