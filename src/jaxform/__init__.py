@@ -21,7 +21,7 @@ if typing.TYPE_CHECKING:
     from ._simplify import simplify
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
-    from .amp.rewrite import autocast
+    from .amp.autocasting import autocast
 else:
     # The shipped transforms load on first use, so that the engine's users do not wait for them.
     _SHIPPED = {
@@ -29,7 +29,7 @@ else:
         "Pattern": "._patterns",
         "all_finite": ".amp.loss_scale",
         "amp": ".amp",
-        "autocast": ".amp.rewrite",
+        "autocast": ".amp.autocasting",
         "full_precision": ".amp.policy",
         "rewrite": "._patterns",
         "simplify": "._simplify",

@@ -17,7 +17,8 @@ from jaxform._common.products import is_product, product_flops
 from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import is_inexact
 
-from . import policy, products
+from . import policy
+from .kernels import products
 
 _REPEATED = "rematted_computation"
 _WHY_HALF = {

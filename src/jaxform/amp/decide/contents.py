@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxform import Body, Op
 from jaxform._common.products import is_product
 
-from . import kinds, policy
+from .. import kinds, policy
 from .dataflow import code_of
 
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 from jaxform import Body, Op, Transform, materialize
 
-from . import products, regions, softmax, storage
-from .decisions import Decision, Decisions, Place
+from .decide.decisions import Decision, Decisions, Place
+from .kernels import products
 from .policy import Patterns, Policy
+from .store import regions, softmax, storage
 
 P = ParamSpec("P")
 R = TypeVar("R")

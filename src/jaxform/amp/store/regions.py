@@ -15,9 +15,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from . import analysis, kinds
-from .dataflow import read, union
-from .decisions import Decisions
+from .. import kinds
+from ..decide import analysis
+from ..decide.dataflow import read, union
+from ..decide.decisions import Decisions
 
 # A jitted call with more products than this gets checkpoints of its own.
 _PRODUCTS_IN_A_LAYER = 8

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxform import Box
 from jaxform._common.products import PRODUCTS
 
-from . import kinds
+from .. import kinds
 
 _STORED = "autocast"
 _LONG_ROW = 16

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
-import traceback
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax import lax
 
 from jaxform import Body, Op
+from jaxform._common.functions import warn
 from jaxform._common.products import contracted_size, is_product
 
-from . import analysis, contents, kinds
+from .. import kinds
+from ..policy import FULL_PRECISION, Policy, Reason, unmarked
+from . import analysis, contents
 from .analysis import ANALYSIS
 from .dataflow import Bits, code_of, read, union
-from .policy import FULL_PRECISION, Policy, Reason, unmarked
 
 _LISTED = 30
 _TOTAL = 1024
@@ -154,22 +153,12 @@ class Decisions:
         paths = sorted(pairs, key=lambda pair: len(getattr(pair[1].aval, "shape", ())) < 2)
         for i, pattern in enumerate(patterns):
             if idle >> i & 1:
-                warnings.warn(
+                warn(
                     f"autocast's {'keep' if i < len(self.policy.keep) else 'force'} pattern "
                     f"{pattern!r} matches no matmul or convolution.\n"
                     f"Their scopes: {_listing([*filter(None, scopes)])}\n"
-                    f"The paths of the arguments: {_listing([path for path, _ in paths])}",
-                    stacklevel=_users_level(),
+                    f"The paths of the arguments: {_listing([path for path, _ in paths])}"
                 )
-
-
-def _users_level() -> int:
-    """The `stacklevel` of the nearest caller outside JAX and jaxform."""
-    frames = enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe(1))), 1)
-    packages = (
-        (level, frame.f_globals.get("__name__", "").partition(".")[0]) for level, frame in frames
-    )
-    return next((level for level, name in packages if name not in ("jax", "jaxform")), 1)
 
 
 def _listing(names: list[str]) -> str:

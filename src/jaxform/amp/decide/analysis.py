@@ -14,7 +14,8 @@ from jaxform import Body, Op
 from jaxform._common.primitives import FACTORISATIONS
 from jaxform._common.products import is_product
 
-from . import contents, kinds
+from .. import kinds
+from . import contents
 from .dataflow import Bits, Dataflow, code_of, union
 
 # Facts.

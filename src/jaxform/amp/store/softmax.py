@@ -17,8 +17,9 @@ from jaxform import Op
 from jaxform._common import primitives
 from jaxform._common.products import is_product
 
-from . import analysis, kinds
-from .decisions import Decisions
+from .. import kinds
+from ..decide import analysis
+from ..decide.decisions import Decisions
 
 _SMOOTH = (
     primitives.TRANSCENDENTAL

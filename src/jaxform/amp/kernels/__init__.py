@@ -1,0 +1,1 @@
+"""Pass 4: narrow products and the fused operations, with their derivatives."""

@@ -1,0 +1,1 @@
+"""Pass 3: what the backward pass keeps, and how it recomputes the rest."""
