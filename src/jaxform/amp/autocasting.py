@@ -9,10 +9,12 @@ from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from jaxform import Body, Op, Transform, materialize
+from jaxform import Body, Op, Transform, materialize, stage
 
+from . import contents
 from .decide.decisions import Decision, Decisions, Place
-from .kernels import products
+from .fuse.fusing import Fuse, may_fuse
+from .kernels import fused, products
 from .policy import Patterns, Policy
 from .store import regions, softmax, storage
 
@@ -30,9 +32,17 @@ class Autocast(Transform):
     place: Place | None = None
 
     def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
-        decided = Decisions(body, self.policy, self.place)
-        if self.place is None:
-            decided.warn_of_idle_patterns()
+        if self.place is not None:
+            return self._run(Decisions(body, self.policy, self.place), args)
+        paths = body.paths
+        if self.policy.patterns:
+            Decisions(body, self.policy, None, paths).warn_of_idle_patterns()
+        if self.policy.fuse and may_fuse(contents.of_body(body)):
+            body = stage(functools.partial(Fuse(self.policy).evaluate, body), *args)
+        return self._run(Decisions(body, self.policy, None, paths), args)
+
+    def _run(self, decided: Decisions, args: Sequence[Any]) -> Sequence[Any]:
+        body = decided.body
         own = regions.find(decided)
         spans = [range(len(body.ops))] if decided.place.checkpointed else own
         checkpointed = {i for span in spans for i in span}
@@ -49,7 +59,9 @@ class Autocast(Transform):
         rules = {}
         for i, op in enumerate(body.ops):
             held, rule = decided.contents[i], None
-            if i in decided.products:
+            if i in decided.products and fused.is_fused(op):
+                rule = functools.partial(self._fused, decided.products[i], i in checkpointed)
+            elif i in decided.products:
                 stored = [
                     k
                     for k, v in enumerate(op.inputs)
@@ -75,6 +87,20 @@ class Autocast(Transform):
             for span in own
         }
         return [*map(materialize, body.run(*args, rules=rules, regions=wraps))]
+
+    def _fused(self, decision: Decision, checkpointed: bool, op: Op, *args: Any) -> list[Any]:
+        arrays = op.unbox(*args)
+        if decision.reason is not None:
+            with jax.named_scope(decision.reason.mark):
+                return op.using(_UNCHANGED).bodies[0](*arrays)
+        for k in range(contents.factors(op)):
+            arrays[k] = arrays[k].astype(self.policy.dtype)
+            if checkpointed and fused.signature(op) is fused.ATTENTION:
+                arrays[k] = storage.stored_operand(arrays[k])
+        return [
+            x if x.dtype == type_.dtype else storage.Narrow(x) if checkpointed else x.astype(type_.dtype)
+            for x, type_ in zip(op.bind(*arrays), op.out_types, strict=True)
+        ]
 
     def _product(
         self, decision: Decision, checkpointed: bool, stored: list[int], op: Op, *args: Any
@@ -114,12 +140,13 @@ def autocast(
     keep: Patterns = ...,
     force: Patterns = ...,
     recompute: bool = ...,
+    fuse: bool = ...,
 ) -> Callable[P, R]: ...
 
 
 @overload
 def autocast(
-    *, dtype: Any = ..., keep: Patterns = ..., force: Patterns = ..., recompute: bool = ...
+    *, dtype: Any = ..., keep: Patterns = ..., force: Patterns = ..., recompute: bool = ..., fuse: bool = ...
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
@@ -130,6 +157,7 @@ def autocast(
     keep: Patterns = (),
     force: Patterns = (),
     recompute: bool = True,
+    fuse: bool = True,
 ) -> Any:
     """Run the matmuls and convolutions of a float32 function in half precision.
 
@@ -147,6 +175,8 @@ def autocast(
         force: Products to run in half although autocast would not. `keep` takes priority.
         recompute: Keep only half-precision results for the backward pass, and repeat the cheap
             work between them. This changes no result of the function.
+        fuse: Make attention, and the cross-entropy of a linear layer, each one operation. On an
+            NVIDIA GPU, attention then runs in cuDNN, whose backward pass is not deterministic.
 
     Example:
         >>> import jax.numpy as jnp
@@ -160,5 +190,5 @@ def autocast(
             f"autocast takes a function first, not {fn!r}. For a decorator with another dtype, "
             "write @autocast(dtype=...)."
         )
-    transform = Autocast(Policy.checked(dtype, keep, force, recompute))
+    transform = Autocast(Policy.checked(dtype, keep, force, recompute, fuse))
     return transform if fn is None else transform(fn)

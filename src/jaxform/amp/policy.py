@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxform import Op
 
@@ -35,6 +36,19 @@ def full_precision(fn: Callable[..., Any] | None = None, /) -> Any:
 def _scope() -> Any:
     with jax.named_scope(FULL_PRECISION):
         yield
+
+
+def is_full_precision(scope: str) -> bool:
+    return FULL_PRECISION in scope.split("/")
+
+
+def has_precision(op: Op) -> bool:
+    """Whether a product's author has said how precise it must be."""
+    precision = op.params["precision"]
+    parts = precision if isinstance(precision, tuple) else (precision,)
+    return not all(
+        p in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for p in parts
+    )
 
 
 class Reason(enum.Enum):
@@ -91,9 +105,12 @@ class Policy:
     keep: tuple[Pattern, ...]
     force: tuple[Pattern, ...]
     recompute: bool
+    fuse: bool
 
     @classmethod
-    def checked(cls, dtype: Any, keep: Patterns, force: Patterns, recompute: bool) -> Policy:
+    def checked(
+        cls, dtype: Any, keep: Patterns, force: Patterns, recompute: bool, fuse: bool
+    ) -> Policy:
         try:
             parsed = None if dtype is None else jnp.dtype(dtype)
         except TypeError:
@@ -103,7 +120,8 @@ class Policy:
                 "autocast's dtype must be jnp.bfloat16, jnp.float16, or jnp.float32 to turn it "
                 f"off, not {dtype if parsed is None else parsed.name!r}."
             )
-        return cls(parsed, _patterns("keep", keep), _patterns("force", force), bool(recompute))
+        patterns = _patterns("keep", keep), _patterns("force", force)
+        return cls(parsed, *patterns, bool(recompute), bool(fuse) and parsed != jnp.float32)
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:
@@ -128,6 +146,15 @@ class Policy:
         if matched & ((1 << len(self.keep)) - 1):
             return Reason.KEEP
         return None if matched else reason
+
+    def written_reason(self, op: Op) -> Reason | None:
+        """Why a product stays in float32, as far as can be told without following dataflow."""
+        reason = Reason.PRECISION if has_precision(op) else None
+        reason = Reason.FULL_PRECISION if is_full_precision(op.scope) else reason
+        if marked := marked_reason(op.scope):
+            return marked
+        # `force` would not reach a fused operation, so it does not count here.
+        return self.overrule(reason, self.matching_op(op)) or reason
 
 
 def _bits(flags: Sequence[Any]) -> int:

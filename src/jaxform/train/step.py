@@ -45,6 +45,7 @@ class TrainStep:
         keep: As for `autocast`.
         force: As for `autocast`.
         recompute: As for `autocast`.
+        fuse: As for `autocast`.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class TrainStep:
         keep: Any = (),
         force: Any = (),
         recompute: bool = True,
+        fuse: bool = True,
     ) -> None:
         is_count = isinstance(microbatches, numbers.Integral) and not isinstance(microbatches, bool)
         if not is_count or microbatches < 1:
@@ -72,7 +74,7 @@ class TrainStep:
         ):
             if not is_valid:
                 raise TypeError(f"TrainStep's {name} must be {wanted}, not {value!r}.")
-        cast = autocast(loss_fn, dtype, keep=keep, force=force, recompute=recompute)
+        cast = autocast(loss_fn, dtype, keep=keep, force=force, recompute=recompute, fuse=fuse)
         axes, shards = ((), 1) if mesh is None else (mesh.axis_names, mesh.size)
         self._gradients = Gradients(cast, has_aux, axes, shards, int(microbatches))
         self._optimizer, self._mesh = optax.with_extra_args_support(optimizer), mesh

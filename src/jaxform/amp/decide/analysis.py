@@ -12,11 +12,10 @@ from jax.extend.core import Literal
 
 from jaxform import Body, Op
 from jaxform._common.primitives import FACTORISATIONS
-from jaxform._common.products import is_product
 
-from .. import kinds
-from . import contents
-from .dataflow import Bits, Dataflow, code_of, union
+from .. import contents, kinds
+from ..contents import code_of
+from .dataflow import Bits, Dataflow, union
 
 # Facts.
 VARIES = 1  # It is not a constant.
@@ -87,8 +86,9 @@ class Analysis(Dataflow):
 
     def forward(self, op: Op, operands: Bits) -> Sequence[int]:
         name, given = op.primitive.name, union(operands)
-        if is_product(op):
-            return [VARIES | DERIVED | FRESH | given & TANGENT]
+        if contents.factors(op):
+            made = VARIES | DERIVED | FRESH | given & TANGENT
+            return [VARIES if _is(t, jnp.integer) else made for t in op.out_types]
         facts = given & (VARIES | DERIVED | TANGENT)
         if given & FRESH and _stays_fresh(name, operands):
             facts |= FRESH
@@ -102,6 +102,8 @@ class Analysis(Dataflow):
     def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
         op = body.ops[index]
         name = op.primitive.name
+        if factors := contents.factors(op):  # Any other floats are added to its logits.
+            return [0] * factors + [LOGIT * _is(t, jnp.floating) for t in op.in_types[factors:]]
         if name in FACTORISATIONS or name == "linear_solve" or op.name in ("det", "_det"):
             return [EXACT] * len(facts)
         if name == "custom_linear_solve":  # The operator, but not the right-hand side.

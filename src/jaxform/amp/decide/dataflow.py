@@ -17,6 +17,8 @@ from jax.extend.core import Literal
 
 from jaxform import Body, Op
 
+from ..contents import code_of
+
 Bits = tuple[int, ...]
 
 
@@ -26,11 +28,6 @@ def union(bits: Iterable[int]) -> int:
 
 def read(table: dict[Any, int], atoms: Sequence[Any]) -> Bits:
     return tuple(0 if type(v) is Literal else table.get(v, 0) for v in atoms)
-
-
-def code_of(op: Op) -> Sequence[Body]:
-    """The bodies that work on arrays. A combiner works on scalars, as part of its primitive."""
-    return [body for body in op.bodies if body.role != "combiner"]
 
 
 class Dataflow(abc.ABC):

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-from jax import lax
 
 from jaxform import Body, Op
 from jaxform._common.functions import warn
 from jaxform._common.products import contracted_size, is_product
 
-from .. import kinds
-from ..policy import FULL_PRECISION, Policy, Reason, unmarked
-from . import analysis, contents
+from .. import contents, kinds
+from ..contents import code_of
+from ..policy import Policy, Reason, has_precision, is_full_precision, unmarked
+from . import analysis
 from .analysis import ANALYSIS
-from .dataflow import Bits, code_of, read, union
+from .dataflow import Bits, read, union
 
 _LISTED = 30
 _TOTAL = 1024
@@ -51,20 +50,17 @@ class Decision(NamedTuple):
         return self.reason is None and not (self.is_logit or self.is_tangent or self.is_total)
 
 
-def _has_precision(op: Op) -> bool:
-    precision = op.params["precision"]
-    parts = precision if isinstance(precision, tuple) else (precision,)
-    return not all(
-        p in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for p in parts
-    )
-
-
 class Decisions:
-    """The analysis of one body. `place` is None for the function that autocast was given."""
+    """The analysis of one body.
 
-    def __init__(self, body: Body, policy: Policy, place: Place | None) -> None:
+    For the function that autocast was given, `place` is None and `paths` names the inputs.
+    """
+
+    def __init__(
+        self, body: Body, policy: Policy, place: Place | None, paths: Sequence[str] = ()
+    ) -> None:
         if place is None:
-            matches = map(policy.matching_path, body.paths)
+            matches = map(policy.matching_path, paths)
             inputs = tuple(analysis.VARIES | m << analysis.PATTERNS_SHIFT for m in matches)
             outputs = (analysis.LOGIT,) * len(body.outputs)
         else:
@@ -90,21 +86,22 @@ class Decisions:
         return bool(self._demands.get(var, 0) & analysis.LOGIT)
 
     def matches(self, op: Op) -> int:
-        """The patterns that match a product."""
-        by_path = union(read(self.facts, op.inputs[:2])) >> analysis.PATTERNS_SHIFT
-        return by_path | self.policy.matching_op(op)
+        """The patterns that match a product. A fused operation has passed the test of its `Op`."""
+        facts = union(read(self.facts, op.inputs[: contents.factors(op)]))
+        by_path = facts >> analysis.PATTERNS_SHIFT
+        return by_path | self.policy.matching_op(op) if is_product(op) else by_path
 
     def _inherited(self, op: Op) -> Reason | None:
-        if FULL_PRECISION in op.local_scope.split("/"):
+        if is_full_precision(op.local_scope):
             return Reason.FULL_PRECISION
         if op.primitive.name in kinds.SOLVERS:
             return Reason.SOLVER
         return Reason.KERNEL if op.primitive.name in kinds.KERNELS else self.place.reason
 
     def _decide(self, op: Op) -> Decision:
-        (demand,), terms = read(self._demands, op.outputs), contracted_size(op)
-        reason = self._inherited(op)
-        if reason is None and _has_precision(op):
+        demand, is_fused = union(read(self._demands, op.outputs)), not is_product(op)
+        reason, terms = self._inherited(op), None if is_fused else contracted_size(op)
+        if reason is None and not is_fused and has_precision(op):
             reason = Reason.PRECISION
         elif reason is None and isinstance(terms, int) and terms <= 1:
             reason = Reason.OUTER

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxform import Body, Op
 from jaxform._common.products import is_product
 
-from .. import kinds, policy
-from .dataflow import code_of
+from . import kinds, policy
+from .kernels import fused
 
 
 class Contents(NamedTuple):
@@ -27,9 +27,20 @@ class Contents(NamedTuple):
     barrier: bool = False
 
 
+def code_of(op: Op) -> Sequence[Body]:
+    """The bodies that work on arrays. A combiner or a formula is part of its operation."""
+    return [] if fused.is_fused(op) else [body for body in op.bodies if body.role != "combiner"]
+
+
+def factors(op: Op) -> int:
+    """How many of the first operands are multiplied, in a product or a fused operation."""
+    signature = fused.signature(op)
+    return signature.factors if signature else 2 * is_product(op)
+
+
 def is_undecided(op: Op) -> bool:
-    """Whether `op` is a product of float32 numbers that is autocast's to decide about."""
-    if not is_product(op) or op.out_types[0].dtype != jnp.float32:
+    """Whether `op` multiplies float32 numbers, and is autocast's to decide about."""
+    if not factors(op) or op.out_types[0].dtype != jnp.float32:
         return False
     dtypes = [type_.dtype for type_ in op.in_types[:2]]
     return (
@@ -82,8 +93,9 @@ def of_body(body: Body) -> Contents:
 def _of_op(op: Op) -> Contents:
     name = op.primitive.name
     inner = _total(map(of_body, code_of(op)))
+    signature = fused.signature(op)
     return Contents(
-        inner.products + is_product(op),
+        inner.products + (signature.products if signature else is_product(op)),
         inner.undecided or is_undecided(op),
         inner.lazy or op.has_lazy_rules,
         inner.draws or name in kinds.DRAWS,

@@ -1,0 +1,215 @@
+"""Attention as one operation, with two more for its tangent and its backward pass.
+
+Shapes are as in `dense`. The derivatives take the forward pass's results, but only a kernel reads
+them: each formula starts again from the operands, so that its own derivatives are right.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxform import Fused
+
+from . import cudnn, dense, flash, masking
+from .batching import stacked
+
+Some = Sequence[Array | None]
+# The logarithm of the denominator of a row that sees no key: from it, every weight comes out as 0.
+_EMPTY = 1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """How the scores come from the queries and keys, a Boolean mask and float32 offsets.
+
+    Where the mask is false, a score is its offset alone, or minus infinity if there are no offsets.
+    The fields are those of `flash.Kernel`.
+    """
+
+    scale: float
+    causal: bool
+    keys: int | None
+
+    def weights(
+        self, q: Array, k: Array, mask: Array | None, offsets: Array | None
+    ) -> tuple[Array, Array]:
+        """The softmax, and the logarithm of its denominator as a kernel would have it."""
+        scores, top = dense.pairs(q, k) * self.scale, 0.0
+        if mask is not None:
+            scores = jnp.where(mask, scores, -jnp.inf if offsets is None else 0.0)
+        if offsets is not None:
+            scores, top = scores + offsets, jnp.max(self._hide(offsets, q, k), -1, keepdims=True)
+        scores = self._hide(scores, q, k)
+        peak = jnp.max(lax.stop_gradient(scores), -1, keepdims=True)
+        empty = peak == -jnp.inf
+        peak = jnp.where(empty, 0.0, peak)
+        terms = jnp.exp(scores - peak)
+        total = jnp.where(empty, 1.0, jnp.sum(terms, -1, keepdims=True))
+        lse = jnp.where(empty, _EMPTY, peak - top + jnp.log(total))
+        return terms / total, lax.stop_gradient(lse[..., 0])
+
+    def prepare(
+        self, q: Array, k: Array, mask: Array | None, offsets: Array | None
+    ) -> masking.Prepared | None:
+        if offsets is not None:
+            return masking.prepare(self._hide(offsets, q, k), q.dtype, may_absorb=True)
+        if mask is not None:
+            offsets = jnp.where(mask, jnp.float32(0), -jnp.inf)
+            return masking.prepare(self._hide(offsets, q, k), q.dtype, may_absorb=False)
+        return None
+
+    def kernel(self, platform: str, q: Array, v: Array, has_bias: bool) -> flash.Kernel:
+        is_half = q.dtype in (jnp.bfloat16, jnp.float16)
+        fits = platform == "cuda" and is_half and cudnn.takes_heads(q.shape[-1], v.shape[-1])
+        kind = cudnn.Cudnn if fits else flash.Kernel
+        return kind(self.scale, self.causal, None if has_bias else self.keys)
+
+    def _hide(self, scores: Array, q: Array, k: Array) -> Array:
+        return dense.hide(scores, (q.shape[-4], k.shape[-3]), self.causal, self.keys)
+
+
+class Attention(Fused):
+    """From `q, k, v, mask, offsets` to the result and the logarithms of the denominators."""
+
+    scores: Scores
+
+    def formula(self, *args: Array | None) -> list[Array]:
+        q, k, v, mask, offsets = args
+        weights, lse = self.scores.weights(q, k, mask, offsets)
+        return [dense.over_keys(weights, v).astype(q.dtype), lse]
+
+    def lower(self, platform: str, *args: Array | None) -> list[Array]:
+        q, k, v, mask, offsets = args
+        prepared = self.scores.prepare(q, k, mask, offsets)
+        kernel = self.scores.kernel(platform, q, v, prepared is not None)
+        if prepared is None:
+            return list(kernel.forward(q, k, v, None))
+        out, lse = kernel.forward(masking.without(prepared.absorbed, q), k, v, prepared.bias)
+        return [masking.without(prepared.empty, out), lse]
+
+    def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
+        results = self(*primals)
+        dq, dk, dv, _, offsets = tangents
+        known = map(lax.stop_gradient, results)
+        return results, [*AttentionTangent(self.scores)(*primals, *known, dq, dk, dv, offsets), None]
+
+    def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
+        return self(*stacked(args, axes, may_share=(3, 4)))
+
+
+class AttentionTangent(Fused):
+    """From the operands, the results and the tangents of `q, k, v, offsets` to the result's."""
+
+    scores: Scores
+
+    def formula(self, *args: Array | None) -> list[Array]:
+        q, k, v, mask, offsets, _, _, dq, dk, dv, d_offsets = args
+        weights, _ = self.scores.weights(q, k, mask, offsets)
+        changes = [
+            dense.pairs(a, b) * self.scores.scale
+            for a, b in ((dq, k), (q, dk))
+            if a is not None and b is not None
+        ]
+        if mask is not None:
+            changes = [jnp.where(mask, change, 0.0) for change in changes]
+        changes += [] if d_offsets is None else [d_offsets]
+        terms = [] if dv is None else [dense.over_keys(weights, dv)]
+        if changes:
+            change = dense.through_softmax(weights, sum(changes[1:], changes[0]))
+            terms.append(dense.over_keys(change, v))
+        return [sum(terms[1:], terms[0]).astype(q.dtype)]
+
+    def transpose(
+        self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
+    ) -> Some:
+        of_offsets = isinstance(args[-1], jax.ShapeDtypeStruct)
+        found = AttentionBackward(self.scores, of_offsets)(*args[:7], *cotangents)
+        return [*[None] * 7, *found, *[None] * (not of_offsets)]
+
+    def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
+        are_shared = axes[4] is None and axes[10] is None
+        return self(*stacked(args, axes, may_share=(3, 4, 10) if are_shared else (3,)))
+
+
+class AttentionBackward(Fused):
+    """From the operands, the results and a cotangent to those of `q, k, v` and maybe `offsets`."""
+
+    scores: Scores
+    of_offsets: bool
+
+    def formula(self, *args: Array | None) -> list[Array]:
+        q, k, v, mask, offsets, _, _, cotangent = args
+        weights, _ = self.scores.weights(q, k, mask, offsets)
+        change = dense.through_softmax(weights, dense.pairs(cotangent, v))
+        seen = change if mask is None else jnp.where(mask, change, 0.0)
+        found = [
+            (dense.over_keys(seen, k) * self.scores.scale).astype(q.dtype),
+            (dense.over_queries(seen, q) * self.scores.scale).astype(k.dtype),
+            dense.over_queries(weights, cotangent).astype(v.dtype),
+        ]
+        return [*found, dense.sum_to(change, offsets)] if self.of_offsets else found
+
+    def lower(self, platform: str, *args: Array | None) -> list[Array]:
+        q, k, v, mask, offsets, out, lse, cotangent = args
+        prepared = self.scores.prepare(q, k, mask, offsets)
+        kernel = self.scores.kernel(platform, q, v, prepared is not None)
+        if prepared is None:
+            return kernel.backward((q, k, v, None), (out, lse), cotangent, of_bias=False)
+        cotangent = masking.without(prepared.empty, cotangent)
+        operands = masking.without(prepared.absorbed, q), k, v, prepared.bias
+        dq, dk, dv, *bias = kernel.backward(
+            operands, (out, lse), cotangent, of_bias=self.of_offsets
+        )
+        if prepared.absorbed is not None:
+            found = masking.without(prepared.absorbed, dq), dk
+            dq, dk = masking.add_absorbed_gradients(
+                found, (q, k, v), mask, prepared, cotangent, self.scores.scale
+            )
+        return [dq, dk, dv, *(dense.sum_to(x, offsets) for x in bias)]
+
+    def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
+        return self(*stacked(args, axes, may_share=(3,) if self.of_offsets else (3, 4)))
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    offsets: Array | None,
+    *,
+    scale: float,
+    causal: bool,
+) -> Array:
+    """`Attention`, at lengths that cuDNN gets right. A row that sees no key gives zeros.
+
+    With `causal`, there must be no more queries than keys.
+    """
+    given = padded = q.shape[-4], k.shape[-3]
+    if all(isinstance(length, int) for length in given):
+        rows, columns = map(cudnn.padded_length, given)
+        padded = rows, max(rows, columns) if causal else columns
+
+    def pad(x: Array | None, *axes: int | None) -> Array | None:
+        if x is None or padded == given:
+            return x
+        widths = [(0, 0, 0)] * x.ndim
+        for axis, old, new in zip(axes, given, padded, strict=True):
+            if axis is not None and x.shape[axis] == old:
+                widths[axis] = 0, new - old, 0
+        return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+    keys = None if causal or padded[1] == given[1] else given[1]
+    out, _ = Attention(Scores(scale, causal, keys))(
+        pad(q, -4, None),
+        pad(k, None, -3),
+        pad(v, None, -3),
+        pad(mask, -2, -1),
+        pad(offsets, -2, -1),
+    )
+    return out if padded[0] == given[0] else lax.slice_in_dim(out, 0, given[0], axis=-4)
