@@ -16,7 +16,7 @@ from .decide.decisions import Decision, Decisions, Place
 from .fuse.fusing import Fuse, may_fuse
 from .kernels import fused, products
 from .policy import Patterns, Policy
-from .store import regions, softmax, storage
+from .store import regions, rounding, softmax, storage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,10 +53,14 @@ class Autocast(Transform):
             marks |= dict.fromkeys(regions.kept_whole(decided, span), storage.stored)
             for var, axes in logits.items():
                 marks[var] = functools.partial(storage.softmax_logits, axes, self.policy.dtype)
+            for var in rounding.biased(decided, span):
+                marks.setdefault(var, functools.partial(storage.with_half_cotangent, self.policy.dtype))
             if own:
+                for var in rounding.leaving(decided, span):
+                    marks.setdefault(var, self._narrowed)
                 narrow_inputs |= dict.fromkeys(span, regions.narrow_inputs(decided, span))
 
-        rules = {}
+        early, rules = rounding.early(decided), {}
         for i, op in enumerate(body.ops):
             held, rule = decided.contents[i], None
             if i in decided.products and fused.is_fused(op):
@@ -70,6 +74,10 @@ class Autocast(Transform):
                 rule = functools.partial(
                     self._product, decided.products[i], i in checkpointed, stored
                 )
+            elif i in early:
+                rule = self._in_half
+            elif i in decided.activations:
+                rule = self._activation
             elif held.undecided or held.lazy:
                 inside = i in checkpointed and op.primitive.name == "jit"
                 place = decided.place_of(op, checkpointed=inside)
@@ -87,6 +95,18 @@ class Autocast(Transform):
             for span in own
         }
         return [*map(materialize, body.run(*args, rules=rules, regions=wraps))]
+
+    def _narrowed(self, x: Any) -> storage.Narrow:
+        return storage.Narrow(materialize(x).astype(self.policy.dtype))
+
+    def _in_half(self, op: Op, x: Any) -> Any:
+        result = op(materialize(x).astype(self.policy.dtype))
+        return [*map(storage.Narrow, result)] if isinstance(result, list) else storage.Narrow(result)
+
+    def _activation(self, op: Op, *args: Any) -> Any:
+        if op.name == "relu":
+            return [storage.Narrow(storage.half_relu(self.policy.dtype, *op.unbox(*args)))]
+        return storage.Narrow(storage.rounded(op(*args), self.policy.dtype))
 
     def _fused(self, decision: Decision, checkpointed: bool, op: Op, *args: Any) -> list[Any]:
         arrays = op.unbox(*args)

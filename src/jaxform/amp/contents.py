@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.extend.core import Literal
 
 from jaxform import Body, Op
+from jaxform._common.functions import is_jaxs
 from jaxform._common.products import is_product
 
 from . import kinds, policy
@@ -38,6 +40,13 @@ def factors(op: Op) -> int:
     return signature.factors if signature else 2 * is_product(op)
 
 
+def is_relu(op: Op) -> bool:
+    """Whether it is `jax.nn.relu(x)` or `jnp.maximum(x, 0)`."""
+    if op.primitive.name == "max":
+        return type(bound := op.inputs[1]) is Literal and not bound.aval.shape and bound.val == 0
+    return op.name == "relu" and is_jaxs(op)
+
+
 def is_undecided(op: Op) -> bool:
     """Whether `op` multiplies float32 numbers, and is autocast's to decide about."""
     if not factors(op) or op.out_types[0].dtype != jnp.float32:
@@ -63,6 +72,8 @@ def _is_barrier(op: Op, inner: Contents) -> bool:
         return not all(map(_is_cheap, op.bodies))
     if op.primitive.name == "jit":
         return inner.barrier
+    if fused.signature(op) is fused.CROSS_ENTROPY:  # Or its cotangent could not overwrite its logits.
+        return True
     return op.has_lazy_rules or bool(code_of(op))
 
 

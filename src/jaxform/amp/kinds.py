@@ -6,6 +6,9 @@ from jaxform._common.primitives import names
 # These move numbers about without computing new ones.
 _LOCAL_MOVES = primitives.IDENTITIES | primitives.REARRANGEMENTS | names("convert_element_type")
 MOVES = _LOCAL_MOVES | primitives.EXCHANGES | names("reduce_precision")
+# These may send numbers to other devices.
+TRANSFERS = primitives.EXCHANGES | names("reshard sharding_constraint")
+POOLS = names("reduce_window_max reduce_window_min")
 ADDITIONS = names("add add_any neg psum psum_invariant reduce_scatter sub")
 SCALINGS = names("div mul")
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")

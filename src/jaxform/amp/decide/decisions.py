@@ -17,6 +17,7 @@ from ..policy import Policy, Reason, has_precision, is_full_precision, unmarked
 from . import analysis
 from .analysis import ANALYSIS
 from .dataflow import Bits, read, union
+from .uses import Uses
 
 _LISTED = 30
 _TOTAL = 1024
@@ -80,7 +81,53 @@ class Decisions:
     @functools.cached_property
     def narrow(self) -> set[object]:
         """The variables that are stored in half."""
-        return {self.body.ops[i].outputs[0] for i, d in self.products.items() if d.is_narrow}
+        products = (i for i, decision in self.products.items() if decision.is_narrow)
+        return {self.body.ops[i].outputs[0] for i in (*products, *self.activations)}
+
+    @functools.cached_property
+    def uses(self) -> Uses:
+        return Uses(self.body)
+
+    @functools.cached_property
+    def activations(self) -> set[int]:
+        """The pools and ReLUs that make a convolutional net's residual stream, by their indices.
+
+        A half convolution reads each one, and the skip connection gets the same half copy.
+        """
+        ops = self.body.ops
+        convolutions = (i for i in self.products if ops[i].primitive.name == "conv_general_dilated")
+        read_in_half = {ops[i].inputs[0] for i in convolutions if self.products[i].reason is None}
+        return {
+            i
+            for i, op in enumerate(ops if read_in_half else ())
+            if len(op.outputs) == 1
+            and op.outputs[0] in read_in_half
+            and op.out_types[0].dtype == "float32"
+            and not self._demands.get(op.outputs[0], 0) & (analysis.LOGIT | analysis.EXACT)
+            and self.facts[op.outputs[0]] & (analysis.DERIVED | analysis.TANGENT) == analysis.DERIVED
+            and (op.primitive.name in kinds.POOLS or self._ends_a_block(op))
+        }
+
+    def _ends_a_block(self, op: Op) -> bool:
+        """Whether it is `relu(x + f(x))`. Rounding would lose the small steps of `x + h * f(x)`."""
+        total = self.uses.maker(op.inputs[0]) if contents.is_relu(op) else None
+        if total is None or total.primitive.name != "add":
+            return False
+        terms = [self.uses.maker(v) for v in total.inputs]
+        is_step = any(
+            term and term.primitive.name in kinds.SCALINGS and any(t.size == 1 for t in term.in_types)
+            for term in terms
+        )
+        facts, (left, right) = read(self.facts, total.inputs), total.in_types
+        return not is_step and left.shape == right.shape and all(f & analysis.DERIVED for f in facts)
+
+    def rounds(self, index: int, var: object) -> bool:
+        """Whether an operation reads a variable only as a half factor."""
+        decision = self.products.get(index)
+        if decision is None or decision.reason is not None:
+            return False
+        op = self.body.ops[index]
+        return all(v is not var for v in op.inputs[contents.factors(op) :])
 
     def is_logit(self, var: object) -> bool:
         return bool(self._demands.get(var, 0) & analysis.LOGIT)

@@ -84,6 +84,7 @@ class _Layer:
             raise Miss(f"fusing does not pay for fewer than {_FEWEST} classes")
         self.axis = layout.index(self.classes)
         self.tokens = [each for each in layout if each != self.classes]
+        self.w = self.w.source()  # Tied weights come transposed.
 
 
 class _Fusion:
@@ -125,7 +126,7 @@ class _Fusion:
     def _summarise(self, get: Lookup) -> Summary:
         layer, bias = self._layer, None
         x = layer.x.arrange(get(layer.x.value), [*layer.tokens, layer.features])
-        w = layer.w.arrange(get(layer.w.value), [layer.classes, layer.features])
+        w = layer.w.arrange(get(layer.w.value), [layer.classes, layer.features], full=True)
         for edit in self._chosen.edits:
             if isinstance(edit, Offset):
                 bias = jnp.zeros(layer.count, jnp.float32) if bias is None else bias

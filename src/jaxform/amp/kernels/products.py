@@ -41,6 +41,7 @@ def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
     """The product of half operands, summed in float32. If `NARROW`, it is then rounded."""
     bind, wide = _binder(op), jnp.dtype(jnp.float32)
     out = dtype if name == NARROW else wide
+    is_convolution = op.primitive.name == "conv_general_dilated"
 
     def tangent(primals: Any, tangents: Any) -> jax.Array:
         (x, y, *rest), (dx, dy, *_) = primals, tangents
@@ -52,7 +53,8 @@ def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
         return sum(second, first)
 
     def product(*halves: Any) -> jax.Array:
-        return bind(wide, *halves).astype(out)
+        # Asked for a float32 result, XLA runs a whole convolution in float32.
+        return bind(out if is_convolution else wide, *halves).astype(out)
 
     def product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         # The bare primitive, unlike a call of `product`, is seen by checkpoint policies, so it

@@ -41,7 +41,22 @@ def find(decided: Decisions) -> list[range]:
     barriers = {i for i, c in enumerate(held) if c.barrier or c.products > _PRODUCTS_IN_A_LAYER}
     edges = {0, len(held), *barriers, *(i + 1 for i in barriers)}
     spans = itertools.pairwise(sorted(edges | _cuts(decided, barriers)))
-    return [range(start, stop) for start, stop in spans if start not in barriers]
+    return [_trimmed(decided, range(a, b)) for a, b in spans if a not in barriers]
+
+
+def _trimmed(decided: Decisions, span: range) -> range:
+    """Without the additions after its last product, such as that to a residual stream.
+
+    XLA fuses nothing across the end of a checkpoint in the backward pass. This way the cotangent
+    that crosses it is the product's, which is half, and is rounded by the kernel that makes it.
+    """
+    for i in reversed(span):
+        if decided.contents[i].products:
+            is_narrow = not decided.narrow.isdisjoint(decided.body.ops[i].outputs)
+            return range(span.start, i + 1) if is_narrow else span
+        if not _is_linear(decided, i):
+            break
+    return span
 
 
 def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:

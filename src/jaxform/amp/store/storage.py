@@ -13,6 +13,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.typing import DTypeLike
 
 from jaxform import Box
 from jaxform._common.products import PRODUCTS
@@ -59,6 +60,11 @@ checkpoint = functools.partial(jax.checkpoint, policy=_is_saved)
 checkpoint_signs = functools.partial(jax.checkpoint, policy=_is_saved_or_sign)
 
 
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A cast that XLA cannot skip for readers that widen the result again."""
+    return lax.optimization_barrier(x.astype(dtype))
+
+
 class Narrow(Box):
     """A float32 value that is held in half, so that it is half where a checkpoint takes it in."""
 
@@ -75,6 +81,34 @@ class Narrow(Box):
 
     def materialize(self) -> jax.Array:
         return self._wide
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def half_relu(dtype: DTypeLike, x: jax.Array) -> jax.Array:
+    """A rounded ReLU. The backward pass keeps its result, and has no need of its operand."""
+    return rounded(jnp.maximum(x, 0), dtype)
+
+
+@half_relu.defjvp
+def _half_relu_jvp(
+    dtype: DTypeLike, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    half, tangent = stored(half_relu(dtype, *primals)), tangents[0].astype(dtype)
+    return half, lax.select(half > 0, tangent, jnp.zeros_like(tangent))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_half_cotangent(dtype: DTypeLike, x: jax.Array) -> jax.Array:
+    """The identity. Its cotangent is written to memory in half."""
+    return x
+
+
+@with_half_cotangent.defjvp
+def _with_half_cotangent_jvp(
+    dtype: DTypeLike, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (x,), (tangent,) = primals, tangents
+    return x, rounded(tangent, dtype).astype(tangent.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -1,0 +1,82 @@
+"""Where to round, so that XLA writes no float32 copy of a wide activation.
+
+None of this changes a result of the function.
+"""
+
+from __future__ import annotations
+
+from jax.extend.core import Literal, Var
+
+from jaxform import Op
+from jaxform._common.primitives import REDUCTIONS, TRANSCENDENTAL, names
+
+from .. import contents, kinds
+from ..decide import analysis
+from ..decide.dataflow import read
+from ..decide.decisions import Decisions
+
+# These only choose among their operand's elements, so rounding before is the same as after.
+_CHOICES = names("copy pvary reshape rev slice squeeze transpose")
+# So do these, and XLA would not move the rounding ahead of them.
+_COSTLY_CHOICES = kinds.TRANSFERS | kinds.POOLS
+_NEARBY = 6
+
+
+def early(decided: Decisions) -> set[int]:
+    """The pools and transfers that can run in half, because their results will be rounded."""
+    ops, choices = decided.body.ops, set()
+    for i, op in reversed(list(enumerate(ops))):
+        if op.primitive.name in _CHOICES | _COSTLY_CHOICES and len(op.inputs) == 1:
+            readers = decided.uses.readers(var := op.outputs[0])
+            is_rounded = readers and all(r in choices or decided.rounds(r, var) for r in readers)
+            if is_rounded or i in decided.activations:
+                choices.add(i)
+    costly = (i for i in choices if ops[i].primitive.name in _COSTLY_CHOICES)
+    return {i for i in costly if ops[i].in_types[0].dtype == "float32"}
+
+
+def leaving(decided: Decisions, span: range) -> list[Var]:
+    """The activations that leave a checkpoint only to be rounded, as do their cotangents."""
+    found = []
+    for op in decided.body.ops[span.start : span.stop]:
+        for var in op.outputs:
+            readers = decided.uses.readers(var)
+            is_rounded = readers and all(r not in span and decided.rounds(r, var) for r in readers)
+            if is_rounded and var.aval.dtype == "float32" and decided.facts[var] & analysis.DERIVED:
+                found.append(var)
+    return [var for var in found if var not in decided.narrow]
+
+
+def biased(decided: Decisions, span: range) -> list[Var]:
+    """The sums of a half product and a bias that go into an activation such as GELU.
+
+    Their cotangent should be written in half, and only then summed for the bias. Otherwise the
+    activation has two readers, and XLA writes it in float32 so as not to compute it twice.
+    """
+    found = []
+    for op in decided.body.ops[span.start : span.stop]:
+        if op.primitive.name == "add" and not any(type(v) is Literal for v in op.inputs):
+            facts = read(decided.facts, op.inputs)
+            is_bias = [bits & (analysis.VARIES | analysis.DERIVED) == analysis.VARIES for bits in facts]
+            if any(v in decided.narrow and is_bias[1 - k] for k, v in enumerate(op.inputs)):
+                found += [v for v in op.outputs if _is_activated(decided, v, _NEARBY)]
+    return found
+
+
+def _is_activated(decided: Decisions, var: Var, steps: int) -> bool:
+    ops = decided.body.ops
+    for i in decided.uses.readers(var):
+        if i == len(ops) or decided.contents[i].products:
+            continue
+        if _is_costly(ops[i]):
+            return True
+        name = ops[i].primitive.name
+        if steps and name in kinds.CHEAP and name not in REDUCTIONS:
+            if any(_is_activated(decided, v, steps - 1) for v in ops[i].outputs):
+                return True
+    return False
+
+
+def _is_costly(op: Op) -> bool:
+    inner = (each for body in contents.code_of(op) for each in body.ops)
+    return op.primitive.name in TRANSCENDENTAL or any(map(_is_costly, inner))
