@@ -9,7 +9,7 @@ ARGS ?=
 RUN := $(VENV)/bin/python
 PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 
-.PHONY: demo test lint docs tables benchmark
+.PHONY: demo test test-h100 lint docs tables benchmark
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -17,6 +17,9 @@ demo: $(VENV)/.extra-demo
 
 test: $(VENV)/.extra-test
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-h100: $(VENV)/.extra-test $(VENV)/.extra-cuda
+	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal tests/h100 $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(RUN) -m ruff check .
@@ -30,8 +33,8 @@ docs: $(VENV)/.extra-docs
 tables: $(VENV)/.extra-test
 	JAX_NUM_CPU_DEVICES=2 $(RUN) -m tests.docs.tables
 
-benchmark: $(VENV)/.extra-benchmarks
-	$(RUN) benchmarks/precision.py $(ARGS)
+benchmark: $(VENV)/.extra-benchmarks $(VENV)/.extra-cuda
+	$(RUN) benchmarks/specialist.py $(ARGS)
 
 $(RUN):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxform needs Python 3.11 or later: make PYTHON=python3.12 ...")'

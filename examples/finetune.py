@@ -15,7 +15,7 @@ import jaxform as jf
 from jaxform.train import TrainStep
 
 DTYPES = ("float32", "bfloat16", "float16")
-BATCH, LENGTH = 2, 64
+BATCH, LENGTH = 1, 128
 
 
 def load(folder, text):
@@ -43,6 +43,10 @@ def train(params, batches, rate, dtype):
         column[f"loss at step {i + 1}"] = f"{metrics.loss:.4f}" + "*" * bool(metrics.skipped)
     report = jf.amp.explain(jf.autocast(gpt2.loss, dtype), params, batches[0])
     column["matmul work in half"] = f"{report.half_share:.0%}"
+    for kind in ("attention", "cross-entropy"):
+        column[f"fused {kind}"] = str(
+            sum(f.calls for f in report.fusions if f.fused and f.kind == kind)
+        )
     column["kept for the backward pass"] = f"{report.stored_bytes / 1e6:.1f} MB"
     return column
 

@@ -11,7 +11,9 @@ import patching
 
 
 def table(output):
-    rows = [line for line in output.splitlines() if line.startswith(("loss", "matmul", "kept"))]
+    rows = [
+        line for line in output.splitlines() if line.startswith(("loss", "matmul", "fused", "kept"))
+    ]
     return {row[:28].strip(): row[28:].replace(" MB", "").split() for row in rows}
 
 
@@ -29,6 +31,8 @@ def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, cap
     assert last == pytest.approx(last[0], rel=1e-2)
     assert (last < first).all()
     assert rows["matmul work in half"] == ["0%", "100%", "100%"]
+    assert rows["fused attention"] == ["0", "2", "2"]
+    assert rows["fused cross-entropy"] == ["0", "1", "1"]
     wide, half, _ = map(float, rows["kept for the backward pass"])
     assert half < 0.4 * wide
 

@@ -226,7 +226,12 @@ def test_random_programs(seed):
     plan = rng.integers(1000, size=(12, 4))
 
     def program(swish):
-        steps = [lambda a, b: swish(a), jnp.add, lambda a, b: a * jax.nn.sigmoid(b + 1), jnp.minimum]
+        steps = [
+            lambda a, b: swish(a),
+            jnp.add,
+            lambda a, b: a * jax.nn.sigmoid(b + 1),
+            jnp.minimum,
+        ]
 
         def fn(x):
             values = [x, swish(x)]

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
-PACKAGES = "amp debug export harvest invert sparse testing train".split()
+PACKAGES = "amp debug export graph harvest invert sparse testing train".split()
 # Public functions return these, or pass them to the user's.
 RETURNED = {
-    "amp.report": "Explanation Product Recomputed Stored",
+    "amp.report": "Explanation Fusion Product Recomputed Stored",
     "debug.costs": "Cost Row UnknownLoop Work",
     "debug.drawing": "Drawing",
     "debug.magnitudes": "Line Ranges",
@@ -21,6 +21,7 @@ RETURNED = {
     "invert.propagation": "Propagation",
     "testing.check": "Case Check",
     "_engine.tracing": "Traced",
+    "_patterns.pattern": "Match",
 }
 
 

@@ -19,9 +19,9 @@ if typing.TYPE_CHECKING:
     from . import amp
     from ._patterns import Pattern, rewrite
     from ._simplify import simplify
+    from .amp.autocasting import autocast
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
-    from .amp.autocasting import autocast
 else:
     # The shipped transforms load on first use, so that the engine's users do not wait for them.
     _SHIPPED = {

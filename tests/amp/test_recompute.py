@@ -50,8 +50,10 @@ def test_a_transformer_keeps_less_than_casting_everything(scan):
     params = jax.eval_shape(lambda: gpt2.random_params(512, 128, depth=3, context=128))
     loss = lambda params: gpt2.loss(params, jnp.zeros((16, 128), int), scan)
     assert kept(jf.autocast(loss), params) < 0.6 * kept(all_half(loss), params)
-    ours, wide = (lowered_products(jax.grad(f), params) for f in (jf.autocast(loss), loss))
-    assert ours == ["bf16"] * len(wide)
+    casts = jf.autocast(loss, fuse=False), jf.autocast(loss), loss
+    unfused, fused, wide = (lowered_products(jax.grad(f), params) for f in casts)
+    assert unfused == ["bf16"] * len(wide)
+    assert fused == ["bf16"] * (len(wide) + (1 if scan else 3))  # Attention makes its scores again.
 
 
 def test_recomputing_changes_no_result():

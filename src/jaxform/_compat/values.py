@@ -126,5 +126,9 @@ def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 def as_struct(type_: Type) -> jax.ShapeDtypeStruct:
     sharding = None if type_.sharding.mesh.empty else type_.sharding
     return jax.ShapeDtypeStruct(
-        type_.shape, type_.dtype, weak_type=type_.weak_type, sharding=sharding, manual_axis_type=type_.mat
+        type_.shape,
+        type_.dtype,
+        weak_type=type_.weak_type,
+        sharding=sharding,
+        manual_axis_type=type_.mat,
     )

@@ -36,10 +36,10 @@ class Fused(Frozen, abc.ABC):
         make_dataclass(cls, eq=True)
 
     @abc.abstractmethod
-    def formula(self, *args: jax.Array | None) -> Arrays:
+    def formula(self, *args: jax.Array) -> Arrays:
         """The results. It has no effects, and closes over no traced value."""
 
-    def lower(self, platform: str, *args: jax.Array | None) -> Arrays:
+    def lower(self, platform: str, *args: jax.Array) -> Arrays:
         """The results, as they are compiled for a platform such as "cuda". No export uses it."""
         return self.formula(*args)
 

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 from jax.typing import ArrayLike
@@ -43,21 +43,21 @@ def run(
 ) -> list[jax.Array]:
     if len(args) != len(graph.inputs):
         raise TypeError(f"The body takes {len(graph.inputs)} argument(s), but got {len(args)}.")
-    known: dict[Value | None, object] = dict(zip(graph.inputs, args, strict=True))
+    known: dict[Value | None, ArrayLike | None] = dict(zip(graph.inputs, args, strict=True))
     replay = equations.replayer(graph._body.jaxpr)
     for step in _in_order(_needed(graph, _steps(graph, replacements))):
         node, op = step.node, step.node.op
         operands = [known.get(v, v.constant) for v in step.inputs]
         if step.replacement is not None:
             with _at(node):
-                results = _replaced(node, step.replacement, operands)
+                results: Sequence[jax.Array] = _replaced(node, step.replacement, operands)
         elif node.calls or node in rules or _is_touched(node, operands):
             with _at(node):
                 results = dispatch(op, operands, rules.get(node))
         else:
             results = replay(op._eqn, operands)
         known.update(zip(step.outputs, results, strict=True))
-    return [known.get(v, v.constant) for v in graph.outputs]
+    return cast(list[jax.Array], [known.get(v, v.constant) for v in graph.outputs])
 
 
 def _is_touched(node: Node, operands: Sequence[object]) -> bool:
@@ -77,7 +77,7 @@ def _replaced(node: Node, replacement: Replacement, operands: Sequence[object]) 
 
 @contextlib.contextmanager
 def _at(node: Node) -> Iterator[None]:
-    """The scopes and settings of a node and its calls, and the innermost line that is the user's."""
+    """The scopes and settings of a node and its calls, and the user's innermost line."""
     with contextlib.ExitStack() as stack:
         for depth, op in enumerate(each.op for each in (*node.calls, node)):
             traceback = op._eqn.source_info.traceback

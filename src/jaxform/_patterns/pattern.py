@@ -166,19 +166,21 @@ def select(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Found], list
                     taken.update(found.nodes)
                     if not split:
                         whole = [call.index for call in around & rules]
-                        inside.append((found, {c for c in around if all(c.index < i for i in whole)}))
+                        inside.append(
+                            (found, {c for c in around if all(c.index < i for i in whole)})
+                        )
                     break
     opened: set[Node] = set()
     while ready := [pair for pair in inside if pair[1] <= opened]:
         inside = [pair for pair in inside if not pair[1] <= opened]
         here += [found for found, _ in ready]
         opened.update(call for found, _ in ready for node in found.nodes for call in node.calls)
-    whole = [
+    closed = [
         node
         for node in sorted((*graph.calls, *graph.nodes), key=lambda node: node.index)
         if node.op.bodies and node not in opened and opened.issuperset(node.calls)
     ]
-    return here, [node for node in whole if not any(node in found.nodes for found in here)]
+    return here, [node for node in closed if not any(node in found.nodes for found in here)]
 
 
 def _covers(found: Found, call: Node) -> bool:

@@ -1,25 +1,30 @@
-"""`autocast`: carrying out the decisions."""
+"""`autocast`: the four passes in order, and the rules that carry out what they decide."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, ParamSpec, TypeVar, overload
+from typing import ClassVar, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
-from jaxform import Body, Op, Transform, materialize, stage
+from jaxform import Body, Box, Op, Transform, materialize, stage
 
 from . import contents
 from .decide.decisions import Decision, Decisions, Place
 from .fuse.fusing import Fuse, may_fuse
 from .kernels import fused, products
 from .policy import Patterns, Policy
-from .store import regions, rounding, softmax, storage
+from .store import storage
+from .store.plan import Mark, Plan
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Operand = Array | Box
+Rule = Callable[..., Operand | Sequence[Operand]]
 
 _UNCHANGED = Transform()
 
@@ -31,131 +36,118 @@ class Autocast(Transform):
     policy: Policy
     place: Place | None = None
 
-    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
-        if self.place is not None:
-            return self._run(Decisions(body, self.policy, self.place), args)
-        paths = body.paths
-        if self.policy.patterns:
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
+        paths = body.paths if self.place is None else ()
+        if self.place is None and self.policy.patterns:
             Decisions(body, self.policy, None, paths).warn_of_idle_patterns()
-        if self.policy.fuse and may_fuse(contents.of_body(body)):
+        if self.place is None and self.policy.fuse and may_fuse(contents.of_body(body)):
             body = stage(functools.partial(Fuse(self.policy).evaluate, body), *args)
-        return self._run(Decisions(body, self.policy, None, paths), args)
-
-    def _run(self, decided: Decisions, args: Sequence[Any]) -> Sequence[Any]:
-        body = decided.body
-        own = regions.find(decided)
-        spans = [range(len(body.ops))] if decided.place.checkpointed else own
-        checkpointed = {i for span in spans for i in span}
-        marks: dict[Any, Callable[[Any], Any]] = {}
-        narrow_inputs: dict[int, set[Any]] = {}
-        for span in spans:
-            logits = softmax.find(decided, span)
-            marks |= dict.fromkeys(regions.kept_whole(decided, span), storage.stored)
-            for var, axes in logits.items():
-                marks[var] = functools.partial(storage.softmax_logits, axes, self.policy.dtype)
-            for var in rounding.biased(decided, span):
-                marks.setdefault(var, functools.partial(storage.with_half_cotangent, self.policy.dtype))
-            if own:
-                for var in rounding.leaving(decided, span):
-                    marks.setdefault(var, self._narrowed)
-                narrow_inputs |= dict.fromkeys(span, regions.narrow_inputs(decided, span))
-
-        early, rules = rounding.early(decided), {}
+        decided = Decisions(body, self.policy, self.place, paths)
+        plan, rules = Plan(decided), {}
         for i, op in enumerate(body.ops):
-            held, rule = decided.contents[i], None
-            if i in decided.products and fused.is_fused(op):
-                rule = functools.partial(self._fused, decided.products[i], i in checkpointed)
-            elif i in decided.products:
-                stored = [
-                    k
-                    for k, v in enumerate(op.inputs)
-                    if any(v is n for n in narrow_inputs.get(i, ()))
-                ]
-                rule = functools.partial(
-                    self._product, decided.products[i], i in checkpointed, stored
-                )
-            elif i in early:
-                rule = self._in_half
-            elif i in decided.activations:
-                rule = self._activation
-            elif held.undecided or held.lazy:
-                inside = i in checkpointed and op.primitive.name == "jit"
-                place = decided.place_of(op, checkpointed=inside)
-                rule = functools.partial(_call, Autocast(self.policy, place))
-            elif op.bodies:
-                rule = functools.partial(_call, _UNCHANGED)
-            if marks and any(v in marks for v in op.outputs):
-                rule = functools.partial(_marked, rule, [marks.get(v) for v in op.outputs])
+            rule = self._rule(decided, plan, i)
+            if plan.marks and any(v in plan.marks for v in op.outputs):
+                rule = functools.partial(_marked, rule, [*map(plan.marks.get, op.outputs)])
             if rule is not None:
                 rules[op] = rule
-        wraps = {
-            span: storage.checkpoint_signs
-            if regions.only_gates(decided, span)
-            else storage.checkpoint
-            for span in own
-        }
-        return [*map(materialize, body.run(*args, rules=rules, regions=wraps))]
+        return [*map(materialize, body.run(*args, rules=rules, regions=plan.regions))]
 
-    def _narrowed(self, x: Any) -> storage.Narrow:
-        return storage.Narrow(materialize(x).astype(self.policy.dtype))
-
-    def _in_half(self, op: Op, x: Any) -> Any:
-        result = op(materialize(x).astype(self.policy.dtype))
-        return [*map(storage.Narrow, result)] if isinstance(result, list) else storage.Narrow(result)
-
-    def _activation(self, op: Op, *args: Any) -> Any:
-        if op.name == "relu":
-            return [storage.Narrow(storage.half_relu(self.policy.dtype, *op.unbox(*args)))]
-        return storage.Narrow(storage.rounded(op(*args), self.policy.dtype))
-
-    def _fused(self, decision: Decision, checkpointed: bool, op: Op, *args: Any) -> list[Any]:
-        arrays = op.unbox(*args)
-        if decision.reason is not None:
-            with jax.named_scope(decision.reason.mark):
-                return op.using(_UNCHANGED).bodies[0](*arrays)
-        for k in range(contents.factors(op)):
-            arrays[k] = arrays[k].astype(self.policy.dtype)
-            if checkpointed and fused.signature(op) is fused.ATTENTION:
-                arrays[k] = storage.stored_operand(arrays[k])
-        return [
-            x if x.dtype == type_.dtype else storage.Narrow(x) if checkpointed else x.astype(type_.dtype)
-            for x, type_ in zip(op.bind(*arrays), op.out_types, strict=True)
-        ]
-
-    def _product(
-        self, decision: Decision, checkpointed: bool, stored: list[int], op: Op, *args: Any
-    ) -> Any:
-        dtype, arrays = self.policy.dtype, op.unbox(*args)
-        if decision.reason is not None:
-            with jax.named_scope(decision.reason.mark):
-                return op(*arrays)
-        if decision.is_tangent:
-            return products.transposable(op, dtype, *arrays)
-        for k in stored:
-            arrays[k] = storage.stored_operand(arrays[k].astype(dtype))
-        if not decision.is_narrow:
-            name = products.LOGITS if decision.is_logit else products.TOTAL
-            return products.accumulating(op, dtype, name, *arrays)
-        half = products.accumulating(op, dtype, products.NARROW, *arrays)
-        if checkpointed and not op.out_types[0].weak_type:
-            return storage.Narrow(half)
-        return half.astype(jnp.float32)
+    def _rule(self, decided: Decisions, plan: Plan, index: int) -> Rule | None:
+        op, held = decided.body.ops[index], decided.contents[index]
+        checkpointed, decision = index in plan.checkpointed, decided.products.get(index)
+        if decision and decision.reason is not None:
+            return functools.partial(_kept, decision.reason.mark)
+        if decision and fused.is_fused(op):
+            return functools.partial(_fused, decision, checkpointed)
+        if decision:
+            stored = plan.stored_operands.get(index, ())
+            return functools.partial(_product, decision, checkpointed, stored)
+        if index in plan.early:
+            return functools.partial(_on_rounded, self.policy.dtype)
+        if index in decided.activations:
+            return functools.partial(_activation, self.policy.dtype)
+        if index in plan.streams:
+            return functools.partial(_update, plan.streams[index])
+        if held.undecided or held.lazy:
+            place = decided.place_of(op, checkpointed=checkpointed and op.primitive.name == "jit")
+            return functools.partial(_call, Autocast(self.policy, place))
+        return functools.partial(_call, _UNCHANGED) if op.bodies else None
 
 
-def _call(transform: Transform, op: Op, *args: Any) -> Any:
+def _call(transform: Transform, op: Op, *args: Operand) -> Sequence[Array]:
     return op.using(transform)(*op.unbox(*args))
 
 
-def _marked(rule: Any, marks: Sequence[Any], op: Op, *args: Any) -> list[Any]:
-    results = rule(op, *args) if rule else op(*args)
-    results = results if isinstance(results, list | tuple) else [results]
-    return [mark(x) if mark else x for mark, x in zip(marks, results, strict=True)]
+def _marked(
+    rule: Rule | None, marks: Sequence[Mark | None], op: Op, *args: Operand
+) -> list[Operand]:
+    results = _listed(rule(op, *args) if rule else op(*args))
+    return [mark(materialize(x)) if mark else x for mark, x in zip(marks, results, strict=True)]
+
+
+def _listed(results: Operand | Sequence[Operand]) -> Sequence[Operand]:
+    return results if isinstance(results, Sequence) else [results]
+
+
+def _kept(mark: str, op: Op, *args: Operand) -> Array | Sequence[Array]:
+    with jax.named_scope(mark):
+        if fused.is_fused(op):
+            return op.using(_UNCHANGED).bodies[0](*op.unbox(*args))
+        return op(*args)
+
+
+def _product(
+    decision: Decision, checkpointed: bool, stored: Sequence[int], op: Op, *args: Operand
+) -> Operand:
+    dtype, arrays = decision.dtype, op.unbox(*args)
+    if decision.is_tangent:
+        return products.transposable(op, dtype, *arrays)
+    for k in stored:
+        arrays[k] = storage.stored_operand(arrays[k].astype(dtype))
+    if not decision.is_narrow:
+        name = products.LOGITS if decision.is_logit else products.TOTAL
+        return products.accumulating(op, dtype, name, *arrays)
+    narrow = products.accumulating(op, dtype, products.NARROW, *arrays)
+    return _widened(narrow, op.out_types[0], checkpointed)
+
+
+def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> list[Operand]:
+    arrays = op.unbox(*args)
+    for k in range(contents.factors(op)):
+        arrays[k] = arrays[k].astype(decision.dtype)
+        if checkpointed:  # The kernel's backward pass reads them as they are.
+            arrays[k] = storage.stored_operand(arrays[k])
+    pairs = zip(op.bind(*arrays), op.out_types, strict=True)
+    return [x if x.dtype == t.dtype else _widened(x, t, checkpointed) for x, t in pairs]
+
+
+def _widened(narrow: Array, type_: jax.core.ShapedArray, checkpointed: bool) -> Operand:
+    is_boxed = checkpointed and not type_.weak_type
+    return storage.Narrow(narrow) if is_boxed else narrow.astype(type_.dtype)
+
+
+def _on_rounded(dtype: DTypeLike, op: Op, x: Operand) -> list[Box]:
+    return [
+        storage.Narrow(materialize(y)) for y in _listed(op(storage.cast(materialize(x), dtype)))
+    ]
+
+
+def _activation(dtype: DTypeLike, op: Op, *args: Operand) -> list[Box]:
+    if op.name == "relu":
+        return [storage.Narrow(storage.half_relu(dtype, *op.unbox(*args)))]
+    return [storage.Narrow(storage.rounded(op(*args), dtype))]
+
+
+def _update(stream: int, op: Op, *args: Operand) -> Array:
+    arrays = op.unbox(*args)
+    arrays[stream] = storage.written(arrays[stream])
+    return op(*arrays)
 
 
 @overload
 def autocast(
     fn: Callable[P, R],
-    dtype: Any = ...,
+    dtype: DTypeLike = ...,
     *,
     keep: Patterns = ...,
     force: Patterns = ...,
@@ -166,19 +158,24 @@ def autocast(
 
 @overload
 def autocast(
-    *, dtype: Any = ..., keep: Patterns = ..., force: Patterns = ..., recompute: bool = ..., fuse: bool = ...
+    *,
+    dtype: DTypeLike = ...,
+    keep: Patterns = ...,
+    force: Patterns = ...,
+    recompute: bool = ...,
+    fuse: bool = ...,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
 def autocast(
-    fn: Any = None,
-    dtype: Any = jnp.bfloat16,
+    fn: Callable[P, R] | None = None,
+    dtype: DTypeLike = jnp.bfloat16,
     *,
     keep: Patterns = (),
     force: Patterns = (),
     recompute: bool = True,
     fuse: bool = True,
-) -> Any:
+) -> Callable[P, R] | Transform:
     """Run the matmuls and convolutions of a float32 function in half precision.
 
     Their operands are rounded and their sums are accumulated in float32, in the backward pass

@@ -72,7 +72,9 @@ def _is_barrier(op: Op, inner: Contents) -> bool:
         return not all(map(_is_cheap, op.bodies))
     if op.primitive.name == "jit":
         return inner.barrier
-    if fused.signature(op) is fused.CROSS_ENTROPY:  # Or its cotangent could not overwrite its logits.
+    if (
+        fused.signature(op) is fused.CROSS_ENTROPY
+    ):  # Or its cotangent could not overwrite its logits.
         return True
     return op.has_lazy_rules or bool(code_of(op))
 

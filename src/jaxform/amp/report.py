@@ -18,13 +18,16 @@ from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import is_inexact
 
 from . import policy
-from .kernels import products
+from .fuse.fusing import MISS
+from .kernels import fused, products
 
 _REPEATED = "rematted_computation"
 _WHY_HALF = {
     products.TOTAL: "a small result stays float32",
     products.NARROW: "result stored in half",
     products.LOGITS: "logits stay float32",
+    "Attention": "in fused attention",
+    "CrossEntropy": "in fused cross-entropy",
 }
 _HALVES = ("bfloat16", "float16")
 
@@ -38,6 +41,17 @@ class Product(NamedTuple):
     reason: str
     calls: int
     flops: int
+
+
+class Fusion(NamedTuple):
+    """An attention or a cross-entropy. `detail` says what it has, or why it was not fused."""
+
+    source: Source
+    scope: str
+    kind: str
+    fused: bool
+    detail: str
+    calls: int
 
 
 class Stored(NamedTuple):
@@ -71,6 +85,7 @@ class Explanation(Printable):
     recomputed: tuple[Recomputed, ...]
     flops: dict[str, int]
     not_differentiable: str | None
+    fusions: tuple[Fusion, ...] = ()
 
     @property
     def half_share(self) -> float:
@@ -98,6 +113,13 @@ class Explanation(Printable):
                 [(place(p.source), *p[1:5], quantity(p.flops)) for p in self.products],
             ),
             Table(
+                ("Fusions", "scope", "kind", "fused", "detail", "calls>"),
+                [
+                    (place(f.source), f.scope, f.kind, "yes" if f.fused else "no", *f[4:])
+                    for f in self.fusions
+                ],
+            ),
+            Table(
                 ("Stored", "scope", "dtype", "size>"),
                 [(place(s.source), s.scope, s.dtype, quantity(s.bytes, "B")) for s in self.stored],
             ),
@@ -110,7 +132,7 @@ class Explanation(Printable):
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
-    """Report which products of `fn(*args)` run in which dtype, and what a gradient would store.
+    """Report the dtype of each product of `fn(*args)`, what was fused, and what a gradient stores.
 
     Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. `fn` is usually the result of
     `autocast`, but any function will do, so a float32 one gives figures to compare with. The
@@ -120,13 +142,13 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     if not all(isinstance(size, int) for v in forward.inputs for size in v.aval.shape):
         raise ValueError("explain adds up sizes, so it needs numbers in place of symbolic shapes.")
     types = [_as_struct(v.aval) for v in forward.inputs]
-    rows = _products(forward)
+    rows, fusions = _products(forward), _fusions(forward)
     try:
         kept = stage(lambda *xs: jax.tree.leaves(_vjp(forward, xs)[1]), *types)
         both = stage(lambda *xs: _gradient(forward, xs), *types)
     except (ValueError, TypeError, NotImplementedError) as error:
-        return Explanation(rows, (), (), _flops(forward), str(error).splitlines()[0])
-    return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None)
+        return Explanation(rows, (), (), _flops(forward), str(error).splitlines()[0], fusions)
+    return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None, fusions)
 
 
 def _as_struct(type_: Any) -> jax.ShapeDtypeStruct:
@@ -176,6 +198,17 @@ def _products(body: Body) -> tuple[Product, ...]:
             total[0] += trips
             total[1] += trips * product_flops(op)
     return tuple(Product(*key, *total) for key, total in totals.items())
+
+
+def _fusions(body: Body) -> tuple[Fusion, ...]:
+    calls: collections.Counter[tuple] = collections.Counter()
+    for op, trips, _ in _operations(body):
+        if signature := fused.signature(op):
+            calls[*_where(op), signature.name, True, fused.describe(op)] += trips
+        elif op.primitive.name == "name" and op.params["name"].startswith(MISS):
+            kind, _, reason = op.params["name"].removeprefix(MISS).partition(": ")
+            calls[*_where(op), kind, False, reason] += trips
+    return tuple(Fusion._make((*key, count)) for key, count in calls.items())
 
 
 def _flops(body: Body) -> dict[str, int]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
 from jaxform._common.primitives import FACTORISATIONS
@@ -143,13 +143,17 @@ class Analysis(Dataflow):
 
     def _is_residual(self, body: Body, index: int) -> bool:
         """Whether an addition updates a stream: a value that has already fed a product."""
-        op, feeds = body.ops[index], self._first_product_fed(body)
+        op = body.ops[index]
         return len(op.inputs) == 2 and any(
             type(v) is not Literal
             and v.aval.shape == op.out_types[0].shape
-            and feeds.get(v, index) < index
+            and self.has_fed_a_product(body, v, index)
             for v in op.inputs
         )
+
+    def has_fed_a_product(self, body: Body, var: Var, index: int) -> bool:
+        """Whether a variable has gone into a product before `body.ops[index]`."""
+        return self._first_product_fed(body).get(var, index) < index
 
     def _first_product_fed(self, body: Body) -> dict[Any, int]:
         """For each variable, the first product that it reaches other than through a softmax."""

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxform import Body, Op
 from jaxform._common.functions import warn
 from jaxform._common.products import contracted_size, is_product
@@ -37,8 +39,9 @@ class Place:
 
 
 class Decision(NamedTuple):
-    """How one product runs. Without a `reason` to stay in float32, its operands are half."""
+    """How one product runs. Without a `reason` to stay in float32, its operands have `dtype`."""
 
+    dtype: np.dtype
     reason: Reason | None
     is_logit: bool
     is_tangent: bool
@@ -104,7 +107,8 @@ class Decisions:
             and op.outputs[0] in read_in_half
             and op.out_types[0].dtype == "float32"
             and not self._demands.get(op.outputs[0], 0) & (analysis.LOGIT | analysis.EXACT)
-            and self.facts[op.outputs[0]] & (analysis.DERIVED | analysis.TANGENT) == analysis.DERIVED
+            and self.facts[op.outputs[0]] & (analysis.DERIVED | analysis.TANGENT)
+            == analysis.DERIVED
             and (op.primitive.name in kinds.POOLS or self._ends_a_block(op))
         }
 
@@ -115,11 +119,15 @@ class Decisions:
             return False
         terms = [self.uses.maker(v) for v in total.inputs]
         is_step = any(
-            term and term.primitive.name in kinds.SCALINGS and any(t.size == 1 for t in term.in_types)
+            term
+            and term.primitive.name in kinds.SCALINGS
+            and any(t.size == 1 for t in term.in_types)
             for term in terms
         )
         facts, (left, right) = read(self.facts, total.inputs), total.in_types
-        return not is_step and left.shape == right.shape and all(f & analysis.DERIVED for f in facts)
+        return (
+            not is_step and left.shape == right.shape and all(f & analysis.DERIVED for f in facts)
+        )
 
     def rounds(self, index: int, var: object) -> bool:
         """Whether an operation reads a variable only as a half factor."""
@@ -162,7 +170,8 @@ class Decisions:
         is_total = _TOTAL * analysis.size(op.out_types[0]) <= min(
             map(analysis.size, op.in_types[:2])
         )
-        return Decision(reason, bool(demand & analysis.LOGIT), is_tangent, is_total)
+        is_logit = bool(demand & analysis.LOGIT)
+        return Decision(self.policy.dtype, reason, is_logit, is_tangent, is_total)
 
     def place_of(self, op: Op, *, checkpointed: bool = False) -> Place:
         facts = ANALYSIS.through(op, read(self.facts, op.inputs))[0]

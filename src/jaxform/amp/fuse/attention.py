@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ _SHORTEST, _WIDEST = 64, 256
 class _Roles(NamedTuple):
     """The axes behind each dimension of the fused operation's arrays. See `kernels.dense`."""
 
-    batch: list[Axes]
+    batch: Sequence[Axes]
     queries: Axes
     keys: Axes
     heads: Axes
@@ -105,7 +105,7 @@ def _attend(plan: Plan, roles: _Roles, get: Lookup, q: Array, k: Array, v: Array
     seen = dense.hide(seen, (q.shape[-4], k.shape[-3]), plan.causal, None)
     is_empty = dense.by_query(jnp.max(seen, -1, keepdims=True) == -jnp.inf)
     if math.isnan(plan.empty):
-        return jnp.where(is_empty, jnp.nan, out)
+        return out + jnp.where(is_empty, jnp.nan, 0).astype(out.dtype)
     return jnp.where(is_empty, jnp.mean(v, -3, keepdims=True)[..., None, :], out)
 
 

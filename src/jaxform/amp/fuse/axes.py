@@ -121,15 +121,15 @@ class Placed(NamedTuple):
         """The smallest array that this one is a rearrangement or a broadcast of."""
         current = self
         while (node := current.value.producer) is not None:
-            name, operand = node.op.primitive.name, node.inputs[:1]
+            name = node.op.primitive.name
             if name in MOVES:
                 layout = before(node, current.layout)
             else:
-                is_idle = name == "convert_element_type" and _same_dtype(*operand, current.value)
+                is_idle = name == "convert_element_type" and _keeps_dtype(node)
                 layout = current.layout if is_idle or name in ("copy", "pvary") else None
             if layout is None:
                 break
-            current = Placed(operand[0], layout)
+            current = Placed(node.inputs[0], layout)
         return current
 
     def arrange(self, x: Array, target: Sequence[Iterable[Axis]], *, full: bool = False) -> Array:
@@ -147,5 +147,5 @@ class Placed(NamedTuple):
         return x.reshape([size(group) for group in kept])
 
 
-def _same_dtype(a: Value, b: Value) -> bool:
-    return a.type.dtype == b.type.dtype
+def _keeps_dtype(node: Node) -> bool:
+    return node.inputs[0].type.dtype == node.outputs[0].type.dtype

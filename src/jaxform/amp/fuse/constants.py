@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -71,7 +71,7 @@ class Expression:
     kind: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    details: tuple[Hashable, ...]
+    details: tuple
     operands: tuple[Expression, ...] = ()
 
     @functools.cached_property
@@ -170,11 +170,13 @@ class Constants:
         return float(found.at([np.zeros((), np.int32)] * len(found.shape)))
 
     def triangle(self, value: Value, rows: int, columns: int) -> Triangle | None:
-        """The two numbers, if the value is triangular in these dimensions and varies in no other."""
+        """Its two numbers, if it is triangular in these dimensions and varies in no other."""
         found = self.expression(value)
-        if found is not None and (found, rows, columns) not in self._triangles:
+        if found is None:
+            return None
+        if (found, rows, columns) not in self._triangles:
             self._triangles[found, rows, columns] = _triangle(found, rows, columns)
-        return found and self._triangles[found, rows, columns]
+        return self._triangles[found, rows, columns]
 
     def portable(self, value: Value) -> Expression | None:
         """What to tell a nested body about an operand. It holds no array, so it can be a key."""
@@ -231,7 +233,7 @@ def _triangle(expression: Expression, rows: int, columns: int) -> Triangle | Non
     shape = expression.shape
     corner = [np.zeros((), np.int32)] * len(shape)
     below = expression.at(corner)
-    corner[columns] = np.int32(shape[columns] - 1)
+    corner[columns] = np.array(shape[columns] - 1, np.int32)
     above = expression.at(corner)
     index = grid(shape)
     everything, start, step = index[rows], 0, 1

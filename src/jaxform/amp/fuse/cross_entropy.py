@@ -111,7 +111,9 @@ class _Fusion:
         if name == "reduce_sum":
             row = after(moves, summary.total) * after(state.steps, lax.stop_gradient(summary.top))
         else:
-            row = after(moves, summary.best) if name == "argmax" else after(state.steps, summary.top)
+            row = (
+                after(moves, summary.best) if name == "argmax" else after(state.steps, summary.top)
+            )
         return jnp.squeeze(row, state.axis)
 
     def _outside(self, picked: Array, get: Lookup) -> Array:
@@ -130,7 +132,7 @@ class _Fusion:
         for edit in self._chosen.edits:
             if isinstance(edit, Offset):
                 bias = jnp.zeros(layer.count, jnp.float32) if bias is None else bias
-                bias = edit.apply(bias, lambda b: get(b.value).reshape(layer.count))
+                bias = edit.apply(bias, lambda b: get(b.value).ravel())
             else:
                 scalar = lambda s: get(s.value).reshape(())
                 x, bias = edit.apply(x, scalar), None if bias is None else edit.apply(bias, scalar)

@@ -84,8 +84,8 @@ class Fuse(Transform):
 
     def _inputs(self, body: Body) -> Iterator[Expression | None]:
         for index, (var, operand) in enumerate(zip(body.inputs, body.operands, strict=True)):
-            is_fixed = operand is not None and index not in body.carries
-            known = self.operands[operand] if is_fixed and operand < len(self.operands) else None
+            is_fixed = self.operands and index not in body.carries
+            known = self.operands[operand] if is_fixed and operand is not None else None
             yield known if known and known.shape == var.aval.shape else None
 
     def _enter(self, inputs: Sequence, constants: Constants, op: Op, *args: Array) -> object:
@@ -103,7 +103,9 @@ def _unchanged(op: Op, *args: Array) -> object:
     return op.using(Transform())(*args)
 
 
-def _noted(text: str, product: Op, rule: Callable[..., object] | None, op: Op, *args: Array) -> object:
+def _noted(
+    text: str, product: Op, rule: Callable[..., object] | None, op: Op, *args: Array
+) -> object:
     with product.at_source():
         checkpoint_name(jnp.zeros((), jnp.float32), text)
     return rule(op, *args) if rule else op(*args)
@@ -116,7 +118,9 @@ def _first_match(site: sites.Site, constants: Constants, objection: Objection) -
         attempts.append((ATTENTION, functools.partial(attention.match, product)))
         summed = [site.total.inputs[0].type.shape[d] for d in site.total.op.params["axes"]]
         sides = sorted((1, 0), key=lambda i: not set(summed) & set(product.inputs[i].type.shape))
-        attempts += [(CROSS_ENTROPY, functools.partial(cross_entropy.match, product, i)) for i in sides]
+        attempts += [
+            (CROSS_ENTROPY, functools.partial(cross_entropy.match, product, i)) for i in sides
+        ]
     is_attention = site.mixer is not None or site.products[0].op.params["dimension_numbers"][1][0]
     likeliest, reasons = ATTENTION if is_attention else CROSS_ENTROPY, []
     for what, attempt in sorted(attempts, key=lambda pair: pair[0] != likeliest):
@@ -134,7 +138,9 @@ def _in_one_call(nodes: Sequence[Node]) -> bool:
 
 def _is_left_to_its_call(match: Match) -> bool:
     """A match inside one `jit` is found again there, and the function is then compiled once."""
-    return _in_one_call(match.nodes) and set(match.nodes[0].calls[0].outputs).isdisjoint(match.skipped)
+    return _in_one_call(match.nodes) and set(match.nodes[0].calls[0].outputs).isdisjoint(
+        match.skipped
+    )
 
 
 def _on_auto_axes(replacement: Replacement) -> Replacement:
@@ -142,5 +148,7 @@ def _on_auto_axes(replacement: Replacement) -> Replacement:
     sharding = replacement.results[0].type.sharding
     if not sharding.mesh.explicit_axes:
         return replacement
-    fn = jax.sharding.auto_axes(replacement.fn, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+    fn = jax.sharding.auto_axes(
+        replacement.fn, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+    )
     return replacement._replace(fn=fn)

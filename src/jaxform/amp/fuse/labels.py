@@ -41,14 +41,16 @@ def gathered(node: Node, axis: int, known: Constants) -> Choice | None:
     if axis not in indexed or any(size != 1 for size in params["slice_sizes"]):
         return None
     # For each dimension of the logits, the one of the indices that runs along it.
-    along = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
+    along = dict(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    )
     for component, dim in enumerate(indexed):
         if dim != axis and wide.type.shape[dim] != 1:
             along[dim] = _counter(indices, component, known)
     shape = rows.shape(wide, axis)
-    order = [along.get(dim) for dim, size in enumerate(shape) if size != 1]
+    order = [along.get(dim, -1) for dim, size in enumerate(shape) if size != 1]
     used = [dim for dim, size in enumerate(tokens) if size != 1]
-    if None in order or sorted(order) != used:
+    if sorted(order) != used:
         return None
     sizes, permutation = [size for size in shape if size != 1], [*map(used.index, order)]
     if [tokens[dim] for dim in order] != sizes:
@@ -66,29 +68,29 @@ def gathered(node: Node, axis: int, known: Constants) -> Choice | None:
     return Choice(indices, labels, float(params["fill_value"]) if fills else None, finish)
 
 
-def _counter(indices: Value, component: int, known: Constants) -> int | None:
-    """The dimension along which one component of the indices counts 0, 1, 2, ..."""
+def _counter(indices: Value, component: int, known: Constants) -> int:
+    """The dimension along which one component of the indices counts 0, 1, 2, ..., or else -1."""
     node = indices.producer
     if node is None or node.op.primitive.name != "concatenate":
-        return None
+        return -1
     is_stack = all(v.type.shape == (*indices.type.shape[:-1], 1) for v in node.inputs)
-    return _counts_along(node.inputs[component], known) if is_stack else None
+    return _counts_along(node.inputs[component], known) if is_stack else -1
 
 
-def _counts_along(value: Value, known: Constants) -> int | None:
+def _counts_along(value: Value, known: Constants) -> int:
     expression = known.expression(value)
     if expression is None:
-        return None
+        return -1
     grid = constants.grid(expression.shape)
     numbers = expression.at(grid)
     counting = (d for d, index in enumerate(grid) if index.size > 1 and np.all(numbers == index))
-    return next(counting, None)
+    return next(counting, -1)
 
 
 def one_hot(
     x: Placed, layout: Layout, axis: int, known: Constants
 ) -> tuple[Choice, Sequence[rows.Step]] | None:
-    """The choice that `x` marks with its only nonzero, and the steps that multiply by that entry."""
+    """The choice that `x` marks with its only nonzero, and steps that multiply by that entry."""
     x = x.source()
     node = x.value.producer
     if node is None or rows.is_row(x, layout, axis):
@@ -101,9 +103,7 @@ def one_hot(
         if name == "eq" and _are_classes(wide, layout[axis], known):
             given = operands[1 - position]
             if rows.is_row(given, layout, axis):
-                shape = [1 if d == axis else axes.size(a) for d, a in enumerate(layout)]
-                arranged = lambda get, y=given: y.arrange(get(y.value), layout)
-                return Choice(given.value, lambda get, f=arranged, s=shape: jnp.broadcast_to(f(get), s), 0.0), ()
+                return _marked_by(given, layout, axis), ()
         elif name in ("mul", "neg") or (name == "div" and position == 0):
             step = rows.elementwise(node, position, x.layout, layout, axis)
             if step and (found := one_hot(wide, layout, axis, known)):
@@ -111,8 +111,18 @@ def one_hot(
     return None
 
 
+def _marked_by(given: Placed, layout: Layout, axis: int) -> Choice:
+    shape = [1 if d == axis else axes.size(each) for d, each in enumerate(layout)]
+    labels = lambda get: jnp.broadcast_to(given.arrange(get(given.value), layout), shape)
+    return Choice(given.value, labels, 0.0)
+
+
 def _are_classes(x: Placed, classes: axes.Axes, known: Constants) -> bool:
     is_integer = jnp.issubdtype(x.value.type.dtype, jnp.integer)
-    if not is_integer or x.axes != axes.leaves(classes) or max(x.value.type.shape) != axes.size(classes):
+    if (
+        not is_integer
+        or x.axes != axes.leaves(classes)
+        or max(x.value.type.shape) != axes.size(classes)
+    ):
         return False
-    return _counts_along(x.value, known) is not None
+    return _counts_along(x.value, known) >= 0

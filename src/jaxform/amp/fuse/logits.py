@@ -71,7 +71,9 @@ class Logits(Follower[State]):
         if name == "reduce_sum" and dims == (state.axis,) and state.kind is Kind.TERMS:
             self._sums.update(node.outputs)
             return True
-        return name in ("argmax", "reduce_max") and dims == (state.axis,) and state.kind != Kind.OTHER
+        return (
+            name in ("argmax", "reduce_max") and dims == (state.axis,) and state.kind != Kind.OTHER
+        )
 
     def _choose(self, choice: Choice | None, state: State) -> bool:
         if choice is None or self.choice is not None:
@@ -92,19 +94,18 @@ class Logits(Follower[State]):
         edit = edits.read(node, position, layout, self.constants)
         if kind is Kind.LOGITS and isinstance(edit, Scale | Offset):
             own = axes.leaves(layout[state.axis]) if isinstance(edit, Offset) else ()
-            if edit.by.axes == own and not self._is_row_statistic(edit.by.value):
+            if edit.by.axes in ((), own) and not depends_on(edit.by.value, self.product):
                 return state._replace(edits=(*state.edits, edit))
         if step := rows.elementwise(node, position, layout, layout, state.axis):
             after = self._kind_after(name, edit, kind)
             return after and state._replace(kind=after, steps=(*state.steps, step))
         return self._times_one_hot(node, position, state, layout)
 
-    def _is_row_statistic(self, value: Value) -> bool:
-        return depends_on(value, self.product)
-
     def _kind_after(self, name: str, edit: edits.Edit | None, kind: Kind) -> Kind | None:
         if kind is Kind.CHOSEN:
-            keeps_zeros = isinstance(edit, Scale) or (isinstance(edit, edits.Mask) and not edit.fill)
+            keeps_zeros = isinstance(edit, Scale) or (
+                isinstance(edit, edits.Mask) and not edit.fill
+            )
             return kind if keeps_zeros or name == "neg" else None
         if kind in (Kind.LOGITS, Kind.SHIFTED) and (name == "exp" or isinstance(edit, Offset)):
             return Kind.TERMS if name == "exp" else Kind.SHIFTED

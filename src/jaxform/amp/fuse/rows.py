@@ -6,7 +6,8 @@ A *row* array has the shape of some wide value, except that it has one class.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,11 +20,23 @@ from . import axes
 from .axes import Layout, Placed
 from .following import Lookup
 
+
+def _select(*operands: Array) -> Array:
+    return lax.select_n(*jnp.broadcast_arrays(*operands))
+
+
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
-    **{"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide},
-    **{"max": jnp.maximum, "min": jnp.minimum, "neg": jnp.negative, "exp": jnp.exp, "log": jnp.log},
-    "integer_pow": lambda x, y: x**y,
-    "select_n": lambda *operands: lax.select_n(*jnp.broadcast_arrays(*operands)),
+    "add": jnp.add,
+    "sub": jnp.subtract,
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "neg": jnp.negative,
+    "exp": jnp.exp,
+    "log": jnp.log,
+    "integer_pow": operator.pow,
+    "select_n": _select,
 }
 
 
@@ -67,11 +80,12 @@ def move(node: Node, axis: int) -> tuple[Step, int] | None:
     """A slice or one of `axes.MOVES` that leaves the classes whole, and where they are after it."""
     (wide,), (result,), params = node.inputs, node.outputs, node.op.params
     old, new = wide.type.shape, result.type.shape
-    if node.op.primitive.name == "transpose":
+    name = node.op.primitive.name
+    if name == "transpose":
         order = tuple(params["permutation"])
         undo = lambda y: y.transpose(np.argsort(order))
         return Step(lambda x, _: x.transpose(order), undo=undo), order.index(axis)
-    if node.op.primitive.name == "slice":
+    if name == "slice":
         if new[axis] != old[axis] or any(stride != 1 for stride in params["strides"] or ()):
             return None
         starts, limits = params["start_indices"], list(params["limit_indices"])
@@ -79,12 +93,15 @@ def move(node: Node, axis: int) -> tuple[Step, int] | None:
         limits[axis] = 1
         undo = lambda y: lax.pad(y, jnp.zeros((), y.dtype), widths)
         return Step(lambda x, _: lax.slice(x, starts, limits), undo=undo), axis
-    if wide.type.size != result.type.size or axes.after(node, axes.fresh(old)) is None and (
-        node.op.primitive.name == "reshape" and params["dimensions"]
-    ):
+    tokens_before = math.prod(old[:axis])
+    places = [d for d, n in enumerate(new) if (n, math.prod(new[:d])) == (old[axis], tokens_before)]
+    is_reordered = (name == "reshape" and params["dimensions"]) or not _is_sorted(params)
+    if not places or is_reordered or wide.type.size != result.type.size:
         return None
-    for place, size in enumerate(new):
-        if size == old[axis] and math.prod(new[:place]) == math.prod(old[:axis]):
-            there, here = shape(result, place), shape(wide, axis)
-            return Step(lambda x, _, to=there: x.reshape(to), undo=lambda y, to=here: y.reshape(to)), place
-    return None
+    there, here = shape(result, places[0]), shape(wide, axis)
+    return Step(lambda x, _: x.reshape(there), undo=lambda y: y.reshape(here)), places[0]
+
+
+def _is_sorted(params: Mapping[str, Sequence[int]]) -> bool:
+    dims = list(params.get("broadcast_dimensions", ()))
+    return dims == sorted(dims)

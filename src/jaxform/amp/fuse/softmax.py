@@ -60,7 +60,9 @@ def multiplied(node: Node, side: int, layout: Layout) -> tuple[Layout, Axes, Lay
         for own, theirs in zip(dims[side], dims[1 - side], strict=True):
             other[theirs] = layout[own]
     both = [layout, tuple(other)][:: 1 - 2 * side]
-    free = (a for i in (0, 1) for d, a in enumerate(both[i]) if d not in (*contracted[i], *batch[i]))
+    free = (
+        a for i in (0, 1) for d, a in enumerate(both[i]) if d not in (*contracted[i], *batch[i])
+    )
     result = (*(layout[d] for d in batch[side]), *free)
     return tuple(other), tuple(a for d in contracted[side] for a in layout[d]), result
 

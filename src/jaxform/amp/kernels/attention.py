@@ -7,7 +7,8 @@ them: each formula starts again from the operands, so that its own derivatives a
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,12 @@ from jaxform import Fused
 
 from . import cudnn, dense, flash, masking
 from .batching import stacked
+from .sharding import KEYS, OUT, QUERIES, ROWS, SCORES, VALUES, on_shards
 
 Some = Sequence[Array | None]
 # The logarithm of the denominator of a row that sees no key: from it, every weight comes out as 0.
 _EMPTY = 1e30
+_OPERANDS = QUERIES, KEYS, VALUES, SCORES, SCORES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +66,7 @@ class Scores:
             return masking.prepare(self._hide(offsets, q, k), q.dtype, may_absorb=False)
         return None
 
-    def kernel(self, platform: str, q: Array, v: Array, has_bias: bool) -> flash.Kernel:
-        is_half = q.dtype in (jnp.bfloat16, jnp.float16)
-        fits = platform == "cuda" and is_half and cudnn.takes_heads(q.shape[-1], v.shape[-1])
-        kind = cudnn.Cudnn if fits else flash.Kernel
+    def kernel(self, kind: type[flash.Kernel], has_bias: bool) -> flash.Kernel:
         return kind(self.scale, self.causal, None if has_bias else self.keys)
 
     def _hide(self, scores: Array, q: Array, k: Array) -> Array:
@@ -78,15 +78,18 @@ class Attention(Fused):
 
     scores: Scores
 
-    def formula(self, *args: Array | None) -> list[Array]:
+    def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets = args
         weights, lse = self.scores.weights(q, k, mask, offsets)
         return [dense.over_keys(weights, v).astype(q.dtype), lse]
 
-    def lower(self, platform: str, *args: Array | None) -> list[Array]:
+    def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        return _lowered(self._run, platform, args, _OPERANDS, (OUT, ROWS))
+
+    def _run(self, kind: type[flash.Kernel], *args: Array) -> list[Array]:
         q, k, v, mask, offsets = args
         prepared = self.scores.prepare(q, k, mask, offsets)
-        kernel = self.scores.kernel(platform, q, v, prepared is not None)
+        kernel = self.scores.kernel(kind, prepared is not None)
         if prepared is None:
             return list(kernel.forward(q, k, v, None))
         out, lse = kernel.forward(masking.without(prepared.absorbed, q), k, v, prepared.bias)
@@ -96,7 +99,10 @@ class Attention(Fused):
         results = self(*primals)
         dq, dk, dv, _, offsets = tangents
         known = map(lax.stop_gradient, results)
-        return results, [*AttentionTangent(self.scores)(*primals, *known, dq, dk, dv, offsets), None]
+        return results, [
+            *AttentionTangent(self.scores)(*primals, *known, dq, dk, dv, offsets),
+            None,
+        ]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return self(*stacked(args, axes, may_share=(3, 4)))
@@ -107,7 +113,7 @@ class AttentionTangent(Fused):
 
     scores: Scores
 
-    def formula(self, *args: Array | None) -> list[Array]:
+    def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets, _, _, dq, dk, dv, d_offsets = args
         weights, _ = self.scores.weights(q, k, mask, offsets)
         changes = [
@@ -142,7 +148,7 @@ class AttentionBackward(Fused):
     scores: Scores
     of_offsets: bool
 
-    def formula(self, *args: Array | None) -> list[Array]:
+    def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets, _, _, cotangent = args
         weights, _ = self.scores.weights(q, k, mask, offsets)
         change = dense.through_softmax(weights, dense.pairs(cotangent, v))
@@ -154,10 +160,14 @@ class AttentionBackward(Fused):
         ]
         return [*found, dense.sum_to(change, offsets)] if self.of_offsets else found
 
-    def lower(self, platform: str, *args: Array | None) -> list[Array]:
+    def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        results = _OPERANDS[: 3 + self.of_offsets]
+        return _lowered(self._run, platform, args, (*_OPERANDS, OUT, ROWS, OUT), results)
+
+    def _run(self, kind: type[flash.Kernel], *args: Array) -> list[Array]:
         q, k, v, mask, offsets, out, lse, cotangent = args
         prepared = self.scores.prepare(q, k, mask, offsets)
-        kernel = self.scores.kernel(platform, q, v, prepared is not None)
+        kernel = self.scores.kernel(kind, prepared is not None)
         if prepared is None:
             return kernel.backward((q, k, v, None), (out, lse), cotangent, of_bias=False)
         cotangent = masking.without(prepared.empty, cotangent)
@@ -168,12 +178,33 @@ class AttentionBackward(Fused):
         if prepared.absorbed is not None:
             found = masking.without(prepared.absorbed, dq), dk
             dq, dk = masking.add_absorbed_gradients(
-                found, (q, k, v), mask, prepared, cotangent, self.scores.scale
+                found,
+                (q, k, v),
+                mask,
+                prepared.bias,
+                prepared.absorbed,
+                cotangent,
+                self.scores.scale,
             )
         return [dq, dk, dv, *(dense.sum_to(x, offsets) for x in bias)]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return self(*stacked(args, axes, may_share=(3,) if self.of_offsets else (3, 4)))
+
+
+def _lowered(
+    run: Callable[..., list[Array]],
+    platform: str,
+    args: Sequence[Array],
+    operands: Sequence[str],
+    results: Sequence[str],
+) -> Sequence[Array]:
+    """Only the kernel depends on the platform, so a CPU tests all that goes around it."""
+    q, _, v, *_ = args
+    is_half = q.dtype in (jnp.bfloat16, jnp.float16)
+    if platform == "cuda" and is_half and cudnn.takes_heads(q.shape[-1], v.shape[-1]):
+        return on_shards(functools.partial(run, cudnn.Cudnn), args, operands, results)
+    return run(flash.Kernel, *args)
 
 
 def attend(

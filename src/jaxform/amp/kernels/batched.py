@@ -19,14 +19,16 @@ Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequen
 class Fence(Fused):
     """The identity."""
 
-    def formula(self, *args: Array | None) -> Sequence[Array]:
+    def formula(self, *args: Array) -> Sequence[Array]:
         return args
 
-    def lower(self, platform: str, *args: Array | None) -> Sequence[Array]:
+    def lower(self, platform: str, *args: Array) -> Sequence[Array]:
         return lax.optimization_barrier(args) if platform == "cpu" else args
 
 
-def dot(product: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, numbers: Numbers) -> Array:
+def dot(
+    product: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, numbers: Numbers
+) -> Array:
     """`product(x, y, numbers)`, which is a `dot_general`, with each operand's summed axes last."""
     (summed, batch), operands = numbers, []
     for side, array in enumerate((x, y)):
@@ -34,4 +36,5 @@ def dot(product: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, n
         operands.append(array.transpose(*batch[side], *free, *summed[side]))
     leading = tuple(range(len(batch[0])))
     last = [tuple(range(array.ndim - len(summed[0]), array.ndim)) for array in operands]
-    return Fence()(product(*Fence()(*operands), ((last[0], last[1]), (leading, leading))))[0]
+    x, y = Fence()(*operands)
+    return Fence()(product(x, y, ((last[0], last[1]), (leading, leading))))[0]

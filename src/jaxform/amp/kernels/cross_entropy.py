@@ -49,17 +49,19 @@ class Summary(NamedTuple):
 class CrossEntropy(Fused):
     """From the operands to a `Summary`."""
 
-    def formula(self, *args: Array | None) -> Summary:
+    def formula(self, *args: Array) -> Summary:
         x, w, bias, labels = args
-        products = _product("...d,vd->...v", x, w)
+        products = _product(x, w)
         logits = _biased(products, bias)
         top, shift = jnp.max(logits, -1), _pick(products, labels)
         total = jnp.sum(jnp.exp(logits - lax.stop_gradient(top)[..., None]), -1)
         offsets = _padded((products - shift[..., None]) / _unit(x), -1, 0).astype(jnp.float16)
         best = lax.argmax(logits, logits.ndim - 1, jnp.int32)
-        return Summary(top, total, _pick(logits, labels), best, *lax.stop_gradient((shift, offsets)))
+        return Summary(
+            top, total, _pick(logits, labels), best, *lax.stop_gradient((shift, offsets))
+        )
 
-    def lower(self, platform: str, *args: Array | None) -> Summary:
+    def lower(self, platform: str, *args: Array) -> Summary:
         x, w, bias, labels = args
         shift, offsets = _shifted_products(x, w, labels)
         logits = _rebuilt(offsets, x, w, bias)
@@ -88,11 +90,11 @@ class CrossEntropyTangent(Fused):
     It takes the operands, `top, best, shift, offsets`, and the tangents of `x, w, bias`.
     """
 
-    def formula(self, *args: Array | None) -> list[Array]:
+    def formula(self, *args: Array) -> list[Array]:
         x, w, bias, labels, _, best, _, _, dx, dw, d_bias = args
         terms = _exponentials(x, w, bias)
         pairs = [(a, b) for a, b in ((dx, w), (x, dw)) if a is not None and b is not None]
-        change = sum((_product("...d,vd->...v", *pair) for pair in pairs), jnp.zeros_like(terms))
+        change = sum((_product(*pair) for pair in pairs), jnp.zeros_like(terms))
         change = _biased(change, d_bias)
         return [_pick(change, best), jnp.sum(terms * change, -1), _pick(change, labels)]
 
@@ -115,14 +117,14 @@ class CrossEntropyBackward(Fused):
 
     wanted: tuple[bool, ...]
 
-    def formula(self, *args: Array | None) -> list[Array]:
+    def formula(self, *args: Array) -> list[Array]:
         x, w, bias, labels, _, best, _, _, *cotangents = args
         change = _logits_cotangent(_exponentials(x, w, bias), best, labels, cotangents)
         return self._pulled(change.astype(x.dtype), x, w, len(w))
 
-    def lower(self, platform: str, *args: Array | None) -> list[Array]:
+    def lower(self, platform: str, *args: Array) -> list[Array]:
         x, w, bias, labels, top, best, shift, offsets, *cotangents = args
-        # `top` has been rounded since `shift` was added, and must not seem smaller than a logit.
+        # `top` has been rounded since `shift` was added, and must not seem less than a logit.
         gaps = jnp.minimum(_rebuilt(offsets, x, w, bias) - (top - shift)[..., None], 0.0)
         change = _logits_cotangent(jnp.exp(gaps), best, labels, cotangents)
         # Without the barrier, XLA would compute this for each reader, or write it in float32.
@@ -130,16 +132,23 @@ class CrossEntropyBackward(Fused):
         return self._pulled(change, x, _padded(w, 0, 0), len(w))
 
     def _pulled(self, change: Array, x: Array, w: Array, classes: int) -> list[Array]:
-        makers = (
-            lambda: _product("...v,vd->...d", change, w).astype(x.dtype),
-            lambda: _over_all_tokens(change, x).astype(w.dtype)[:classes],
-            lambda: jnp.sum(change, range(change.ndim - 1), jnp.float32)[:classes],
-        )
-        return [make() for make, is_wanted in zip(makers, self.wanted, strict=True) if is_wanted]
+        of_x, of_w, of_bias = self.wanted
+        found, width = [], x.shape[-1]
+        if of_x:
+            found.append(_product(change, w, 0).astype(x.dtype))
+        if of_w:  # The bias is the weight of a feature that is always 1.
+            widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, _FEATURES * of_bias, 0)]
+            sums = _over_all_tokens(change, lax.pad(x, jnp.ones((), x.dtype), widths))[:classes]
+            found += [sums[:, :width].astype(w.dtype), *([sums[:, width]] if of_bias else [])]
+        elif of_bias:
+            found.append(jnp.sum(change, range(change.ndim - 1), jnp.float32)[:classes])
+        return found
 
 
-def _product(spec: str, x: Array, y: Array) -> Array:
-    return jnp.einsum(spec, x, y, preferred_element_type=jnp.float32)
+def _product(x: Array, w: Array, axis: int = 1) -> Array:
+    """The sum over the last axis of `x`, and over one of the weights'."""
+    numbers = ((x.ndim - 1,), (axis,)), ((), ())
+    return lax.dot_general(x, w, numbers, preferred_element_type=jnp.float32)
 
 
 def _over_all_tokens(change: Array, x: Array) -> Array:
@@ -168,7 +177,7 @@ def _padded(x: Array, axis: int, value: float) -> Array:
 
 
 def _exponentials(x: Array, w: Array, bias: Array | None) -> Array:
-    logits = _biased(_product("...d,vd->...v", x, w), bias)
+    logits = _biased(_product(x, w), bias)
     return jnp.exp(logits - jnp.max(lax.stop_gradient(logits), -1, keepdims=True))
 
 
@@ -186,7 +195,7 @@ def _shifted_products(x: Array, w: Array, labels: Array) -> tuple[Array, Array]:
     features = jnp.concatenate([x, -high.astype(x.dtype), -low.astype(x.dtype), zeros], -1)
     widths = (0, -len(w) % _CLASSES, 0), (0, extra, 0)
     weights = lax.pad(w, jnp.ones((), w.dtype), widths)
-    offsets = _product("...d,vd->...v", features / unit, weights).astype(jnp.float16)
+    offsets = _product(features / unit, weights).astype(jnp.float16)
     return (high + low)[..., 0], offsets
 
 

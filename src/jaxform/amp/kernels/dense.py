@@ -16,7 +16,9 @@ from jax import Array, lax
 from . import batched
 
 
-def _product(x: Array, y: Array, summed: tuple[list[int], list[int]], heads: tuple[int, int]) -> Array:
+def _product(
+    x: Array, y: Array, summed: tuple[list[int], list[int]], heads: tuple[int, int]
+) -> Array:
     """The result's axes are the batch, the heads, the others of `x`, and the others of `y`."""
     batch = range(x.ndim - 4)
     numbers = (

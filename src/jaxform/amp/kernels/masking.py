@@ -47,7 +47,8 @@ def add_absorbed_gradients(
     found: tuple[Array, Array],
     operands: tuple[Array, Array, Array],
     mask: Array | None,
-    prepared: Prepared,
+    bias: Array,
+    absorbed: Array,
     cotangent: Array,
     scale: float,
 ) -> tuple[Array, Array]:
@@ -58,7 +59,7 @@ def add_absorbed_gradients(
     always zero, so this seldom runs.
     """
     (q, k, v), length = operands, operands[0].shape[-4]
-    rows = prepared.absorbed if mask is None else prepared.absorbed & mask.any(-1, keepdims=True)
+    rows = absorbed if mask is None else absorbed & mask.any(-1, keepdims=True)
     size = min(length, _ROWS_AT_ONCE)
 
     def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -67,7 +68,7 @@ def add_absorbed_gradients(
         def block(x: Array, axis: int) -> Array:
             return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, size, axis)
 
-        weights = jnp.exp(block(prepared.bias, -2).astype(jnp.float32))
+        weights = jnp.exp(block(bias, -2).astype(jnp.float32))
         weights /= weights.sum(-1, keepdims=True)
         change = scale * dense.through_softmax(weights, dense.pairs(block(cotangent, -4), v))
         is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start

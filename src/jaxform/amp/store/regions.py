@@ -54,7 +54,7 @@ def _trimmed(decided: Decisions, span: range) -> range:
         if decided.contents[i].products:
             is_narrow = not decided.narrow.isdisjoint(decided.body.ops[i].outputs)
             return range(span.start, i + 1) if is_narrow else span
-        if not _is_linear(decided, i):
+        if decided.body.ops[i].primitive.name not in kinds.ADDITIONS | kinds.MOVES:
             break
     return span
 

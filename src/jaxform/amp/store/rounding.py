@@ -12,6 +12,7 @@ from jaxform._common.primitives import REDUCTIONS, TRANSCENDENTAL, names
 
 from .. import contents, kinds
 from ..decide import analysis
+from ..decide.analysis import ANALYSIS
 from ..decide.dataflow import read
 from ..decide.decisions import Decisions
 
@@ -20,6 +21,7 @@ _CHOICES = names("copy pvary reshape rev slice squeeze transpose")
 # So do these, and XLA would not move the rounding ahead of them.
 _COSTLY_CHOICES = kinds.TRANSFERS | kinds.POOLS
 _NEARBY = 6
+_KINDS = analysis.DERIVED | analysis.TANGENT
 
 
 def early(decided: Decisions) -> set[int]:
@@ -33,6 +35,23 @@ def early(decided: Decisions) -> set[int]:
                 choices.add(i)
     costly = (i for i in choices if ops[i].primitive.name in _COSTLY_CHOICES)
     return {i for i in costly if ops[i].in_types[0].dtype == "float32"}
+
+
+def streams(decided: Decisions) -> dict[int, int]:
+    """The additions of a half product to a residual stream, each with the stream's position.
+
+    Left alone, XLA keeps the stream's last two terms in place of their sum, which takes more room.
+    """
+    found, ops = {}, decided.body.ops
+    for i, op in enumerate(ops if decided.narrow else ()):
+        if op.primitive.name == "add" and op.in_types[0] == op.in_types[1]:
+            for k, var in enumerate(op.inputs):
+                maker = decided.uses.maker(var)
+                is_sum = maker is not None and maker.primitive.name == "add"
+                is_plain = is_sum and decided.facts[var] & _KINDS == analysis.DERIVED
+                if is_plain and ANALYSIS.has_fed_a_product(decided.body, var, i):
+                    found[i] = k
+    return found
 
 
 def leaving(decided: Decisions, span: range) -> list[Var]:
@@ -57,7 +76,9 @@ def biased(decided: Decisions, span: range) -> list[Var]:
     for op in decided.body.ops[span.start : span.stop]:
         if op.primitive.name == "add" and not any(type(v) is Literal for v in op.inputs):
             facts = read(decided.facts, op.inputs)
-            is_bias = [bits & (analysis.VARIES | analysis.DERIVED) == analysis.VARIES for bits in facts]
+            is_bias = [
+                bits & (analysis.VARIES | analysis.DERIVED) == analysis.VARIES for bits in facts
+            ]
             if any(v in decided.narrow and is_bias[1 - k] for k, v in enumerate(op.inputs)):
                 found += [v for v in op.outputs if _is_activated(decided, v, _NEARBY)]
     return found
@@ -71,9 +92,9 @@ def _is_activated(decided: Decisions, var: Var, steps: int) -> bool:
         if _is_costly(ops[i]):
             return True
         name = ops[i].primitive.name
-        if steps and name in kinds.CHEAP and name not in REDUCTIONS:
-            if any(_is_activated(decided, v, steps - 1) for v in ops[i].outputs):
-                return True
+        onward = ops[i].outputs if steps and name in kinds.CHEAP - REDUCTIONS else ()
+        if any(_is_activated(decided, v, steps - 1) for v in onward):
+            return True
     return False
 
 

@@ -60,6 +60,15 @@ checkpoint = functools.partial(jax.checkpoint, policy=_is_saved)
 checkpoint_signs = functools.partial(jax.checkpoint, policy=_is_saved_or_sign)
 
 
+def cast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`astype`, also for the operand of a `reshard` that is taking it to another kind of mesh."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty or jax.sharding.get_abstract_mesh().empty:
+        return x.astype(dtype)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return x.astype(dtype)
+
+
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A cast that XLA cannot skip for readers that widen the result again."""
     return lax.optimization_barrier(x.astype(dtype))
@@ -77,10 +86,23 @@ class Narrow(Box):
     @functools.cached_property
     def _wide(self) -> jax.Array:
         """One cast serves all the readers in a trace, so their cotangents add up in float32."""
-        return self.half.astype(jnp.float32)
+        return cast(self.half, jnp.float32)
 
     def materialize(self) -> jax.Array:
         return self._wide
+
+
+def narrowed(dtype: DTypeLike, x: jax.Array) -> Narrow:
+    return Narrow(cast(x, dtype))
+
+
+@jax.custom_jvp
+def written(x: jax.Array) -> jax.Array:
+    """The identity. Unless it is differentiated, XLA must read `x` from memory."""
+    return lax.optimization_barrier(x)
+
+
+written.defjvp(lambda primals, tangents: (*primals, *tangents))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
