@@ -5,6 +5,7 @@ nav:
   - Home: index.md
   - Using it:
       - autocast.md
+      - fusion.md
       - training.md
       - debugging.md
       - export.md
@@ -14,6 +15,7 @@ nav:
   - Writing transforms:
       - tutorial.md
       - constructs.md
+      - patterns.md
       - extending.md
       - composition.md
   - About:

@@ -1,4 +1,4 @@
-"""What a release promises. Lines may be added to `public_api.txt`, but never changed or removed."""
+"""What a release promises. `public_api.txt` may gain names and options, but never lose one."""
 
 import importlib
 import inspect
