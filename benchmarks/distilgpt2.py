@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 import jax
 import jax.numpy as jnp
@@ -44,10 +45,28 @@ def memory(params):
             yield layers, name, *(f"{size / 1e6:,.0f} MB" for size in (kept, peak))
 
 
+def tuning(params):
+    tokens = jnp.array(gpt2.TOKENS)
+
+    def seconds(work):
+        jax.clear_caches()
+        start = time.perf_counter()
+        return jax.block_until_ready(work()), time.perf_counter() - start
+
+    _, step = seconds(lambda: jax.jit(jax.value_and_grad(jf.autocast(gpt2.loss)))(params, tokens))
+    for tolerance in (1e-2, 1e-3):
+        tune = functools.partial(jf.amp.tune, gpt2.forward, params, tokens, tolerance=tolerance)
+        report, took = seconds(tune)
+        kept = f"{len(report.keep)} of {len(report.products)}"
+        yield f"{tolerance:g}", kept, f"{report.error:.1e}", f"{took:.0f} s", f"{took / step:.1f}x"
+
+
 if __name__ == "__main__":
     # Otherwise XLA may skip some roundings, which flatters every approach.
     os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
     weights = gpt2.load_params()
     print_table("Error", ("Dtype", "Approach", "Logits", "Gradient"), errors(weights))
+    headings = "Tolerance", "Kept", "Error", "Time", "Over one compile and step"
+    print_table("Tuning the logits in bfloat16", headings, tuning(weights))
     headings = "Layers", "Approach", "Residuals", "Compiled peak"
     print_table("A bfloat16 step on 8 x 512 tokens", headings, memory(weights))

@@ -13,6 +13,7 @@ PACKAGES = "amp debug export graph harvest invert sparse testing train".split()
 # Public functions return these, or pass them to the user's.
 RETURNED = {
     "amp.report": "Explanation Fusion Product Recomputed Stored",
+    "amp.tuning.tune": "Share Tuning",
     "debug.costs": "Cost Row UnknownLoop Work",
     "debug.drawing": "Drawing",
     "debug.magnitudes": "Line Ranges",

@@ -20,7 +20,7 @@ def reasons(fn):
 
 def hidden(y):
     """A use that is neither exact nor a logit's."""
-    return jnp.sin(y)
+    return jnp.tanh(y)
 
 
 def through_carry(y):
@@ -65,8 +65,10 @@ def test_facts_cross_constructs(cross, use, expected):
         (jnp.linalg.inv, EXACT),
         (jnp.linalg.eigvalsh, EXACT),
         (lambda y: jnp.linalg.qr(y)[0], EXACT),
-        (lambda y: jnp.exp(y).astype(int), NARROW),
-        (lambda y: lax.bitcast_convert_type(y, jnp.int32), NARROW),
+        (lambda y: jnp.exp(y).astype(int), EXACT),
+        (lambda y: lax.bitcast_convert_type(y, jnp.int32), LOGITS),
+        (lambda y: (9 * jnp.tanh(y)).astype(int), LOGITS),
+        (lambda y: jnp.linalg.cholesky(jnp.tanh(y)), EXACT),
         (lambda y: y.astype(bool), NARROW),
         (lambda y: jax.nn.logsumexp(y, -1), LOGITS),
         (lambda y: jax.nn.log_softmax(jnp.where(MASK, y / 8 + X[0], -jnp.inf)), LOGITS),

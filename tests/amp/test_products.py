@@ -30,7 +30,7 @@ def test_values_and_gradients_match_casts_placed_by_hand(dtype, label):
     assert_close(out, x @ w, 1e-6)
     assert_close(backward(ct), (rounded(c @ w.T, dtype), rounded(x.T @ c, dtype)), 1e-6)
     assert_close(
-        jf.autocast(lambda x, w: jnp.sin(x @ w), dtype)(X, W), jnp.sin(rounded(out, dtype))
+        jf.autocast(lambda x, w: jnp.tanh(x @ w), dtype)(X, W), jnp.tanh(rounded(out, dtype))
     )
 
 
@@ -94,7 +94,8 @@ def test_ragged_dot():
 def test_other_dtypes_are_left_alone(dtype):
     with jax.enable_x64():
         x, w = (4 * X).astype(dtype), (4 * W).astype(dtype)
-        assert primitives(jf.autocast(jnp.matmul), x, w) == primitives(jnp.matmul, x, w)
+        cast = jf.autocast(jnp.matmul, recompute=dtype != jnp.float16)
+        assert primitives(cast, x, w) == primitives(jnp.matmul, x, w)
 
 
 def test_a_product_of_float32_and_half():

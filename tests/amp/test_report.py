@@ -1,8 +1,11 @@
 import jax
 import jax.numpy as jnp
+import pytest
+from flax import nnx
 from jax import lax
 
 import jaxform as jf
+from jaxform import export
 from tests.helpers import here
 
 X, W = jax.ShapeDtypeStruct((4, 32), jnp.float32), jax.ShapeDtypeStruct((32, 32), jnp.float32)
@@ -42,3 +45,30 @@ def test_a_function_with_no_backward_pass():
     report = jf.amp.explain(jf.autocast(fn), X, W)
     assert report.half_share == 1
     assert "There is no backward pass" in str(report)
+
+
+def test_a_loop_that_only_counts_gets_no_advice():
+    fn = lambda x, w: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] @ w), (0, x))
+    assert jf.amp.explain(jf.autocast(fn), X, W).loop_tests == ()
+
+
+def test_weight_paths_are_those_that_keep_matches():
+    model = nnx.Sequential(*(nnx.Linear(32, 32, rngs=nnx.Rngs(i)) for i in range(2)))
+    first, second = jf.amp.explain(jf.autocast(model), X).products
+    assert set(first.weights) == {"self.layers[0].kernel", "args[0]"}
+    (path,) = second.weights
+    report = jf.amp.explain(jf.autocast(model, keep=path), X)
+    assert [p.dtype for p in report.products] == ["bfloat16", "float32"]
+    assert path in str(report)
+
+
+def test_frozen_weights(tmp_path):
+    export.save(tmp_path / "encoder", jnp.tanh, X)
+    encoder, one = export.load(tmp_path / "encoder"), 2 * 4 * 32 * 32
+    fn = jf.autocast(lambda x, base, head: jnp.tanh(encoder(x) @ base) @ head)
+    assert jf.amp.explain(fn, X, W, W).not_differentiable
+    assert jf.amp.explain(fn, X, W, W, trainable="head").flops == {"bfloat16": 3 * one}
+    report = jf.amp.explain(fn, X, W, W, trainable=lambda path, x: x.shape == W.shape)
+    assert report.flops == {"bfloat16": 5 * one}
+    with pytest.raises(ValueError, match="'tail' matches none of the paths: x, base, head"):
+        jf.amp.explain(fn, X, W, W, trainable="tail")

@@ -4,12 +4,14 @@ import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxform import Op
+from jaxform import Box, Op, Transform
+
+_UNCHANGED = Transform()
 
 
 def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) -> Any:
@@ -26,6 +28,11 @@ def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) 
     if not same_signature:
         del wrapped.__wrapped__
     return wrapped
+
+
+def unchanged(op: Op, *args: jax.Array | Box) -> jax.Array | Sequence[jax.Array]:
+    """A rule that leaves an operation's bodies and lazy rules as they are."""
+    return op.using(_UNCHANGED)(*op.unbox(*args))
 
 
 def is_jaxs(op: Op) -> bool:

@@ -145,6 +145,10 @@ class Graph:
         """
         return replacing.run(self, args, replace, rules or {})
 
+    def can_run(self, replace: Sequence[Replacement]) -> bool:
+        """False if, through values or the order of effects, a replacement would wait for itself."""
+        return not replacing.schedule(self, replace)[1]
+
     def _add(self, body: Body, inputs: Sequence[Value], calls: tuple[Node, ...]) -> list[Value]:
         known = {v: Value(v.aval, constant=x) for v, x in body.constants.items()}
         known.update(zip(body.inputs, inputs, strict=True))

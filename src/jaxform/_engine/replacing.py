@@ -45,7 +45,13 @@ def run(
         raise TypeError(f"The body takes {len(graph.inputs)} argument(s), but got {len(args)}.")
     known: dict[Value | None, ArrayLike | None] = dict(zip(graph.inputs, args, strict=True))
     replay = equations.replayer(graph._body.jaxpr)
-    for step in _in_order(_needed(graph, _steps(graph, replacements))):
+    order, stuck = schedule(graph, replacements)
+    if stuck:
+        raise ValueError(
+            f"The replacement at {stuck[0].node.op.source} takes a value that cannot be computed "
+            "until its own results are."
+        )
+    for step in order:
         node, op = step.node, step.node.op
         operands = [known.get(v, v.constant) for v in step.inputs]
         if step.replacement is not None:
@@ -58,6 +64,11 @@ def run(
             results = replay(op._eqn, operands)
         known.update(zip(step.outputs, results, strict=True))
     return cast(list[jax.Array], [known.get(v, v.constant) for v in graph.outputs])
+
+
+def schedule(graph: Graph, replacements: Sequence[Replacement]) -> tuple[list[_Step], list[_Step]]:
+    """The steps that can run, in order, and the replacements that would wait for ever."""
+    return _in_order(_needed(graph, _steps(graph, replacements)))
 
 
 def _is_touched(node: Node, operands: Sequence[object]) -> bool:
@@ -129,7 +140,7 @@ def _needed(graph: Graph, steps: list[_Step]) -> list[_Step]:
     return [steps[i] for i in sorted(needed)]
 
 
-def _in_order(steps: list[_Step]) -> list[_Step]:
+def _in_order(steps: list[_Step]) -> tuple[list[_Step], list[_Step]]:
     """The given order, except that a step waits for its operands and for earlier effects."""
     makers = {v: i for i, step in enumerate(steps) for v in step.outputs}
     waiting, followers, last_effect = [], collections.defaultdict(list), None
@@ -148,10 +159,4 @@ def _in_order(steps: list[_Step]) -> list[_Step]:
             waiting[later] -= 1
             if not waiting[later]:
                 heapq.heappush(ready, later)
-    if len(order) < len(steps):
-        stuck = next(s for s, count in zip(steps, waiting, strict=True) if count and s.replacement)
-        raise ValueError(
-            f"The replacement at {stuck.node.op.source} takes a value that cannot be computed "
-            "until its own results are."
-        )
-    return order
+    return order, [s for s, count in zip(steps, waiting, strict=True) if count and s.replacement]

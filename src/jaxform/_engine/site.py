@@ -36,14 +36,15 @@ def is_users(source: Source) -> bool:
 
 
 def innermost(traceback: Any) -> Source:
-    """The innermost line of the user's, or failing that of a library other than JAX."""
-    fallback = UNKNOWN
+    """The innermost line of the user's, or else of a library's layer, or else of any library."""
+    layer = other = None
     for source in map(Source._make, sources.frames(traceback)):
         if is_users(source):
             return source
-        if fallback is UNKNOWN:
-            fallback = source
-    return fallback
+        if layer is None and source.function.endswith((".call", ".__call__")):
+            layer = source
+        other = other or source
+    return layer or other or UNKNOWN
 
 
 class Site(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Literal
 
 from jaxform import Body, Op
@@ -14,12 +15,13 @@ from jaxform._common.functions import is_jaxs
 from jaxform._common.products import is_product
 
 from . import kinds, policy
-from .kernels import fused
+from .kernels import fused, products
+from .kernels.widening import HALVES
 
 
 class Contents(NamedTuple):
     products: int = 0
-    # Some product is in float32, and no autocast has decided about it yet.
+    # Some product is in float32 or half, and no autocast has decided about it yet.
     undecided: bool = False
     # Some derivative or batching rule has yet to be traced, and may hold products.
     lazy: bool = False
@@ -27,6 +29,10 @@ class Contents(NamedTuple):
     exponential: bool = False
     # It cannot share a checkpoint with its neighbours: see `_is_barrier`.
     barrier: bool = False
+    # Some undecided product is in half already.
+    halves: bool = False
+    # Some undecided product is in a scope that asks for float32.
+    requests: bool = False
 
 
 def code_of(op: Op) -> Sequence[Body]:
@@ -47,8 +53,16 @@ def is_relu(op: Op) -> bool:
     return op.name == "relu" and is_jaxs(op)
 
 
+def is_half(op: Op) -> bool:
+    """Whether `op` multiplies numbers of one half dtype."""
+    dtypes = {type_.dtype for type_ in op.in_types[: factors(op)]}
+    return len(dtypes) == 1 and dtypes <= {*HALVES}
+
+
 def is_undecided(op: Op) -> bool:
-    """Whether `op` multiplies float32 numbers, and is autocast's to decide about."""
+    """Whether `op` is a product that is autocast's to decide about."""
+    if is_half(op):
+        return policy.marked_reason(op.local_scope) is None
     if not factors(op) or op.out_types[0].dtype != jnp.float32:
         return False
     dtypes = [type_.dtype for type_ in op.in_types[:2]]
@@ -59,9 +73,13 @@ def is_undecided(op: Op) -> bool:
     )
 
 
+def is_complex(type_: ShapedArray) -> bool:
+    return jnp.issubdtype(type_.dtype, jnp.complexfloating)
+
+
 def _total(parts: Iterable[Contents]) -> Contents:
-    products, *flags = zip(Contents(), *parts, strict=True)
-    return Contents(sum(products), *map(any, flags))
+    counts, *flags = zip(Contents(), *parts, strict=True)
+    return Contents(sum(counts), *map(any, flags))
 
 
 def _is_barrier(op: Op, inner: Contents) -> bool:
@@ -72,10 +90,10 @@ def _is_barrier(op: Op, inner: Contents) -> bool:
         return not all(map(_is_cheap, op.bodies))
     if op.primitive.name == "jit":
         return inner.barrier
-    if (
-        fused.signature(op) is fused.CROSS_ENTROPY
-    ):  # Or its cotangent could not overwrite its logits.
-        return True
+    if fused.signature(op) is fused.CROSS_ENTROPY:
+        return True  # Or its logits' cotangent could not overwrite them.
+    if op.primitive.name not in kinds.CHEAP and any(map(is_complex, op.out_types)):
+        return True  # JAX fails where a checkpoint stores a complex result.
     return op.has_lazy_rules or bool(code_of(op))
 
 
@@ -105,13 +123,17 @@ def of_body(body: Body) -> Contents:
 
 def _of_op(op: Op) -> Contents:
     name = op.primitive.name
-    inner = _total(map(of_body, code_of(op)))
+    if name == "custom_jvp_call" and op.name in products.NAMES:  # Another autocast has made it.
+        return Contents(products=1, barrier=True)
+    undecided, inner = is_undecided(op), _total(map(of_body, code_of(op)))
     signature = fused.signature(op)
     return Contents(
         inner.products + (signature.products if signature else is_product(op)),
-        inner.undecided or is_undecided(op),
+        inner.undecided or undecided,
         inner.lazy or op.has_lazy_rules,
         inner.draws or name in kinds.DRAWS,
         inner.exponential or name in kinds.EXPONENTIALS,
         _is_barrier(op, inner),
+        inner.halves or (undecided and is_half(op)),
+        inner.requests or bool((undecided or inner.undecided) and policy.requested(op.local_scope)),
     )

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-import functools
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,11 +14,13 @@ import numpy as np
 from jax import lax
 
 from jaxform import Op
+from jaxform._common import globs
 
 Pattern = str | Callable[[Op], bool]
 Patterns = Pattern | Iterable[Pattern]
 
-FULL_PRECISION = "full_precision"
+# The named scopes that ask for float32: the user's, and that of a product which `keep` names.
+FULL_PRECISION, CHOSEN = "full_precision", "keep[chosen]"
 
 
 def full_precision(fn: Callable[..., Any] | None = None, /) -> Any:
@@ -36,10 +36,6 @@ def full_precision(fn: Callable[..., Any] | None = None, /) -> Any:
 def _scope() -> Any:
     with jax.named_scope(FULL_PRECISION):
         yield
-
-
-def is_full_precision(scope: str) -> bool:
-    return FULL_PRECISION in scope.split("/")
 
 
 def has_precision(op: Op) -> bool:
@@ -59,6 +55,9 @@ class Reason(enum.Enum):
     FULL_PRECISION = "under full_precision"
     PRECISION = "its author set a precision"
     OUTER = "contracts a single element"
+    INNER = "is an inner product"
+    PHASE = "is a phase"
+    FACTOR = "has a factor from linear algebra"
     EXACT = "is cast to an integer or factorised"
     SOLVER = "inside a linear solver"
     KERNEL = "inside a Pallas kernel"
@@ -70,6 +69,19 @@ class Reason(enum.Enum):
 
 
 _MARKS = {reason.mark: reason for reason in Reason}
+# These also widen a product that its author wrote in half.
+REQUESTS = Reason.KEEP, Reason.FULL_PRECISION
+
+
+def requested(scope: str) -> Reason | None:
+    parts = scope.split("/")
+    return (
+        Reason.KEEP
+        if CHOSEN in parts
+        else Reason.FULL_PRECISION
+        if FULL_PRECISION in parts
+        else None
+    )
 
 
 def marked_reason(scope: str) -> Reason | None:
@@ -77,26 +89,7 @@ def marked_reason(scope: str) -> Reason | None:
 
 
 def unmarked(scope: str) -> str:
-    return "/".join(part for part in scope.split("/") if part not in _MARKS)
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(glob: str) -> re.Pattern[str]:
-    """A glob that matches a scope or a path also matches everything below it."""
-    parts = {"*": ".*", "?": "."}
-    return re.compile("".join(parts.get(c) or re.escape(c) for c in glob) + r"([/.\[].*)?", re.S)
-
-
-def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
-    single = isinstance(given, str) or callable(given) or not isinstance(given, Iterable)
-    patterns = (given,) if single else tuple(given)
-    for pattern in patterns:
-        if not (isinstance(pattern, str) or callable(pattern)):
-            raise TypeError(
-                f"{name} takes globs such as '*attention*', or predicates on a jaxform.Op, "
-                f"not {pattern!r}."
-            )
-    return patterns
+    return "/".join(part for part in scope.split("/") if part not in _MARKS and part != CHOSEN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +113,8 @@ class Policy:
                 "autocast's dtype must be jnp.bfloat16, jnp.float16, or jnp.float32 to turn it "
                 f"off, not {dtype if parsed is None else parsed.name!r}."
             )
-        patterns = _patterns("keep", keep), _patterns("force", force)
+        takes = "globs such as '*attention*', or predicates on a jaxform.Op"
+        patterns = globs.listed("keep", keep, takes), globs.listed("force", force, takes)
         return cls(parsed, *patterns, bool(recompute), bool(fuse) and parsed != jnp.float32)
 
     @property
@@ -129,28 +123,25 @@ class Policy:
         return self.keep + self.force
 
     def matching_path(self, path: str) -> int:
-        return _bits([isinstance(p, str) and _compile(p).fullmatch(path) for p in self.patterns])
+        return _bits([isinstance(p, str) and globs.matches(p, path) for p in self.patterns])
 
     def matching_op(self, op: Op) -> int:
         return _bits(
-            [
-                _compile(p).fullmatch(op.scope) if isinstance(p, str) else p(op)
-                for p in self.patterns
-            ]
+            [globs.matches(p, op.scope) if isinstance(p, str) else p(op) for p in self.patterns]
         )
 
     def overrule(self, reason: Reason | None, matched: int) -> Reason | None:
         """Apply the user's choices to a product that would stay in float32 for `reason`."""
         if self.dtype == jnp.float32:
             return Reason.OFF
-        if matched & ((1 << len(self.keep)) - 1):
+        if reason is Reason.KEEP or matched & ((1 << len(self.keep)) - 1):
             return Reason.KEEP
         return None if matched else reason
 
-    def written_reason(self, op: Op) -> Reason | None:
+    def written_reason(self, op: Op, *, is_half: bool) -> Reason | None:
         """Why a product stays in float32, as far as can be told without following dataflow."""
-        reason = Reason.PRECISION if has_precision(op) else None
-        reason = Reason.FULL_PRECISION if is_full_precision(op.scope) else reason
+        reason = Reason.PRECISION if has_precision(op) and not is_half else None
+        reason = requested(op.scope) or reason
         if marked := marked_reason(op.scope):
             return marked
         # `force` would not reach a fused operation, so it does not count here.

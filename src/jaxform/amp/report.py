@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 from jax.extend.core import Literal
 
-from jaxform import Body, Op, Source, stage
+from jaxform import Body, Op, Source, UnsupportedError, stage
+from jaxform._common import globs
 from jaxform._common.primitives import CHECKPOINT_SCOPES
 from jaxform._common.products import is_product, product_flops
 from jaxform._common.tables import Printable, Table, place, quantity
-from jaxform._common.trees import is_inexact
+from jaxform._common.trees import PyTree, is_inexact
 
-from . import policy
+from . import lineage, policy
+from .decide.dataflow import union
 from .fuse.fusing import MISS
 from .kernels import fused, products
 
@@ -32,15 +35,23 @@ _WHY_HALF = {
 _HALVES = ("bfloat16", "float16")
 
 
-class Product(NamedTuple):
-    """The matmuls or convolutions of one line and scope in the function itself."""
-
+class _ProductRow(NamedTuple):
     source: Source
     scope: str
     dtype: str
     reason: str
     calls: int
     flops: int
+
+
+class Product(_ProductRow):
+    """The matmuls or convolutions of one line and scope in the function itself.
+
+    Attributes:
+        weights: The paths of the arguments that supply their operands, as `keep` matches them.
+    """
+
+    weights: tuple[str, ...] = ()
 
 
 class Fusion(NamedTuple):
@@ -78,6 +89,7 @@ class Explanation(Printable):
     Attributes:
         flops: The work of all products, by operand dtype, in the forward and backward pass.
         not_differentiable: JAX's reason, if the function has no backward pass.
+        loop_tests: The lines of the half products that a loop's stopping test depends on.
     """
 
     products: tuple[Product, ...]
@@ -86,6 +98,7 @@ class Explanation(Printable):
     flops: dict[str, int]
     not_differentiable: str | None
     fusions: tuple[Fusion, ...] = ()
+    loop_tests: tuple[Source, ...] = ()
 
     @property
     def half_share(self) -> float:
@@ -109,8 +122,11 @@ class Explanation(Printable):
             totals += f"The backward pass keeps {quantity(self.stored_bytes, 'B')}."
         tables = [
             Table(
-                ("Products", "scope", "dtype", "why", "calls>", "FLOPs>"),
-                [(place(p.source), *p[1:5], quantity(p.flops)) for p in self.products],
+                ("Products", "scope", "dtype", "why", "calls>", "FLOPs>", "operands from"),
+                [
+                    (place(p.source), *p[1:5], quantity(p.flops), _abridged(p.weights))
+                    for p in self.products
+                ],
             ),
             Table(
                 ("Fusions", "scope", "kind", "fused", "detail", "calls>"),
@@ -128,27 +144,46 @@ class Explanation(Printable):
                 [(place(r.source), r.scope, " ".join(r.primitives)) for r in self.recomputed],
             ),
         ]
-        return [*(table for table in tables if table.rows), totals]
+        advice = [
+            f"A loop's stopping test depends on the half product at {place(source)}, so the loop "
+            "may take far more steps, or never end. jaxform.amp.tune finds what to keep."
+            for source in self.loop_tests
+        ]
+        return [*(table for table in tables if table.rows), totals, *advice]
 
 
-def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
+def _abridged(paths: Sequence[str]) -> str:
+    return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]}, {paths[1]}, ... {paths[-1]}"
+
+
+def explain(
+    fn: Callable[..., PyTree], *args: PyTree, trainable: globs.Selection | None = None
+) -> Explanation:
     """Report the dtype of each product of `fn(*args)`, what was fused, and what a gradient stores.
 
     Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. `fn` is usually the result of
-    `autocast`, but any function will do, so a float32 one gives figures to compare with. The
-    gradient is taken with respect to every floating-point argument.
+    `autocast`, but any function will do, so a float32 one gives figures to compare with.
+
+    Args:
+        fn: The function.
+        *args: Its arguments.
+        trainable: What the gradient is taken of: globs on the arguments' paths, as for `keep`, or
+            a predicate `(path, array) -> bool`. By default, every floating-point argument.
     """
     forward = stage(fn, *args)
     if not all(isinstance(size, int) for v in forward.inputs for size in v.aval.shape):
         raise ValueError("explain adds up sizes, so it needs numbers in place of symbolic shapes.")
     types = [_as_struct(v.aval) for v in forward.inputs]
-    rows, fusions = _products(forward), _fusions(forward)
+    paths = [path.replace(".__wrapped__", "") for path in forward.paths]
+    varied = globs.selected("trainable", trainable, paths, forward.arguments)
+    rows, fusions, tests = _products(forward, paths), _fusions(forward), _loop_tests(forward)
     try:
-        kept = stage(lambda *xs: jax.tree.leaves(_vjp(forward, xs)[1]), *types)
-        both = stage(lambda *xs: _gradient(forward, xs), *types)
-    except (ValueError, TypeError, NotImplementedError) as error:
-        return Explanation(rows, (), (), _flops(forward), str(error).splitlines()[0], fusions)
-    return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None, fusions)
+        kept = stage(lambda *xs: jax.tree.leaves(_vjp(forward, xs, varied)[1]), *types)
+        both = stage(lambda *xs: _gradient(forward, xs, varied), *types)
+    except (ValueError, TypeError, NotImplementedError, UnsupportedError) as error:
+        reason = str(error).splitlines()[0]
+        return Explanation(rows, (), (), _flops(forward), reason, fusions, tests)
+    return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None, fusions, tests)
 
 
 def _as_struct(type_: Any) -> jax.ShapeDtypeStruct:
@@ -158,15 +193,17 @@ def _as_struct(type_: Any) -> jax.ShapeDtypeStruct:
     )
 
 
-def _vjp(body: Body, inputs: Sequence[Any]) -> tuple[Any, Any]:
-    def floats_of(varied: dict[int, Any]) -> list[Any]:
-        return [*filter(is_inexact, body(*(varied.get(i, x) for i, x in enumerate(inputs))))]
+def _vjp(
+    body: Body, inputs: Sequence[Array], varied: Sequence[bool]
+) -> tuple[list[Array], Callable[[list[Array]], PyTree]]:
+    def floats_of(some: dict[int, Array]) -> list[Array]:
+        return [*filter(is_inexact, body(*(some.get(i, x) for i, x in enumerate(inputs))))]
 
-    return jax.vjp(floats_of, {i: x for i, x in enumerate(inputs) if is_inexact(x)})
+    return jax.vjp(floats_of, {i: x for i, x in enumerate(inputs) if varied[i] and is_inexact(x)})
 
 
-def _gradient(body: Body, inputs: Sequence[Any]) -> Any:
-    outputs, backward = _vjp(body, inputs)
+def _gradient(body: Body, inputs: Sequence[Array], varied: Sequence[bool]) -> PyTree:
+    outputs, backward = _vjp(body, inputs, varied)
     return outputs, backward(outputs)
 
 
@@ -188,16 +225,25 @@ def _dtype(op: Op) -> str:
     return max((type_.dtype for type_ in op.in_types[:2]), key=lambda dtype: dtype.itemsize).name
 
 
-def _products(body: Body) -> tuple[Product, ...]:
-    totals: dict[Any, list[int]] = collections.defaultdict(lambda: [0, 0])
-    for op, trips, call in _operations(body):
-        if is_product(op):
-            reason = policy.marked_reason(op.scope)
-            why = reason.value if reason else _WHY_HALF.get(call, "as written")
-            total = totals[*_where(op), _dtype(op), why]
-            total[0] += trips
-            total[1] += trips * product_flops(op)
-    return tuple(Product(*key, *total) for key, total in totals.items())
+def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
+    found: dict[tuple, list[tuple[int, int, int]]] = collections.defaultdict(list)
+    products = (each for each in _operations(body) if is_product(each[0]))
+    for (op, trips, call), inputs in zip(products, lineage.suppliers(body), strict=True):
+        reason = policy.marked_reason(op.scope)
+        why = reason.value if reason else _WHY_HALF.get(call, "as written")
+        found[*_where(op), _dtype(op), why].append((trips, trips * product_flops(op), inputs))
+    rows = []
+    for key, each in found.items():
+        calls, flops, inputs = zip(*each, strict=True)
+        rows.append(Product._make((*key, sum(calls), sum(flops))))
+        bits = union(inputs)
+        rows[-1].weights = tuple(path for i, path in enumerate(paths) if bits >> i & 1)
+    return tuple(rows)
+
+
+def _loop_tests(body: Body) -> tuple[Source, ...]:
+    halves = (op for op in lineage.tested(body) if _dtype(op) in _HALVES)
+    return tuple(dict.fromkeys(op.source for op in halves))
 
 
 def _fusions(body: Body) -> tuple[Fusion, ...]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen, nnx
+from flax.training import common_utils
 from jax import lax
 
 from tests.helpers import normal
@@ -279,6 +280,17 @@ LOSSES = {
             jax.nn.logsumexp(z, -1) - jnp.where(y[..., None] == jnp.arange(WORDS), z, 0).sum(-1)
         )
     ),
+    "flax_one_hot": lambda: head(
+        lambda z, y: (
+            -jnp.sum(lax.stop_gradient(common_utils.onehot(y, WORDS)) * jax.nn.log_softmax(z))
+        )
+    ),
+    "whole_iota": lambda: head(
+        lambda z, y: jnp.sum(
+            jax.nn.log_softmax(z) * (lax.broadcasted_iota(int, z.shape, 2) == y[..., None])
+        )
+    ),
+    "detached_peak": lambda: head(lambda z, y: each_token(z, y) * lax.stop_gradient(z).max(-1)),
     "flattened": lambda: head(flattened),
     "per_token": lambda: (per_token, head(gathered)[1]),
     "probabilities": lambda: head(
@@ -305,6 +317,12 @@ def misaligned(scores):
     return terms / terms.sum(-1)[..., None, :]
 
 
+def scaled_after_the_peak(scores):
+    peak = scores.max(-1, keepdims=True)
+    total = jnp.exp((scores - peak) / 2).sum(-1, keepdims=True)
+    return jnp.exp(scores / 2 - (jnp.log(total) + peak))
+
+
 def weights_returned(q, k, v):
     weights = jax.nn.softmax(scores_of(q, k))
     return mix(weights, v), weights
@@ -329,6 +347,7 @@ LOOKALIKES = {
         "not over the axis",
     ),
     "misaligned": (lambda: (attend(softmax=misaligned), qkv()), "go into div"),
+    "scaled_after_the_peak": (lambda: (attend(softmax=scaled_after_the_peak), qkv()), "go into"),
     "weak_mask": (lambda: (attend(lambda s: causal(s, -2.0)), qkv()), "puts -2 in the scores"),
     "undone_mask": (
         lambda: masked(lambda s, m: causal(s, -1e4) + (1.0 - m) * -1e4, valid(T, 9, left=True)),

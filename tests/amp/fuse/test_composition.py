@@ -130,9 +130,7 @@ def test_inspections_see_inside():
     ours, plain = (debug.cost(f, PARAMS, X, Y).matmul_flops for f in (cast(), loss))
     assert plain <= ours < 1.02 * plain  # The length is padded by one.
     assert debug.find_nans(jax.grad(cast()), PARAMS, X, Y) is None
-    broken = {**PARAMS, "bias": PARAMS["bias"].at[0, 5, 2].set(3e38)}
-    doubled = lambda p, *xs: loss({**p, "bias": 2 * p["bias"]}, *xs)
-    assert debug.find_nans(cast(doubled), broken, X, Y).source.file == spellings.__file__
+    assert debug.find_nans(jf.autocast(loss), PARAMS, 1e25 * X, Y).source.file == spellings.__file__
     assert "Attention" in debug.draw(cast(), PARAMS, X, Y).dot
 
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.extend.core import Literal
+from jax.ref import AbstractRef
 
 from jaxform import Body, Op
 
@@ -36,6 +37,12 @@ class Dataflow(abc.ABC):
     def __init__(self) -> None:
         self._solved: weakref.WeakKeyDictionary[Any, dict[Any, dict[Any, int]]]
         self._solved = weakref.WeakKeyDictionary()
+
+    def literal_fact(self, atom: Literal) -> int:
+        return 0
+
+    def facts_of(self, table: dict[Any, int], atoms: Sequence[Any]) -> Bits:
+        return tuple(self.literal_fact(v) if type(v) is Literal else table.get(v, 0) for v in atoms)
 
     @abc.abstractmethod
     def forward(self, op: Op, operands: Bits) -> Sequence[int]:
@@ -66,7 +73,7 @@ class Dataflow(abc.ABC):
             table = dict.fromkeys(body.constants, self.unknown_fact(body, ()))
             table.update(zip(body.inputs, inputs, strict=True))
             for op in body.ops:
-                results = self.through(op, read(table, op.inputs))[1]
+                results = self.through(op, self.facts_of(table, op.inputs))[1]
                 table.update(zip(op.outputs, results, strict=True))
             solved[inputs] = table
         return solved[inputs]
@@ -95,7 +102,10 @@ class Dataflow(abc.ABC):
             table: dict[Any, int] = {}
             _add(table, body.outputs, outputs)
             for index, op in reversed(list(enumerate(body.ops))):
-                operands, results = read(facts, op.inputs), read(table, op.outputs)
+                operands, results = self.facts_of(facts, op.inputs), read(table, op.outputs)
+                if op.effects and not code_of(op):  # What goes into a Ref comes out elsewhere.
+                    refs = [v for v in op.inputs if isinstance(v.aval, AbstractRef)]
+                    results += read(table, refs)
                 if code_of(op):
                     settled = self.through(op, operands)[0]
                     _add(table, op.inputs, self.back_through(op, settled, results)[0])

@@ -15,6 +15,7 @@ from jaxform.graph import Node
 
 from ..kernels import dense
 from ..kernels.attention import attend
+from ..kernels.fused import ATTENTION
 from . import axes, edits
 from .axes import Axes, Axis, Placed
 from .constants import Constants
@@ -83,7 +84,7 @@ def match(product: Node, constants: Constants, objection: Objection) -> Match:
     read = [x for edit in (*plan.factors, *plan.offsets) for x in edits.operands(edit)]
     operands = [x.value for x in (q, k, v, *read, *(c.of for c in plan.conditions))]
     replaced = replacement(result.value, operands, fused, product)
-    return Match(softmax.nodes, list(softmax.states), [replaced])
+    return Match(ATTENTION.name, softmax.nodes, list(softmax.states), [replaced])
 
 
 def _attend(plan: Plan, roles: _Roles, get: Lookup, q: Array, k: Array, v: Array) -> Array:
@@ -98,6 +99,8 @@ def _attend(plan: Plan, roles: _Roles, get: Lookup, q: Array, k: Array, v: Array
             offsets = edit.apply(offsets, arranged)
     dtype = functools.reduce(jnp.promote_types, (q.dtype, k.dtype, v.dtype))
     q, k, v = (x.astype(dtype) for x in (q, k, v))
+    if mask is not None:  # A kernel adds its mask, which would not hide junk in an unused cache.
+        k = jnp.where(jnp.swapaxes(mask.any((-3, -2)), -1, -2)[..., None], k, 0)
     out = attend(q, k, v, mask, offsets, scale=plan.scale, causal=plan.causal)
     if plan.empty == 0:
         return out

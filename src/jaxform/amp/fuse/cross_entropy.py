@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxform.graph import Node
 
 from ..kernels.cross_entropy import CrossEntropy, Summary
+from ..kernels.fused import CROSS_ENTROPY
 from . import axes, edits, rows
 from .axes import Placed
 from .constants import Constants
@@ -59,7 +60,7 @@ def match(product: Node, side: int, constants: Constants, objection: Objection) 
         )
         for reading in logits.readings
     ]
-    return Match(logits.nodes, list(logits.states), replacements)
+    return Match(CROSS_ENTROPY.name, logits.nodes, list(logits.states), replacements)
 
 
 def _for_ranking(found: Sequence[Scale | Offset], is_rank: bool) -> Sequence[Scale | Offset]:

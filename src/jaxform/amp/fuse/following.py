@@ -31,6 +31,7 @@ class Miss(Exception):
 class Match(NamedTuple):
     """The operations that a fused one stands for, and the values between them that it skips."""
 
+    kind: str
     nodes: Sequence[Node]
     skipped: Sequence[Value]
     replacements: Sequence[Replacement]

@@ -12,7 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxform import Body, Op, Transform
-from jaxform._common.functions import is_jaxs
+from jaxform._common.functions import is_jaxs, unchanged
 from jaxform._common.tables import place
 from jaxform.graph import Graph, Node, Replacement
 
@@ -48,10 +48,10 @@ class Fuse(Transform):
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         if not may_fuse(contents.of_body(body)):
-            return body.run(*args, rules={op: _unchanged for op in body.ops if _has_code(op)})
+            return body.run(*args, rules={op: unchanged for op in body.ops if _has_code(op)})
         graph = Graph(body, through=lambda op: op.primitive.name == "jit" or is_jaxs(op))
         constants = Constants(dict(zip(graph.inputs, self._inputs(body), strict=True)))
-        replacements: list[Replacement] = []
+        matches: list[Match] = []
         misses: dict[Node, str] = {}
         taken: set[Node] = set()
         for site in sites.find(graph):
@@ -64,7 +64,14 @@ class Fuse(Transform):
             elif taken.isdisjoint(found.nodes):
                 taken.update(found.nodes)
                 if not _is_left_to_its_call(found):
-                    replacements += map(_on_auto_axes, found.replacements)
+                    matches.append(found)
+        if matches and not graph.can_run(_replacements(matches)):
+            matches, candidates = [], matches
+            for match in candidates:
+                if graph.can_run(_replacements([*matches, match])):
+                    matches.append(match)
+                else:
+                    misses[match.nodes[0]] = f"{match.kind}: an operand has to wait for a result"
         rules = {
             node: functools.partial(self._enter, [*node.inputs], constants)
             for node in (*graph.nodes, *graph.calls)
@@ -73,13 +80,13 @@ class Fuse(Transform):
         for product, text in misses.items():
             node = (*product.calls, product)[0]
             rules[node] = functools.partial(_noted, MISS + text, product.op, rules.get(node))
-        return graph.run(*args, replace=replacements, rules=rules)
+        return graph.run(*args, replace=_replacements(matches), rules=rules)
 
     def _objection(self, op: Op) -> str | None:
-        if reason := self.policy.written_reason(op):
+        if reason := self.policy.written_reason(op, is_half=contents.is_half(op)):
             return f"the product at {place(op.source)} stays in float32: {reason.value}"
         if not contents.is_undecided(op):
-            return f"the product at {place(op.source)} is not in float32"
+            return f"the product at {place(op.source)} is neither float32 nor half"
         return None
 
     def _inputs(self, body: Body) -> Iterator[Expression | None]:
@@ -91,16 +98,16 @@ class Fuse(Transform):
     def _enter(self, inputs: Sequence, constants: Constants, op: Op, *args: Array) -> object:
         is_closed = op.primitive.name in kinds.SOLVERS | kinds.KERNELS
         if is_closed or not any(may_fuse(contents.of_body(body)) for body in op.bodies):
-            return _unchanged(op, *args)
+            return unchanged(op, *args)
         return op.using(Fuse(self.policy, tuple(map(constants.portable, inputs))))(*args)
+
+
+def _replacements(matches: Sequence[Match]) -> list[Replacement]:
+    return [_on_auto_axes(each) for match in matches for each in match.replacements]
 
 
 def _has_code(op: Op) -> bool:
     return bool(op.bodies) or op.has_lazy_rules
-
-
-def _unchanged(op: Op, *args: Array) -> object:
-    return op.using(Transform())(*args)
 
 
 def _noted(

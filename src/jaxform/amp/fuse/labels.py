@@ -97,8 +97,10 @@ def one_hot(
         return None
     name = node.op.primitive.name
     operands = [Placed.operand(v, x.layout).source() for v in node.inputs]
-    if name == "convert_element_type" and operands[0].value.type.dtype == bool:
-        return one_hot(operands[0], layout, axis, known)
+    is_spelled_out = name == "select_n" and [*map(known.scalar, node.inputs[1:])] == [0, 1]
+    if is_spelled_out or name in ("convert_element_type", "stop_gradient"):
+        found = one_hot(operands[0], layout, axis, known)
+        return found if found and not found[1] else None
     for position, wide in enumerate(operands):
         if name == "eq" and _are_classes(wide, layout[axis], known):
             given = operands[1 - position]
@@ -118,11 +120,7 @@ def _marked_by(given: Placed, layout: Layout, axis: int) -> Choice:
 
 
 def _are_classes(x: Placed, classes: axes.Axes, known: Constants) -> bool:
-    is_integer = jnp.issubdtype(x.value.type.dtype, jnp.integer)
-    if (
-        not is_integer
-        or x.axes != axes.leaves(classes)
-        or max(x.value.type.shape) != axes.size(classes)
-    ):
+    if not jnp.issubdtype(x.value.type.dtype, jnp.integer):
         return False
-    return _counts_along(x.value, known) >= 0
+    dim = _counts_along(x.value, known)
+    return dim >= 0 and axes.leaves(x.layout[dim]) == axes.leaves(classes)

@@ -15,6 +15,8 @@ from .edits import Offset, Scale
 from .following import Follower, Objection, is_idle
 from .labels import Choice
 
+_INCREASING = "exp", "log", "stop_gradient"
+
 
 class Kind(enum.Enum):
     LOGITS = enum.auto()
@@ -83,6 +85,8 @@ class Logits(Follower[State]):
 
     def _continue(self, node: Node, position: int, state: State) -> State | None:
         name, kind = node.op.primitive.name, state.kind
+        if name == "pvary":  # Its results would all vary, and the program's may not.
+            return None
         if is_idle(node):
             return state
         if name in axes.MOVES or name == "slice":
@@ -110,7 +114,7 @@ class Logits(Follower[State]):
         if kind in (Kind.LOGITS, Kind.SHIFTED) and (name == "exp" or isinstance(edit, Offset)):
             return Kind.TERMS if name == "exp" else Kind.SHIFTED
         is_positive = isinstance(edit, Scale) and (edit.factor or edit.by.value in self._sums)
-        is_increasing = is_positive or isinstance(edit, Offset) or name in ("exp", "log")
+        is_increasing = is_positive or isinstance(edit, Offset) or name in _INCREASING
         return Kind.INCREASING if is_increasing and kind is not Kind.OTHER else Kind.OTHER
 
     def _times_one_hot(

@@ -37,6 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "log": jnp.log,
     "integer_pow": operator.pow,
     "select_n": _select,
+    "stop_gradient": lax.stop_gradient,
 }
 
 

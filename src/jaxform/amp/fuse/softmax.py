@@ -166,6 +166,8 @@ class Softmax(Follower[State]):
             return None
         edit = edits.read(node, position, state.layout, self.constants)
         if edit is not None and kind is Kind.SCORES:
+            if state.peak and isinstance(edit, Scale):  # Adding the peak back no longer undoes it.
+                state = state._replace(peak=state.peak._replace(value=node.outputs[0]))
             return state._replace(edits=(*state.edits, edit))
         if isinstance(edit, Scale) and not edit.divides and _is_boolean(edit.by.value):
             edit = Mask(tuple(edits.conditions(Condition(edit.by, False), self.constants)), 0.0)

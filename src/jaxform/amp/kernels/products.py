@@ -13,19 +13,35 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
 from jaxform import Op
+
+from . import batched
 
 # The names of the calls, which tell a report how the result is stored.
 NARROW: Final = "half_product"
 LOGITS: Final = "half_logits"
 TOTAL: Final = "half_total"
+NAMES: Final = NARROW, LOGITS, TOTAL
 
 
 def _binder(op: Op) -> Callable[..., jax.Array]:
     """Rules outlive the trace, so they keep the primitive and not the `Op`."""
-    primitive, params = op.primitive, {**op.params, "precision": None}
-    return lambda dtype, *args: primitive.bind(*args, **{**params, "preferred_element_type": dtype})
+    primitive, params = op.primitive, op.params
+
+    def bind(dtype: DTypeLike, *args: jax.Array, **changes: object) -> jax.Array:
+        changes |= {"precision": None, "preferred_element_type": dtype}
+        return primitive.bind(*args, **{**params, **changes})
+
+    def fenced(dtype: DTypeLike, x: jax.Array, y: jax.Array) -> jax.Array:
+        if x.dtype != jnp.bfloat16 or dtype != jnp.float32:
+            return bind(dtype, x, y)
+        product = lambda x, y, numbers: bind(dtype, x, y, dimension_numbers=numbers)
+        return batched.dot(product, x, y, params["dimension_numbers"])
+
+    is_batched = primitive is lax.dot_general_p and params["dimension_numbers"][1][0]
+    return fenced if is_batched else bind
 
 
 def _halves(dtype: Any, x: Any, y: Any, *rest: Any) -> tuple[Any, ...]:
@@ -41,7 +57,8 @@ def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
     """The product of half operands, summed in float32. If `NARROW`, it is then rounded."""
     bind, wide = _binder(op), jnp.dtype(jnp.float32)
     out = dtype if name == NARROW else wide
-    is_convolution = op.primitive.name == "conv_general_dilated"
+    # Asked for a float32 result, XLA runs a whole convolution in float32.
+    asked = out if op.primitive.name == "conv_general_dilated" else wide
 
     def tangent(primals: Any, tangents: Any) -> jax.Array:
         (x, y, *rest), (dx, dy, *_) = primals, tangents
@@ -53,8 +70,7 @@ def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
         return sum(second, first)
 
     def product(*halves: Any) -> jax.Array:
-        # Asked for a float32 result, XLA runs a whole convolution in float32.
-        return bind(out if is_convolution else wide, *halves).astype(out)
+        return bind(asked, *halves).astype(out)
 
     def product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         # The bare primitive, unlike a call of `product`, is seen by checkpoint policies, so it

@@ -26,6 +26,7 @@ class Plan:
         stored_operands: For some products, the operands whose narrow copies are to be stored.
         early: The operations to run on a rounded operand.
         streams: For some additions, the operand that must have been written to memory.
+        upcasts: The casts to float32 whose half operands the backward pass is to keep.
     """
 
     def __init__(self, decided: Decisions) -> None:
@@ -39,6 +40,7 @@ class Plan:
         }
         self.checkpointed = {i for span in spans for i in span}
         self.early, self.streams = rounding.early(decided), rounding.streams(decided)
+        self.upcasts = rounding.upcasts(decided, own) if decided.policy.recompute else set()
         self.marks: dict[Var, Mark] = {}
         self.stored_operands: dict[int, list[int]] = {}
         for span in spans:

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from .. import kinds
-from ..decide import analysis
 from ..decide.dataflow import read, union
 from ..decide.decisions import Decisions
+from ..decide.facts import DERIVED, FRESH, size
 
 # A jitted call with more products than this gets checkpoints of its own.
 _PRODUCTS_IN_A_LAYER = 8
@@ -67,7 +67,7 @@ def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
 
     def weight(v: Any) -> int:
         width = 2 if v in narrow else getattr(getattr(v.aval, "dtype", None), "itemsize", 0)
-        return analysis.size(v.aval) * width
+        return size(v.aval) * width
 
     # `live[i]` is the bytes that the operations before `i` pass to the others.
     changes = [0] * (len(ops) + 2)
@@ -113,7 +113,7 @@ def _linear_run(decided: Decisions, product: int, barriers: set[int]) -> Iterato
 def _is_linear(decided: Decisions, index: int) -> bool:
     """Whether an operation's derivative needs no activation."""
     facts = union(read(decided.facts, decided.body.ops[index].outputs))
-    is_shallow = facts & analysis.FRESH or not facts & analysis.DERIVED
+    is_shallow = facts & FRESH or not facts & DERIVED
     return bool(is_shallow) and not decided.contents[index].products
 
 
@@ -132,7 +132,7 @@ def kept_whole(decided: Decisions, span: range) -> list[Any]:
         if (held.draws and not held.products) or (compares and drawn.intersection(inputs)):
             drawn.update(op.outputs)
             kept += op.outputs
-        elif compares and all(bits & analysis.DERIVED for bits in read(decided.facts, op.inputs)):
+        elif compares and all(bits & DERIVED for bits in read(decided.facts, op.inputs)):
             kept += op.outputs
     return kept
 
@@ -150,7 +150,7 @@ def narrow_inputs(decided: Decisions, span: range) -> set[Any]:
         decision, op = decided.products.get(i), ops[i]
         inputs = {v for v in op.inputs if type(v) is not Literal}
         if decision and decision.reason is None:
-            wanted |= {v for v in inputs - made if decided.facts[v] & analysis.DERIVED}
+            wanted |= {v for v in inputs - made if decided.facts[v] & DERIVED}
             needed |= inputs & made
         elif op.primitive.name not in kinds.ADDITIONS or needed.intersection(op.outputs):
             needed |= inputs

@@ -5,23 +5,26 @@ None of this changes a result of the function.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jax.extend.core import Literal, Var
 
 from jaxform import Op
 from jaxform._common.primitives import REDUCTIONS, TRANSCENDENTAL, names
 
 from .. import contents, kinds
-from ..decide import analysis
-from ..decide.analysis import ANALYSIS
+from ..decide import structure
 from ..decide.dataflow import read
 from ..decide.decisions import Decisions
+from ..decide.facts import DERIVED, TANGENT, VARIES
+from ..kernels.widening import HALVES
 
 # These only choose among their operand's elements, so rounding before is the same as after.
 _CHOICES = names("copy pvary reshape rev slice squeeze transpose")
 # So do these, and XLA would not move the rounding ahead of them.
 _COSTLY_CHOICES = kinds.TRANSFERS | kinds.POOLS
 _NEARBY = 6
-_KINDS = analysis.DERIVED | analysis.TANGENT
+_KINDS = DERIVED | TANGENT
 
 
 def early(decided: Decisions) -> set[int]:
@@ -44,12 +47,12 @@ def streams(decided: Decisions) -> dict[int, int]:
     """
     found, ops = {}, decided.body.ops
     for i, op in enumerate(ops if decided.narrow else ()):
-        if op.primitive.name == "add" and op.in_types[0] == op.in_types[1]:
+        if op.primitive.name == "add" and _are_alike_in_float32(op):
             for k, var in enumerate(op.inputs):
                 maker = decided.uses.maker(var)
                 is_sum = maker is not None and maker.primitive.name == "add"
-                is_plain = is_sum and decided.facts[var] & _KINDS == analysis.DERIVED
-                if is_plain and ANALYSIS.has_fed_a_product(decided.body, var, i):
+                is_plain = is_sum and decided.facts[var] & _KINDS == DERIVED
+                if is_plain and structure.of(decided.body).has_fed_a_product(var, i):
                     found[i] = k
     return found
 
@@ -61,7 +64,7 @@ def leaving(decided: Decisions, span: range) -> list[Var]:
         for var in op.outputs:
             readers = decided.uses.readers(var)
             is_rounded = readers and all(r not in span and decided.rounds(r, var) for r in readers)
-            if is_rounded and var.aval.dtype == "float32" and decided.facts[var] & analysis.DERIVED:
+            if is_rounded and var.aval.dtype == "float32" and decided.facts[var] & DERIVED:
                 found.append(var)
     return [var for var in found if var not in decided.narrow]
 
@@ -74,14 +77,40 @@ def biased(decided: Decisions, span: range) -> list[Var]:
     """
     found = []
     for op in decided.body.ops[span.start : span.stop]:
-        if op.primitive.name == "add" and not any(type(v) is Literal for v in op.inputs):
+        if op.primitive.name == "add" and _is_float32_of_variables(op):
             facts = read(decided.facts, op.inputs)
-            is_bias = [
-                bits & (analysis.VARIES | analysis.DERIVED) == analysis.VARIES for bits in facts
-            ]
+            is_bias = [bits & (VARIES | DERIVED) == VARIES for bits in facts]
             if any(v in decided.narrow and is_bias[1 - k] for k, v in enumerate(op.inputs)):
                 found += [v for v in op.outputs if _is_activated(decided, v, _NEARBY)]
     return found
+
+
+def upcasts(decided: Decisions, spans: Sequence[range]) -> set[int]:
+    """The casts from half to float32 whose results would be stored, in place of their operands."""
+    ops, span_of = decided.body.ops, {i: span for span in spans for i in span}
+
+    def is_elsewhere(reader: int, index: int) -> bool:
+        is_call = reader < len(ops) and contents.code_of(ops[reader])
+        return bool(is_call) or (reader in span_of and index not in span_of[reader])
+
+    return {
+        i
+        for i, op in enumerate(ops)
+        if op.primitive.name == "convert_element_type"
+        and op.in_types[0].dtype in HALVES
+        and op.out_types[0].dtype == "float32"
+        and op.out_types[0].ndim > 1
+        and not decided.facts[op.outputs[0]] & TANGENT
+        and any(is_elsewhere(reader, i) for reader in decided.uses.readers(op.outputs[0]))
+    }
+
+
+def _is_float32_of_variables(op: Op) -> bool:
+    return op.out_types[0].dtype == "float32" and not any(type(v) is Literal for v in op.inputs)
+
+
+def _are_alike_in_float32(op: Op) -> bool:
+    return _is_float32_of_variables(op) and op.in_types[0] == op.in_types[1]
 
 
 def _is_activated(decided: Decisions, var: Var, steps: int) -> bool:

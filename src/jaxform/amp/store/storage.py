@@ -26,7 +26,7 @@ _LONG_ROW = 16
 
 def stored(x: jax.Array) -> jax.Array:
     """Mark a value that the backward pass keeps, if it needs it, and never computes again."""
-    return checkpoint_name(x, _STORED)
+    return x if jnp.iscomplexobj(x) else checkpoint_name(x, _STORED)
 
 
 def stored_operand(half: jax.Array) -> jax.Array:
@@ -34,14 +34,20 @@ def stored_operand(half: jax.Array) -> jax.Array:
     return lax.copy_p.bind(half)
 
 
+def is_long_sum(operand: jax.core.ShapedArray, axes: Sequence[int]) -> bool:
+    terms = math.prod(operand.shape[axis] for axis in axes)
+    return not isinstance(terms, int) or terms >= _LONG_ROW
+
+
 def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
+    if any(jnp.issubdtype(type_.dtype, jnp.complexfloating) for type_ in types):
+        return False  # JAX fails where a checkpoint stores a complex result.
     if primitive.name == "name":
         return params["name"] == _STORED
     if primitive.name == "reduce_sum":
         # A row's total takes little room, and with it the rest fuses into its readers. Not so a
         # maximum: its derivative needs it to equal an element that may have been recomputed.
-        terms = math.prod(types[0].shape[axis] for axis in params["axes"])
-        return not isinstance(terms, int) or terms >= _LONG_ROW
+        return is_long_sum(types[0], params["axes"])
     if primitive.name == "stop_gradient":  # The peak of a softmax, which has no such derivative.
         return types[0].shape[-1:] == (1,)
     if primitive.name == "copy":
@@ -90,6 +96,31 @@ class Narrow(Box):
 
     def materialize(self) -> jax.Array:
         return self._wide
+
+
+class Upcast(Box):
+    """A float32 copy of a half array. Its value is read from `half`, and its tangent from `wide`.
+
+    So the backward pass keeps only `half`, and cotangents still add up in float32.
+    """
+
+    half: jax.Array
+    wide: jax.Array
+
+    @property
+    def type(self) -> jax.core.ShapedArray:
+        return jax.typeof(self.wide)
+
+    def materialize(self) -> jax.Array:
+        return _upcast(self.half, self.wide)
+
+
+@jax.custom_jvp
+def _upcast(half: jax.Array, wide: jax.Array) -> jax.Array:
+    return cast(half, jnp.float32)
+
+
+_upcast.defjvp(lambda primals, tangents: (cast(primals[0], jnp.float32), tangents[1]))
 
 
 def narrowed(dtype: DTypeLike, x: jax.Array) -> Narrow:

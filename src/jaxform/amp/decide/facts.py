@@ -1,0 +1,102 @@
+"""What each value of a program is made from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Literal
+
+from jaxform import Op
+
+from .. import contents, kinds
+from .dataflow import Bits, union
+
+VARIES = 1  # It is not a constant.
+DERIVED = 2  # It is an activation: a product's result has gone into it.
+FRESH = 4  # It is a product's result after only steps whose derivatives need no stored value.
+TANGENT = 8  # It is linear in the tangents of a derivative rule, so JAX may transpose it.
+ZERO = 16  # With no other fact, it is the constant 0.
+GATE = 32  # It is a sigmoid or the like, moved and scaled at most.
+SIGN = 64  # It is a comparison with 0.
+IS_NAN = 128  # It is a comparison of a value with itself.
+FACTORED = 256  # It is the result of a factorisation or a solve, moved and scaled at most.
+# The higher bits are the patterns that match the path of the argument that supplies it.
+PATTERNS_SHIFT = 9
+PATTERNS = -1 << PATTERNS_SHIFT
+
+
+def size(type_: ShapedArray) -> int:
+    """The number of elements, with a guess for each symbolic dimension."""
+    return math.prod(d if isinstance(d, int) else 1024 for d in getattr(type_, "shape", ()))
+
+
+def has_kind(type_: ShapedArray, kind: type) -> bool:
+    return hasattr(type_, "dtype") and jnp.issubdtype(type_.dtype, kind)
+
+
+def of_literal(atom: Literal) -> int:
+    return ZERO if not atom.aval.shape and has_kind(atom.aval, jnp.number) and atom.val == 0 else 0
+
+
+def of_results(op: Op, operands: Bits) -> Sequence[int]:
+    """The facts of a first-order operation's results."""
+    name, given = op.primitive.name, union(operands)
+    if contents.factors(op):
+        facts = VARIES | DERIVED | FRESH | given & TANGENT
+    else:
+        facts = given & (VARIES | DERIVED | TANGENT) | _roles(op, operands)
+        if given & FRESH and _stays_fresh(name, operands):
+            facts |= FRESH
+        if given & PATTERNS:
+            facts |= _patterns_passed(op, operands)
+        if contents.code_of(op) or op.effects:
+            facts |= VARIES
+    # An index is no activation: a mask made of sampled tokens is still a mask.
+    return [facts & (VARIES | ZERO) if has_kind(t, jnp.integer) else facts for t in op.out_types]
+
+
+def _roles(op: Op, operands: Bits) -> int:
+    name, given = op.primitive.name, union(operands)
+    if name in kinds.SATURATIONS:
+        return GATE
+    if name in kinds.LINEAR_ALGEBRA:
+        return FACTORED
+    if name in kinds.COMPARISONS:
+        return (
+            IS_NAN if op.inputs[0] is op.inputs[1] and name == "ne" else SIGN * (ZERO in operands)
+        )
+    if name in kinds.MOVES and len(operands) == 1:
+        return given & (ZERO | GATE | SIGN | IS_NAN | FACTORED)
+    if sum(bool(bits & DERIVED) for bits in operands) > 1 and name != "select_n":
+        return 0
+    if name in kinds.SCALINGS or name in kinds.MOVES or name == "select_n":
+        return given & (GATE | FACTORED)
+    return given & GATE if name in kinds.ADDITIONS else 0
+
+
+def _stays_fresh(name: str, operands: Bits) -> bool:
+    if name in kinds.SCALINGS:
+        return not operands[1] & VARIES or (name == "mul" and not operands[0] & VARIES)
+    if name == "select_n":
+        return not operands[0] & DERIVED
+    return name in kinds.MOVES or name in kinds.ADDITIONS
+
+
+def _patterns_passed(op: Op, operands: Bits) -> int:
+    """A weight is followed while it is being prepared, and not into the activations."""
+    name, given = op.primitive.name, union(operands)
+    if name not in kinds.ARITHMETIC or (name == "gather" and op.in_types[0].ndim == 2):
+        return 0  # Rows looked up in a table are activations.
+    if not given & DERIVED:
+        return given & PATTERNS
+    # A matrix may have a product added to it, as a low-rank update.
+    shape = op.out_types[0].shape
+    matrices = (
+        facts
+        for facts, type_ in zip(operands, op.in_types, strict=True)
+        if name in kinds.MOVES or (type_.shape == shape and sum(d != 1 for d in shape) > 1)
+    )
+    return union(matrices) & PATTERNS

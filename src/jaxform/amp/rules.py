@@ -1,0 +1,187 @@
+"""The rules that carry out what the passes decided about one body."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxform import Box, Op, Transform, materialize
+from jaxform._common.functions import is_jaxs, unchanged
+from jaxform._common.primitives import SCATTERS, names
+
+from . import contents, kinds
+from .decide.decisions import Decision, Decisions, Place
+from .kernels import fused, products, widening
+from .kernels.widening import Wide
+from .policy import REQUESTS
+from .store import storage
+from .store.plan import Mark, Plan
+
+Operand = Array | Box
+Results = Operand | Sequence[Operand]
+Rule = Callable[..., Results]
+
+# The combiner of a scatter has its dtype built in, and the others are about bits.
+_WIDENED = kinds.CHEAP - SCATTERS - names("bitcast_convert_type nextafter reduce_precision scatter")
+
+
+class Rules:
+    """Chooses a rule for each operation.
+
+    Args:
+        decided: The decisions about the body.
+        plan: What to store.
+        nested: Gives the transform for the bodies in a place.
+        may_widen: Whether some half values may be held in float32.
+    """
+
+    def __init__(
+        self, decided: Decisions, plan: Plan, nested: Callable[[Place], Transform], may_widen: bool
+    ) -> None:
+        self._decided, self._plan, self._nested, self._may_widen = decided, plan, nested, may_widen
+
+    def all(self) -> dict[Op, Rule]:
+        rules, marks = {}, self._plan.marks
+        for i, op in enumerate(self._decided.body.ops):
+            rule = self._rule(i, op)
+            if self._may_widen and i not in self._decided.products:
+                rule = functools.partial(self._perhaps_wide, rule, i)
+            if marks and any(v in marks for v in op.outputs):
+                rule = functools.partial(_marked, rule, [*map(marks.get, op.outputs)])
+            if rule is not None:
+                rules[op] = rule
+        return rules
+
+    def _rule(self, index: int, op: Op) -> Rule | None:
+        decided, plan, dtype = self._decided, self._plan, self._decided.policy.dtype
+        held, decision = decided.contents[index], decided.products.get(index)
+        checkpointed = index in plan.checkpointed
+        if decision and decision.reason is not None:
+            return functools.partial(kept, decision)
+        if decision and fused.is_fused(op):
+            return functools.partial(_fused, decision, checkpointed)
+        if decision and not decision.is_written:
+            stored = plan.stored_operands.get(index, ())
+            return functools.partial(_product, decision, checkpointed, stored)
+        if index in plan.early:
+            return functools.partial(_on_rounded, dtype)
+        if index in decided.activations:
+            return functools.partial(_activation, dtype)
+        if index in plan.streams:
+            return functools.partial(_update, plan.streams[index])
+        if index in plan.upcasts:
+            return _upcast
+        if not decision and (held.undecided or held.lazy):
+            return functools.partial(self._enter, index)
+        return unchanged if op.bodies or op.has_lazy_rules else None
+
+    def _inside(self, index: int, op: Op) -> Op:
+        checkpointed = index in self._plan.checkpointed and op.primitive.name == "jit"
+        return op.using(self._nested(self._decided.place_of(op, checkpointed=checkpointed)))
+
+    def _enter(self, index: int, op: Op, *args: Operand) -> Results:
+        return self._inside(index, op)(*(_passed(op, k, x) for k, x in enumerate(args)))
+
+    def _perhaps_wide(self, rule: Rule | None, index: int, op: Op, *args: Operand) -> Results:
+        name = op.primitive.name
+        if any(isinstance(x, Wide) for x in args):
+            if name in _WIDENED:
+                return widening.in_float32(op, *args)
+            if name == "jit":
+                return self._enter(index, op, *args)
+            if name == "custom_jvp_call" and is_jaxs(op):
+                if op.name == "relu":
+                    return widening.boxed(op, [jax.nn.relu(*map(widening.widened, args))])
+                if "softmax" in str(op.name) or "logsumexp" in str(op.name):
+                    place = dataclasses.replace(self._decided.place_of(op), is_call=True)
+                    return op.using(self._nested(place)).bodies[0](*args)
+        return rule(op, *args) if rule else op(*args)
+
+
+def _passed(op: Op, position: int, x: Operand) -> Operand:
+    """An operand of a construct. Only the boxes that still save something in there go in."""
+    name = op.primitive.name
+    if isinstance(x, storage.Upcast) and name == "scan":
+        (body,) = op.bodies
+        is_sliced = body.inputs[body.operands.index(position)].aval.ndim < x.half.ndim
+        return storage.Narrow(x.half) if is_sliced else x
+    if isinstance(x, storage.Upcast) and name in ("jit", "remat2", "cond"):
+        return x
+    return x if isinstance(x, Wide) and name == "jit" else materialize(x)
+
+
+def _marked(
+    rule: Rule | None, marks: Sequence[Mark | None], op: Op, *args: Operand
+) -> list[Operand]:
+    pairs = zip(marks, listed(rule(op, *args) if rule else op(*args)), strict=True)
+    return [mark(materialize(x)) if mark and not isinstance(x, Wide) else x for mark, x in pairs]
+
+
+def listed(results: Results) -> Sequence[Operand]:
+    return results if isinstance(results, Sequence) else [results]
+
+
+def kept(decision: Decision, op: Op, *args: Operand) -> Results:
+    widens = decision.reason in REQUESTS and any(t.dtype in widening.HALVES for t in op.in_types)
+    with jax.named_scope(decision.reason.mark if decision.reason else ""):
+        if not fused.is_fused(op):
+            return widening.in_float32(op, *args) if widens else op(*args)
+        arrays = iter(map(widening.widened, args))
+        operands = [next(arrays) if is_given else None for is_given in op.params["given"]]
+        return widening.boxed(op, op.params["operation"].formula(*operands))
+
+
+def _product(
+    decision: Decision, checkpointed: bool, stored: Sequence[int], op: Op, *args: Operand
+) -> Operand:
+    dtype, arrays = decision.dtype, op.unbox(*args)
+    if decision.is_tangent:
+        return products.transposable(op, dtype, *arrays)
+    for k in stored:
+        arrays[k] = storage.stored_operand(arrays[k].astype(dtype))
+    if not decision.is_narrow:
+        name = products.LOGITS if decision.is_logit else products.TOTAL
+        return products.accumulating(op, dtype, name, *arrays)
+    narrow = products.accumulating(op, dtype, products.NARROW, *arrays)
+    return _as_declared(narrow, op.out_types[0], checkpointed)
+
+
+def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> list[Operand]:
+    arrays = op.unbox(*args)
+    for k in range(contents.factors(op)):
+        arrays[k] = arrays[k].astype(decision.dtype)
+        if checkpointed:  # The kernel's backward pass reads them as they are.
+            arrays[k] = storage.stored_operand(arrays[k])
+    pairs = zip(op.bind(*arrays), op.out_types, strict=True)
+    return [x if x.dtype == t.dtype else _as_declared(x, t, checkpointed) for x, t in pairs]
+
+
+def _as_declared(narrow: Array, type_: jax.core.ShapedArray, checkpointed: bool) -> Operand:
+    is_boxed = checkpointed and not type_.weak_type
+    return storage.Narrow(narrow) if is_boxed else narrow.astype(type_.dtype)
+
+
+def _on_rounded(dtype: DTypeLike, op: Op, x: Operand) -> list[Box]:
+    results = listed(op(storage.cast(materialize(x), dtype)))
+    return [storage.Narrow(materialize(y)) for y in results]
+
+
+def _activation(dtype: DTypeLike, op: Op, *args: Operand) -> list[Box]:
+    if op.name == "relu":
+        return [storage.Narrow(storage.half_relu(dtype, *op.unbox(*args)))]
+    return [storage.Narrow(storage.rounded(op(*args), dtype))]
+
+
+def _update(stream: int, op: Op, *args: Operand) -> Array:
+    arrays = op.unbox(*args)
+    arrays[stream] = storage.written(arrays[stream])
+    return op(*arrays)
+
+
+def _upcast(op: Op, x: Operand) -> Box:
+    return storage.Upcast(materialize(x), op(x))

@@ -1,0 +1,111 @@
+"""A program in which each unit's rounding has a switch, so one compilation serves every `keep`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxform import Body, Box, Op, Transform, materialize
+from jaxform._common.functions import unchanged
+from jaxform._common.primitives import CUSTOM_DERIVATIVES
+
+from .. import contents, units
+from ..decide.decisions import Decision, Decisions, Place
+from ..kernels.widening import Wide, widened
+from ..policy import Policy, Reason
+from ..rules import Operand, Results, Rule, Rules, kept, listed
+from ..store import storage
+from ..store.plan import Plan
+
+
+class Probe(Transform):
+    """Every product runs in float32, on numbers that are rounded if its switch is on.
+
+    The derivative by a switch is the first-order effect of that rounding.
+
+    Attributes:
+        switches: A 0 or a 1 for each unit.
+        owner: The unit that holds this body, if one does.
+    """
+
+    traces_floats: ClassVar[bool] = False
+    accepts_boxes: ClassVar[bool] = False
+
+    policy: Policy
+    switches: Array
+    place: Place | None = None
+    starts: units.Starts = ()
+    owner: int | None = None
+
+    def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
+        decided = Decisions(body, self.policy, self.place, [""] * len(body.inputs))
+        results = body.run(*args, rules=_Rules(self, decided).all())
+        is_call = decided.place.is_call
+        return [x if is_call and isinstance(x, Wide) else materialize(x) for x in results]
+
+
+class _Rules(Rules):
+    def __init__(self, probe: Probe, decided: Decisions) -> None:
+        nested = lambda place: dataclasses.replace(probe, place=place)
+        super().__init__(decided, Plan(decided), nested, may_widen=True)
+        self._probe, self._numbered = probe, list(units.numbered(decided.body, probe.starts))
+
+    def _unit(self, index: int) -> int | None:
+        op, numbers, _ = self._numbered[index]
+        is_new = self._probe.owner is None and units.is_unit(op)
+        return numbers.start if is_new else self._probe.owner
+
+    def _rule(self, index: int, op: Op) -> Rule | None:
+        decision, unit = self._decided.products.get(index), self._unit(index)
+        if decision and decision.reason is None and unit is not None:
+            return functools.partial(_switched, self._probe.switches[unit], decision)
+        if decision:
+            return functools.partial(kept, decision)
+        if not self._decided.contents[index].undecided:
+            return unchanged if op.bodies or op.has_lazy_rules else None
+        is_opened = op.primitive.name in CUSTOM_DERIVATIVES
+        return functools.partial(self._open if is_opened else self._enter, index)
+
+    def _inside(self, index: int, op: Op) -> Op:
+        place, owner = self._decided.place_of(op), self._unit(index)
+        starts = self._numbered[index][2] if owner is None else ()
+        return op.using(dataclasses.replace(self._probe, place=place, starts=starts, owner=owner))
+
+    def _open(self, index: int, op: Op, *args: Operand) -> Results:
+        """A custom rule would know nothing of the switches, so JAX differentiates the body."""
+        body = self._inside(index, op).bodies[0]
+        return body(*(materialize(args[i]) for i in body.operands if i is not None))
+
+
+def _switched(switch: Array, decision: Decision, op: Op, *args: Operand) -> Results:
+    def rounded(x: Operand) -> Array | Box:
+        wide = widened(x)
+        if wide.dtype != jnp.float32:
+            return x
+        half = storage.rounded(lax.stop_gradient(wide), decision.dtype).astype(wide.dtype)
+        chosen = _either(switch, wide, half)
+        return Wide(chosen, x.dtype) if isinstance(x, Wide) else chosen
+
+    count = contents.factors(op)
+    operands = *map(rounded, args[:count]), *args[count:]
+    results = listed(kept(decision._replace(reason=Reason.KEEP), op, *operands))
+    return [rounded(x) if decision.is_narrow else x for x in results]
+
+
+@jax.custom_jvp
+def _either(switch: Array, exact: Array, rounded: Array) -> Array:
+    return jnp.where(switch > 0, rounded, exact)
+
+
+@_either.defjvp
+def _either_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    """An overflow makes the derivative by its own switch infinite, and spoils no other."""
+    _, exact, rounded = primals
+    error = jnp.where(jnp.isfinite(exact), rounded - exact, 0)
+    return _either(*primals), tangents[1] + tangents[0] * error

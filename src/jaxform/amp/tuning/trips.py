@@ -1,0 +1,40 @@
+"""Counting the steps of `while` loops, and ending those that would go on for too long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxform import Body, Op, Transform
+from jaxform._common import primitives
+from jaxform._common.functions import unchanged
+
+# State can pass through these.
+_OPEN = primitives.CALLS | primitives.CUSTOM_DERIVATIVES | primitives.LOOPS | {"cond", "shard_map"}
+
+
+class Trips(Transform):
+    """Its state is the number of steps that are left. At none, every loop's test fails."""
+
+    traces_floats: ClassVar[bool] = False
+
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
+        others = (op for op in body.ops if (op.bodies or op.has_lazy_rules) and not _has_loop(op))
+        results = body.run(*args, rules=dict.fromkeys(others, unchanged))
+        if body.role != "test":
+            return results
+        goes_on = results[0] & (body.state > 0)
+        body.state = body.state - jnp.any(goes_on).astype(jnp.int32)
+        return [goes_on]
+
+    def merge_shards(self, before: Array, after: Array, axes: tuple[str, ...]) -> Array:
+        return lax.pmin(after, axes)
+
+
+def _has_loop(op: Op) -> bool:
+    name = op.primitive.name
+    inner = (each for body in op.bodies for each in body.ops)
+    return name == "while" or (name in _OPEN and any(map(_has_loop, inner)))

@@ -1,0 +1,179 @@
+"""`tune`, its search and its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxform import Source, stage
+from jaxform._common.tables import Printable, Table, place
+from jaxform._common.trees import PyTree
+
+from .. import units
+from ..autocasting import autocast
+from ..policy import Policy, unmarked
+from .trials import Outcome, Trials
+
+# The emulation rounds a little differently from autocast, so a choice may fail and be made again.
+_ATTEMPTS = 3
+_SHOWN = 20
+
+
+class Share(NamedTuple):
+    """One product's part in the error.
+
+    Attributes:
+        name: What `keep` knows it by.
+        error: The error that it causes alone. Infinite if it overflows, or makes a loop run on.
+        share: Its part of the sum of the squared errors.
+    """
+
+    name: str
+    source: Source
+    scope: str
+    error: float
+    share: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Tuning(Printable):
+    """What `tune` returns. An error is infinite after an overflow, or if a loop ran on.
+
+    Attributes:
+        keep: The list to give to `autocast` or `TrainStep`.
+        met: Whether autocast with `keep` is within the tolerance.
+        error: The error of autocast with `keep`.
+        untuned_error: Its error without.
+        products: Each product's share, largest first.
+    """
+
+    keep: list[str]
+    met: bool
+    error: float
+    untuned_error: float
+    tolerance: float
+    products: tuple[Share, ...]
+
+    def _sections(self) -> Sequence[str | Table]:
+        rows = [
+            (place(p.source), p.scope, p.name, _size(p.error), f"{p.share:.1%}", "yes" * is_kept)
+            for i, p in enumerate(self.products)
+            if (is_kept := p.name in self.keep) or i < _SHOWN
+        ]
+        table = Table(("Products", "scope", "name", "error alone>", "share>", "kept"), rows)
+        return [*([table] if rows else []), self._verdict()]
+
+    def _verdict(self) -> str:
+        error, count = _size(self.error), len(self.products)
+        if not self.met:
+            return (
+                f"No keep meets the tolerance of {self.tolerance:g}: with every product in "
+                f"float32, the error is {error}."
+            )
+        if not self.keep:
+            return f"The error is {error}, within {self.tolerance:g}. Nothing needs to be kept."
+        lesson = " So autocast gains nothing at this tolerance." * (len(self.keep) == count)
+        return (
+            f"Keeping {len(self.keep)} of {count} products takes the error from "
+            f"{_size(self.untuned_error)} to {error}.{lesson}\nkeep={self.keep!r}"
+        )
+
+
+def _size(error: float) -> str:
+    return f"{error:.1e}" if math.isfinite(error) else "unbounded"
+
+
+def tune(
+    fn: Callable[..., PyTree],
+    *args: PyTree,
+    dtype: DTypeLike = jnp.bfloat16,
+    tolerance: float = 0.01,
+) -> Tuning:
+    """Find the few products that must stay in float32 for `fn(*args)` to be within a tolerance.
+
+    It runs `fn` many times on these values, but compiles only a few programs. Its answer has been
+    checked with `autocast` itself.
+
+    Args:
+        fn: The function, without autocast.
+        *args: Typical arguments.
+        dtype: As for `autocast`.
+        tolerance: The largest relative L2 error of any array in the results. For an array of
+            integers, the share that may differ. `while` loops may take a quarter more steps.
+
+    Raises:
+        ValueError: If `fn` gives a NaN in float32.
+    """
+    policy = Policy.checked(dtype, (), (), recompute=False, fuse=False)
+    if not isinstance(tolerance, Real) or not tolerance >= 0:
+        raise ValueError(f"tolerance is a relative error such as 0.01, not {tolerance!r}.")
+    program = stage(fn, *args)
+    if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in program.arguments):
+        raise TypeError("tune needs real arrays, outside jit. With shapes alone, use explain.")
+    trials, names = Trials(program, policy), units.names(program)
+    if not trials.is_finite:
+        raise ValueError(
+            "The function gives a NaN even in float32. jaxform.debug.find_nans shows where."
+        )
+
+    @functools.cache
+    def real(*kept: int) -> Outcome:
+        return trials.real(stage(autocast(fn, dtype, keep=[names[i] for i in kept]), *args))
+
+    effects = trials.effects()
+    ranked = sorted(range(len(names)), key=lambda i: -effects[i])
+    kept = _search(trials, real, ranked, tolerance)
+    ops, shares = list(units.each(program)), _shares(effects)
+    rows = (
+        Share(names[i], ops[i].source, unmarked(ops[i].scope), effects[i], shares[i])
+        for i in ranked
+    )
+    after, before = (math.inf if each.slow else each.error for each in (real(*kept), real()))
+    met = real(*kept).meets(tolerance)
+    return Tuning([names[i] for i in kept], met, after, before, tolerance, tuple(rows))
+
+
+def _shares(effects: Sequence[float]) -> list[float]:
+    is_unbounded = math.inf in effects
+    squares = [float(x == math.inf) if is_unbounded else x * x for x in effects]
+    total = sum(squares) or 1.0
+    return [x / total for x in squares]
+
+
+def _search(
+    trials: Trials, real: Callable[..., Outcome], ranked: list[int], tolerance: float
+) -> list[int]:
+    if real().meets(tolerance):
+        return []
+
+    @functools.cache
+    def emulated(kept: frozenset[int]) -> Outcome:
+        return trials.emulated(set(ranked) - kept)
+
+    target, kept = tolerance, []
+    for attempt in range(1, 1 + _ATTEMPTS):
+        if emulated(frozenset(kept)).meets(target):  # And yet it failed.
+            target = emulated(frozenset(kept)).error * 0.8**attempt
+        kept = _fewest(ranked, [], lambda some, t=target: emulated(frozenset(some)).meets(t))
+        if real(*sorted(kept)).meets(tolerance):
+            return sorted(kept)
+    return sorted(ranked)
+
+
+def _fewest(ranked: list[int], given: list[int], suffices: Callable[..., bool]) -> list[int]:
+    """Those of `ranked` to add to `given`, preferring the first. None of them can be spared."""
+    if not ranked or suffices(given):
+        return []
+    if len(ranked) == 1:
+        return ranked
+    first, second = ranked[: len(ranked) // 2], ranked[len(ranked) // 2 :]
+    late = _fewest(second, given + first, suffices)
+    return _fewest(first, given + late, suffices) + late
