@@ -68,7 +68,6 @@ CONSTRUCTS = {
     "cond": lambda x: lax.cond(x[0, 0] > 0, distances, lambda x: x[:, :16], x),
     "custom_vjp": custom(distances),
     "shard_map": jax.shard_map(distances, mesh=mesh(2), in_specs=P("i"), out_specs=P("i")),
-    "integers": lambda x: (distances(x) > 20).astype(int),
     "callback": lambda x: jax.pure_callback(abs, jax.eval_shape(distances, x), distances(x)),
 }
 
@@ -77,6 +76,13 @@ CONSTRUCTS = {
 def test_in_each_construct(name):
     report = check(lambda x, w: CONSTRUCTS[name](100 + jnp.tanh(x @ w)), X, W)
     assert "distances" in report.keep[0] or name == "custom_vjp"
+
+
+def test_booleans_may_differ_in_a_share_of_places():
+    fn = lambda x, w: cancelling(x, w) > 10
+    report = jf.amp.tune(fn, X, W, tolerance=0.02)
+    assert report.keep == ["test_tune.py:distances#0"]
+    assert jnp.mean(jf.autocast(fn, keep=report.keep)(X, W) != fn(X, W)) == report.error
 
 
 def test_a_loop_that_would_never_end_in_half():

@@ -234,9 +234,9 @@ def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
         found[*_where(op), _dtype(op), why].append((trips, trips * product_flops(op), inputs))
     rows = []
     for key, each in found.items():
-        calls, flops, inputs = zip(*each, strict=True)
+        calls, flops, each_inputs = zip(*each, strict=True)
         rows.append(Product._make((*key, sum(calls), sum(flops))))
-        bits = union(inputs)
+        bits = union(each_inputs)
         rows[-1].weights = tuple(path for i, path in enumerate(paths) if bits >> i & 1)
     return tuple(rows)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxform import Program, UnsupportedError
 from jaxform._common.trees import is_array, is_inexact, is_key
@@ -92,7 +93,7 @@ class Trials:
     def _on(self, rounded: Collection[int]) -> np.ndarray:
         return np.isin(np.arange(self._count), list(rounded)).astype(np.float32)
 
-    def _outcome(self, run: Callable[..., tuple[list[Array], Array]], *xs: Array) -> Outcome:
+    def _outcome(self, run: Callable[..., tuple[list[Array], Array]], *xs: ArrayLike) -> Outcome:
         results, left = run(jnp.int32(self._steps), *xs)
         return Outcome(max(map(_error, results, self._exact), default=0.0), int(left) <= 0)
 

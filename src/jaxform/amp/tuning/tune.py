@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -24,6 +26,8 @@ from .trials import Outcome, Trials
 
 # The emulation rounds a little differently from autocast, so a choice may fail and be made again.
 _ATTEMPTS = 3
+# How many runs may go into dropping products from a choice that is already good enough.
+_PRUNINGS = 12
 _SHOWN = 20
 
 
@@ -158,17 +162,28 @@ def _search(
     def emulated(kept: frozenset[int]) -> Outcome:
         return trials.emulated(set(ranked) - kept)
 
-    target, kept = tolerance, []
+    def suffices(target: float, kept: list[int]) -> bool:
+        return emulated(frozenset(kept)).meets(target)
+
+    target, kept = tolerance, list[int]()
     for attempt in range(1, 1 + _ATTEMPTS):
         if emulated(frozenset(kept)).meets(target):  # And yet it failed.
             target = emulated(frozenset(kept)).error * 0.8**attempt
-        kept = _fewest(ranked, [], lambda some, t=target: emulated(frozenset(some)).meets(t))
+        kept = _few(ranked, functools.partial(suffices, target))
         if real(*sorted(kept)).meets(tolerance):
             return sorted(kept)
     return sorted(ranked)
 
 
-def _fewest(ranked: list[int], given: list[int], suffices: Callable[..., bool]) -> list[int]:
+def _few(ranked: list[int], suffices: Callable[[list[int]], bool]) -> list[int]:
+    count = bisect.bisect_left(range(len(ranked)), True, key=lambda n: suffices(ranked[:n]))
+    runs = itertools.count()
+    return _fewest(ranked[:count], [], lambda some: next(runs) < _PRUNINGS and suffices(some))
+
+
+def _fewest(
+    ranked: list[int], given: list[int], suffices: Callable[[list[int]], bool]
+) -> list[int]:
     """Those of `ranked` to add to `given`, preferring the first. None of them can be spared."""
     if not ranked or suffices(given):
         return []
