@@ -15,13 +15,14 @@ import jaxform as jf
 from jaxform.train import TrainStep
 
 DTYPES = ("float32", "bfloat16", "float16")
+FILES = "tokenizer.json", "model.safetensors", "config.json"
 BATCH, LENGTH = 1, 128
 
 
 def load(folder, text):
     """The model's parameters, the text's tokens and a learning rate."""
     try:
-        paths = [gpt2.fetch(name, folder) for name in ("tokenizer.json", "model.safetensors")]
+        paths = [gpt2.fetch(name, folder) for name in FILES]
     except Exception as error:  # The hub's client raises many kinds, one for each way to fail.
         print(f"Could not download distilgpt2 ({type(error).__name__}); is the network down?")
         print("Training a small fresh model on the text's bytes instead.")
@@ -54,7 +55,7 @@ def train(params, batches, rate, dtype):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     own_text = pathlib.Path(__file__).with_name("harbour.txt")
-    parser.add_argument("--model", help="a folder with model.safetensors and tokenizer.json")
+    parser.add_argument("--model", help=f"a folder with {', '.join(FILES)}")
     parser.add_argument("--text", type=pathlib.Path, default=own_text, help="a UTF-8 text file")
     parser.add_argument("--steps", type=int, default=6)
     options = parser.parse_args(argv)

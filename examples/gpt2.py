@@ -1,6 +1,8 @@
 """GPT-2 in plain JAX. It names no dtype: every operation runs in that of its parameters."""
 
+import json
 import os
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +32,11 @@ TOKENS = [
 ]  # fmt: skip
 
 
+@jax.tree_util.register_static
+class HeadSize(int):
+    """It goes among the parameters of a model whose heads are not of the usual size."""
+
+
 def fetch(name, folder=None):
     """The path of one of distilgpt2's files, in `folder` or else from Hugging Face."""
     if folder is not None:
@@ -51,11 +58,16 @@ def load_params(folder=None):
     def layer(name):
         return {"w": tensor(f"{name}.weight"), "b": tensor(f"{name}.bias")}
 
+    config = json.loads(pathlib.Path(fetch("config.json", folder)).read_bytes())
+    size = config["n_embd"] // config["n_head"]
+    heads = {} if size == HEAD_SIZE else {"head_size": HeadSize(size)}
     depth = sum(name.endswith(".ln_1.weight") for name in tensors)
     return {
         "wte": tensor("wte.weight"),
         "wpe": tensor("wpe.weight"),
-        "blocks": [{k: layer(f"h.{i}.{v}") for k, v in _SAVED_AS.items()} for i in range(depth)],
+        "blocks": [
+            heads | {k: layer(f"h.{i}.{v}") for k, v in _SAVED_AS.items()} for i in range(depth)
+        ],
         "ln": layer("ln_f"),
     }
 
@@ -95,9 +107,10 @@ def layer_norm(p, x):
 
 
 def attention(p, x):
-    heads = (*x.shape[:-1], x.shape[-1] // HEAD_SIZE, HEAD_SIZE)
+    size = p.get("head_size", HEAD_SIZE)
+    heads = (*x.shape[:-1], x.shape[-1] // size, size)
     q, k, v = (part.reshape(heads) for part in jnp.split(linear(p["qkv"], x), 3, -1))
-    scores = jnp.einsum("...qhd,...khd->...hqk", q, k) / HEAD_SIZE**0.5
+    scores = jnp.einsum("...qhd,...khd->...hqk", q, k) / size**0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[-2], dtype=bool), scores, -jnp.inf))
     return linear(p["out"], jnp.einsum("...hqk,...khd->...qhd", weights, v).reshape(x.shape))
 

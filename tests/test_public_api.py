@@ -21,6 +21,7 @@ RETURNED = {
     "export._onnx.graph": "Graph",
     "invert.propagation": "Propagation",
     "testing.check": "Case Check",
+    "train.state": "Evaluation",
     "_engine.tracing": "Traced",
     "_patterns.pattern": "Match",
 }

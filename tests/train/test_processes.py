@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from tests.helpers import assert_close
+from tests.train import language
 from tests.train.problem import reference
 
 
@@ -29,6 +30,8 @@ def test_two_processes_train_as_one_and_skip_together():
             worker.kill()
             worker.wait()
     assert first == second
-    skipped, params = json.loads(first)
+    skipped, found = json.loads(first)
     assert skipped == [False, True, False]
-    assert_close({k: np.float32(w) for k, w in params.items()}, reference(optax.sgd(0.1, 0.9), 2))
+    copied, *split = ({k: np.float32(w) for k, w in params.items()} for params in found)
+    assert_close(copied, reference(optax.sgd(0.1, 0.9), 2))
+    assert_close(split, [language.reference(optax.sgd(0.1, 0.9), 2)] * 2)

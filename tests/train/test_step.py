@@ -141,7 +141,8 @@ def test_gradients_are_reduced_once_in_float32(microbatches):
 def test_half_parameters_accumulate_in_float32():
     fn = lambda w, x: (w.astype(jnp.float32) * x).mean()
     step = TrainStep(fn, optax.sgd(1.0), microbatches=1024)
-    state, _ = step(step.init(jnp.bfloat16(0)), jnp.ones(1024))
+    with pytest.warns(UserWarning, match="w is bfloat16.*master=True"):
+        state, _ = step(step.init(jnp.bfloat16(0)), jnp.ones(1024))
     assert (state.params, state.params.dtype) == (-1, jnp.bfloat16)
 
 
@@ -199,7 +200,7 @@ def test_autocast_options_are_passed_on():
     [
         ({"x": BATCH["x"][:12], "y": BATCH["y"][:12]}, r"batch\['x'\] has 12 .* multiple of 8"),
         ({**BATCH, "y": BATCH["y"][:16]}, r"batch\['x'\] has 32 .* batch\['y'\] has 16"),
-        ({**BATCH, "rate": 0.1}, r"batch\['rate'\] is 0.1"),
+        ({**BATCH, "name": "a"}, r"batch\['name'\] is 'a'"),
         ({"x": BATCH["x"][:0]}, "has 0 examples"),
         ({}, "no arrays"),
     ],

@@ -7,10 +7,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental import multihost_utils
 from jaxlib import _jax
 
 import jaxform as jf
 from jaxform.train import TrainStep, global_batch
+from tests.train import language
 from tests.train.problem import BATCH, PARAMS, loss, poisoned
 
 if __name__ == "__main__":
@@ -41,4 +43,12 @@ if __name__ == "__main__":
         mine = jax.tree.map(lambda x: x[16 * rank : 16 * rank + 16], batch)
         state, metrics = step(state, global_batch(mine, mesh))
         skipped.append(bool(metrics.skipped))
-    print(json.dumps([skipped, {name: w.tolist() for name, w in state.params.items()}]))
+    found, grid = [state.params], jax.make_mesh((2, 2), ("data", "model"))
+    for sharding, axes in (("fsdp", None), (language.by_role, "data")):
+        options = {"mesh": grid, "sharding": sharding, "batch_axes": axes, "microbatches": 2}
+        step = TrainStep(language.loss, optax.sgd(0.1, 0.9), dtype=jnp.float32, **options)
+        mine = jax.tree.map(lambda x: x[4 * rank : 4 * rank + 4], language.BATCH)
+        state, batch = step.init(language.PARAMS), global_batch(mine, grid, batch_axes=axes)
+        state, _ = step(step(state, batch)[0], batch)
+        found.append(multihost_utils.process_allgather(state.params, tiled=True))
+    print(json.dumps([skipped, jax.tree.map(lambda w: w.tolist(), found)]))

@@ -36,6 +36,10 @@ def listed(
     return entries
 
 
+def choosers(option: str, given: Selection) -> tuple[_Chooser, ...]:
+    return listed(option, given, "globs such as '*lora*', or a function (path, array)")
+
+
 def selected(
     option: str, given: Selection | None, paths: Sequence[str], leaves: Sequence[jax.Array]
 ) -> list[bool]:
@@ -43,7 +47,7 @@ def selected(
     if given is None:
         return [True] * len(paths)
     chosen = [False] * len(paths)
-    for entry in listed(option, given, "globs such as '*lora*', or a function (path, array)"):
+    for entry in choosers(option, given):
         found = [
             matches(entry, path) if isinstance(entry, str) else bool(entry(path, leaf))
             for path, leaf in zip(paths, leaves, strict=True)

@@ -1,4 +1,4 @@
-"""A mixed-precision, data-parallel training step. It needs the `train` extra."""
+"""A mixed-precision training step, on one device or many. It needs the `train` extra."""
 
 from .batches import global_batch
 from .state import Metrics, TrainState

@@ -1,55 +1,106 @@
-"""Checking a batch, and sharing it out among devices."""
+"""Checking a batch, and sharing it out among devices and microbatches."""
 
-from typing import Any, TypeVar
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
+import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxform._common.trees import PyTree, is_array_or_type
+
 T = TypeVar("T")
+Axes = tuple[str, ...]
 
 
-def check(batch: Any, devices: int, microbatches: int = 1) -> None:
+def is_split(leaf: Array) -> bool:
+    """A scalar goes whole to every part."""
+    return bool(getattr(leaf, "shape", ()))
+
+
+def check(batch: PyTree, devices: int, microbatches: int = 1) -> None:
     """Raise `ValueError` unless the leaves have one length, which the parts divide evenly."""
-    leaves = jax.tree.leaves(batch)
-    lengths = {x.shape[0] if getattr(x, "shape", ()) else 0 for x in leaves}
-    if len(lengths) == 1 and 0 not in lengths and lengths.pop() % (devices * microbatches) == 0:
+    named = jax.tree.leaves_with_path(batch)
+    name = lambda path: f"batch{jax.tree_util.keystr(path)}"
+    for path, x in named:
+        if not (is_array_or_type(x) or isinstance(x, numbers.Number)):
+            raise ValueError(f"A batch holds arrays, numbers and None, but {name(path)} is {x!r}.")
+    if devices * microbatches == 1:
         return
-    if not leaves:
-        raise ValueError("The batch holds no arrays.")
-    named = [(f"batch{jax.tree_util.keystr(p)}", x) for p, x in jax.tree.leaves_with_path(batch)]
-    for name, x in named:
-        if not getattr(x, "shape", ()):
-            what = "has shape ()" if hasattr(x, "shape") else f"is {x!r}"
-            raise ValueError(
-                f"Each leaf of a batch needs a leading axis of examples, but {name} {what}. "
-                "Repeat it for each example, or let the loss function close over it."
-            )
-    (first, length), *others = ((name, x.shape[0]) for name, x in named)
-    for name, other in others:
+    lengths = [(path, x.shape[0]) for path, x in named if is_split(x)]
+    if not lengths:
+        raise ValueError("The batch holds no arrays with a leading axis of examples to split.")
+    (first, length), *others = lengths
+    for path, other in others:
         if other != length:
             raise ValueError(
-                f"The leaves of a batch must have one length, but {first} has {length} examples "
-                f"and {name} has {other}."
+                f"The leaves of a batch that is split must have one length, but {name(first)} has "
+                f"{length} examples and {name(path)} has {other}."
             )
-    raise ValueError(
-        f"{first} has {length} examples, which is not a positive multiple of "
-        f"{devices * microbatches}: {devices} device(s) times {microbatches} microbatch(es)."
-    )
+    if not length or length % (devices * microbatches):
+        raise ValueError(
+            f"{name(first)} has {length} examples, which is not a positive multiple of "
+            f"{devices * microbatches}: {devices} device(s) times {microbatches} microbatch(es)."
+        )
 
 
-def by_example(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+def checked_axes(given: str | Sequence[str] | None, mesh: Mesh, default: Axes) -> Axes:
+    axes = default if given is None else (given,) if isinstance(given, str) else tuple(given)
+    if not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
+        raise ValueError(f"batch_axes must be among the mesh's {mesh.axis_names}, not {given!r}.")
+    return axes
 
 
-def global_batch(local_batch: T, mesh: Mesh) -> T:
+def spec(leaf: Array, axes: Axes) -> PartitionSpec:
+    return PartitionSpec(axes) if axes and is_split(leaf) else PartitionSpec()
+
+
+def global_batch(local_batch: T, mesh: Mesh, *, batch_axes: str | Sequence[str] | None = None) -> T:
     """Join each process's part of a batch into global arrays, moving nothing between hosts.
 
     Every process of a `jax.distributed` job must call it, each with the examples for its own
-    devices.
+    devices, and the same scalars.
+
+    Args:
+        local_batch: This process's examples.
+        mesh: The step's mesh.
+        batch_axes: The axes that split the batch. By default, all.
 
     Raises:
         ValueError: If the leaves differ in length, or do not divide among the local devices.
     """
-    check(local_batch, len(mesh.local_devices))
-    sharding = by_example(mesh)
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), local_batch)
+    axes = checked_axes(batch_axes, mesh, mesh.axis_names)
+    check(local_batch, int(np.prod([mesh.local_mesh.shape[axis] for axis in axes])))
+
+    def joined(x: Array) -> Array:
+        sharding = NamedSharding(mesh, spec(x, axes))
+        return jax.make_array_from_process_local_data(sharding, x if is_split(x) else np.asarray(x))
+
+    return jax.tree.map(joined, local_batch)
+
+
+def in_parts(x: Array, count: int, shards: int) -> Array:
+    """With a leading axis of microbatches. Each takes some of every shard's examples."""
+    own = jax.typeof(x).sharding
+    parts = _untyped(x).reshape(shards, count, -1, *x.shape[1:]).swapaxes(0, 1)
+    parts = parts.reshape(count, -1, *x.shape[1:])
+    typed = own.update(spec=PartitionSpec(None, *own.spec))
+    return jax.sharding.reshard(parts, typed) if any(own.spec) else parts
+
+
+def from_parts(parts: Array, axis: int, shards: int) -> Array:
+    """The inverse of `in_parts`, for parts whose examples are along `axis`."""
+    count, *shape = parts.shape
+    before, after = shape[:axis], shape[axis + 1 :]
+    split = _untyped(parts).reshape(count, *before, shards, shape[axis] // shards, *after)
+    return jax.numpy.moveaxis(split, 0, axis + 1).reshape(*before, count * shape[axis], *after)
+
+
+def _untyped(x: Array) -> Array:
+    """On an Explicit mesh, JAX refuses to reshape an axis that is split."""
+    own = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, own.update(spec=PartitionSpec())) if any(own.spec) else x

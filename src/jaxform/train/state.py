@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxform import LossScale
+from jaxform._common.trees import PyTree, is_key
 
 from . import layout
+from .layout import Role
 
 _FIELDS = ("params", "opt_state", "loss_scale", "model_state", "key", "step", "stalled")
 
@@ -30,42 +36,67 @@ class TrainState:
         stalled: How many steps in a row were skipped although the scale could go no lower.
     """
 
-    opt_state: Any
+    opt_state: PyTree
     loss_scale: LossScale | None
-    model_state: Any
+    model_state: PyTree
     key: jax.Array | None
     step: jax.Array
     stalled: jax.Array
     _layout: layout.Layout
-    _view: Any
+    _view: PyTree
 
     @property
-    def params(self) -> Any:
-        return self._layout.build(self._layout.view.flatten_up_to(self._view))
+    def params(self) -> PyTree:
+        return self._layout.build(self._arrays)
 
-    def replace(self, **changes: Any) -> TrainState:
+    @property
+    def _arrays(self) -> list[jax.Array]:
+        return self._layout.view.flatten_up_to(self._view)
+
+    def _with_arrays(self, arrays: Sequence[PyTree]) -> TrainState:
+        return self._but(_view=self._layout.view.unflatten(arrays))
+
+    def _with_frozen(self, frozen: Sequence[jax.Array | None]) -> TrainState:
+        arrays = self._layout.put(Role.FROZEN, frozen, self._arrays) if frozen else None
+        return self if arrays is None else self._with_arrays(arrays)
+
+    def _without_frozen(self) -> tuple[TrainState, list[jax.Array]]:
+        """What a step donates, and what it only reads."""
+        if Role.FROZEN not in self._layout.roles:
+            return self, []
+        frozen = self._layout.pick(Role.FROZEN, self._arrays)
+        return self._with_frozen([None] * len(frozen)), frozen
+
+    def replace(self, **changes: PyTree) -> TrainState:
         """A state with some attributes changed. The next step donates the new arrays too."""
         if unknown := sorted(changes.keys() - _FIELDS):
             raise TypeError(f"A TrainState has no {unknown[0]!r}. It has {', '.join(_FIELDS)}.")
         if "params" in changes:
             new, arrays = layout.of(changes.pop("params"))
+            if Role.FROZEN in self._layout.roles:
+                if new.view != self._layout.view:
+                    raise ValueError("Some parameters are frozen, so new ones need the same tree.")
+                new = dataclasses.replace(new, roles=self._layout.roles)
             changes.update(_layout=new, _view=new.view.unflatten(arrays))
+        return self._but(**changes)
+
+    def _but(self, **changes: PyTree) -> TrainState:
         state = TrainState.__new__(TrainState)
         vars(state).update(vars(self), **changes)
         return state
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A TrainState is immutable. Use state.replace(...).")
 
     def __repr__(self) -> str:
         return f"TrainState(step={self.step}, loss_scale={self.loss_scale}, ...)"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, layout.Layout]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], layout.Layout]:
         children = [self._view, *(getattr(self, name) for name in _FIELDS[1:])]
         return [*zip(map(jax.tree_util.GetAttrKey, _FIELDS), children, strict=True)], self._layout
 
     @classmethod
-    def tree_unflatten(cls, static: layout.Layout, children: Any) -> TrainState:
+    def tree_unflatten(cls, static: layout.Layout, children: Iterable[PyTree]) -> TrainState:
         state = cls.__new__(cls)
         vars(state).update(zip(("_view", *_FIELDS[1:]), children, strict=True), _layout=static)
         return state
@@ -77,16 +108,54 @@ class Metrics(NamedTuple):
     Attributes:
         loss: The mean over the whole batch, unscaled.
         aux: The loss function's second result, for the whole batch, or None.
-        skipped: Whether nothing was updated, because a gradient was not finite or the model state
-            gained a NaN.
-        grad_norm: The L2 norm of the unscaled gradients, before the optimiser.
+        skipped: Whether nothing was updated, because a gradient or an update was not finite, or
+            the model's or the optimiser's state gained a NaN.
+        grad_norm: The L2 norm of the trained parameters' unscaled gradients, before the optimiser.
         stalled: As `TrainState.stalled`, after this step.
         loss_scale: The value that this step's loss was multiplied by, or None.
     """
 
     loss: jax.Array
-    aux: Any
+    aux: PyTree
     skipped: jax.Array
     grad_norm: jax.Array
     stalled: jax.Array
     loss_scale: jax.Array | None
+
+
+class Evaluation(NamedTuple):
+    """What `TrainStep.evaluate` gives, as in `Metrics`."""
+
+    loss: jax.Array
+    aux: PyTree
+
+
+def register_with_flax() -> None:
+    """Let `flax.serialization` save a state. Flax is never imported."""
+    if serialization := sys.modules.get("flax.serialization"):
+        serialization.register_serialization_state(TrainState, _saved, _restored, override=True)
+
+
+def _saved(state: TrainState) -> dict[str, jax.Array]:
+    return {
+        jax.tree_util.keystr(path): jax.random.key_data(x) if is_key(x) else x
+        for path, x in jax.tree.leaves_with_path(state)
+    }
+
+
+def _restored(like: TrainState, saved: dict[str, jax.Array]) -> TrainState:
+    if different := sorted(saved.keys() ^ _saved(like).keys()):
+        raise ValueError(f"Only one of the saved state and the given one has {different[0]}.")
+
+    def restored(path: tuple, old: jax.Array) -> jax.Array:
+        new = saved[jax.tree_util.keystr(path)]
+        if is_key(old):
+            new = jax.random.wrap_key_data(jnp.asarray(new), impl=jax.random.key_impl(old))
+        if new.shape != old.shape:
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} has shape {old.shape}, but was saved with "
+                f"{new.shape}."
+            )
+        return jax.device_put(new, getattr(old, "sharding", None))
+
+    return jax.tree.map_with_path(restored, like)

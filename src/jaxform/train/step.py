@@ -4,40 +4,40 @@ from __future__ import annotations
 
 import functools
 import numbers
-import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxform import LossScale, all_finite, autocast
-from jaxform._common import extras, trees
+from jaxform import LossScale, autocast
+from jaxform._common import globs, trees
+from jaxform._common.functions import warn
+from jaxform._common.trees import PyTree
+from jaxform.amp.policy import Patterns
 
-from . import batches, layout
-from .gradients import Gradients
-from .state import Metrics, TrainState
-
-optax = extras.require("optax", "train")
-
-# The first warning comes after this many stalled steps, and each later one after ten times more.
-_PATIENCE = 10
-# A scale that has sunk to this is worth a warning by itself.
-_LOW_SCALE = 2.0**-4
+from . import batches, layout, optimising
+from .gradients import Parts
+from .layout import Layout, Role
+from .placement import Placement, Sharding, spec_of
+from .stalls import Stalls
+from .state import Evaluation, Metrics, TrainState, register_with_flax
+from .update import Programs, Specs
 
 
 class TrainStep:
-    """A compiled training step, with mixed precision, loss scaling and data parallelism.
+    """A compiled training step, with mixed precision, loss scaling and sharding.
 
     Args:
         loss_fn: `loss_fn(params, batch)` gives the mean loss over the batch, or `(loss, aux)`
             with `has_aux`. If `init` had a key, it also gets `key=`. If `init` had a model
             state, it also gets `model_state=`, and returns `(that result, new_model_state)`.
-        optimizer: Any Optax optimiser. It gets unscaled gradients of the whole batch.
+        optimizer: An Optax optimiser. It gets unscaled gradients of the whole batch.
         dtype: The dtype for `autocast`. `jnp.float16` turns loss scaling on.
-        mesh: The devices to share each batch among, along all of its axes. Each holds a copy
-            of the state.
+        mesh: The devices to share each batch among.
         microbatches: Each device works through its share in this many parts.
         has_aux: Whether there is an `aux`. Its leaves that grow with the batch are
             concatenated. Of the others, floats are averaged and integers summed.
@@ -46,22 +46,39 @@ class TrainStep:
         force: As for `autocast`.
         recompute: As for `autocast`.
         fuse: As for `autocast`.
+        sharding: With None, each device has a copy of the state and runs the loss by itself, with
+            the mesh's axes bound. Otherwise the loss sees whole arrays, as under `jit`, and the
+            state is split. `"given"` keeps the placement of the arrays that `init` gets, `"fsdp"`
+            also splits each large one over `batch_axes`, and a function
+            `(path, array) -> PartitionSpec` chooses for each parameter.
+        batch_axes: The mesh's axes that split the batch. By default all of them for None and
+            `"fsdp"`, and otherwise the first.
+        trainable: The parameters to train: globs on their paths, as for `keep`, or a predicate
+            `(path, array) -> bool`. The others get no gradient, optimiser state or copy.
+        master: Keep a float32 copy of each trained half parameter, for the optimiser to update.
+        weight: From a batch to the count that its loss is a mean over, such as its unmasked
+            tokens. It is needed only where a warning asks for it.
     """
 
     def __init__(
         self,
-        loss_fn: Callable[..., Any],
-        optimizer: Any,
+        loss_fn: Callable[..., PyTree],
+        optimizer: optimising.Optimizer,
         *,
-        dtype: Any = jnp.bfloat16,
+        dtype: DTypeLike = jnp.bfloat16,
         mesh: Mesh | None = None,
         microbatches: int = 1,
         has_aux: bool = False,
         loss_scale: LossScale | None = None,
-        keep: Any = (),
-        force: Any = (),
+        keep: Patterns = (),
+        force: Patterns = (),
         recompute: bool = True,
         fuse: bool = True,
+        sharding: Sharding | None = None,
+        batch_axes: str | Sequence[str] | None = None,
+        trainable: globs.Selection | None = None,
+        master: bool = False,
+        weight: Callable[[PyTree], Array] | None = None,
     ) -> None:
         is_count = isinstance(microbatches, numbers.Integral) and not isinstance(microbatches, bool)
         if not is_count or microbatches < 1:
@@ -71,28 +88,33 @@ class TrainStep:
             ("optimizer", optimizer, hasattr(optimizer, "update"), "such as optax.adam(1e-3)"),
             ("mesh", mesh, isinstance(mesh, Mesh | None), "a jax.sharding.Mesh"),
             ("loss_scale", loss_scale, isinstance(loss_scale, LossScale | None), "a LossScale"),
+            ("weight", weight, weight is None or callable(weight), "a function of a batch"),
         ):
             if not is_valid:
                 raise TypeError(f"TrainStep's {name} must be {wanted}, not {value!r}.")
-        cast = autocast(loss_fn, dtype, keep=keep, force=force, recompute=recompute, fuse=fuse)
-        axes, shards = ((), 1) if mesh is None else (mesh.axis_names, mesh.size)
-        self._gradients = Gradients(cast, has_aux, axes, shards, int(microbatches))
-        self._optimizer, self._mesh = optax.with_extra_args_support(optimizer), mesh
+        cast = autocast(dtype=dtype, keep=keep, force=force, recompute=recompute, fuse=fuse)
+        self._placement = placement = _placement(mesh, sharding, batch_axes)
+        axes, shards = (placement.batch_axes, placement.shards) if placement else ((), 1)
+        cut = (axes, shards, 1) if sharding is None else ((), 1, shards)
+        self._parts = Parts(*cut, int(microbatches), weight)
+        programs = Programs(loss_fn, has_aux, cast, optimizer, self._parts, placement)
+        self._step = jax.jit(programs.step, donate_argnums=0, static_argnums=3)
+        self._evaluate = jax.jit(programs.evaluate, static_argnums=3)
+        self._loss_fn, self._optimizer, self._master = loss_fn, optimizer, master
+        self._trainable = None if trainable is None else globs.choosers("trainable", trainable)
         is_float16 = jnp.dtype(dtype) == jnp.float16
         self._loss_scale = LossScale() if loss_scale is None and is_float16 else loss_scale
-        update: Callable[..., Any] = self._update
-        if mesh is not None:
-            # Varying types are off, or a model's own loops would have to declare theirs.
-            specs = PartitionSpec(), batches.by_example(mesh).spec
-            update = jax.shard_map(
-                update, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-            )
-        self._compiled = jax.jit(update, donate_argnums=0)
-        self._last: tuple[Any, Any] = 0, None
-        self._has_sunk = False
+        self._stalls = Stalls(self._loss_scale)
+        # For each structure of a state: where its leaves were last seen, and where they belong.
+        self._placed: dict[Hashable, tuple[list[object], tuple[PartitionSpec, ...]]] = {}
 
-    def init(self, params: Any, model_state: Any = None, key: Any = None) -> TrainState:
-        """The first state. It holds copies, so the arrays given here stay valid.
+    def init(
+        self, params: PyTree, model_state: PyTree = None, key: Array | None = None
+    ) -> TrainState:
+        """The first state. It holds copies of what will change, so the given arrays stay valid.
+
+        Each device gets only its own part of an array, so NumPy arrays may be larger than it.
+        `jax.ShapeDtypeStruct`s give a state of types, for `lower` or for restoring a checkpoint.
 
         Args:
             params: Any pytree, whose floating-point arrays are trained. Of a Flax NNX model,
@@ -101,144 +123,169 @@ class TrainStep:
                 Across devices, floats are averaged and integers take their maximum.
             key: A random key. Each step, device and microbatch gets its own from it.
         """
+        register_with_flax()
         static, arrays = layout.of(params)
-        if not any(static.trained):
-            raise ValueError(
-                "params holds no floating-point array to train. A Python number counts as a "
-                "setting: make it an array with jnp.asarray."
-            )
+        static = self._checked(static, arrays)
         for path, leaf in jax.tree.leaves_with_path(model_state):
-            if not (trees.is_array(leaf) or isinstance(leaf, numbers.Number)):
+            if not (trees.is_array_or_type(leaf) or isinstance(leaf, numbers.Number)):
                 raise TypeError(
                     f"model_state holds only arrays, but model_state{jax.tree_util.keystr(path)} "
                     f"is {leaf!r}. Pass a module's arrays, and rebuild it in the loss function."
                 )
-        arrays = [*map(self._own, arrays)]
-        opt_state = self._optimizer.init(static.trainable(arrays))
-        rest = opt_state, self._loss_scale, model_state, key, jnp.int32(0), jnp.int32(0)
-        children = static.view.unflatten(arrays), *jax.tree.map(self._own, rest)
-        return TrainState.tree_unflatten(static, children)
+        rest = self._loss_scale, model_state, key, np.int32(0), np.int32(0)
+        state = TrainState.tree_unflatten(static, (static.view.unflatten(arrays), None, *rest))
+        is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays)
+        state = jax.tree.map(_type_of if is_abstract else _strongly_typed, state)
+        start = functools.partial(optimising.start, self._optimizer, static, master=self._master)
+        types = jax.eval_shape(start, [*map(_bare, static.pick(Role.TRAINED, state._arrays))])
+        specs = self._specs(state.replace(opt_state=types))
+        state = self._owned(state, specs.replace(opt_state=None))
+        shardings = self._shardings(specs.opt_state)
+        if is_abstract:
+            opt_state = self._put(types, specs.opt_state, copy=False)
+        else:
+            fresh = jax.jit(lambda xs: jax.tree.map(_fresh, start(xs)), out_shardings=shardings)
+            opt_state = fresh(static.pick(Role.TRAINED, state._arrays))
+        return state.replace(opt_state=opt_state)
 
-    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         """Take one step. The arrays of `state` are donated, so use only the new one.
 
         Raises:
-            ValueError: If the leaves of `batch` differ in length, or do not divide evenly
-                among the devices and microbatches. Then `state` is still valid.
+            ValueError: If `batch` is to be split, and its leaves differ in length or do not divide
+                evenly among the devices and microbatches. Then `state` is still valid.
         """
-        state, metrics = self._compiled(state, self._prepared(state, batch))
-        if not isinstance(metrics.stalled, jax.core.Tracer):
-            # Reading the step before leaves the devices this one to work on.
-            before, self._last = self._last, (metrics.stalled, metrics.loss_scale)
-            if warning := self._warning(int(before[0]), before[1]):
-                advice = "The cause is in the model or the data: jaxform.debug.find_nans finds it."
-                warnings.warn(f"{warning} {advice}", RuntimeWarning, stacklevel=2)
-        return state, metrics
+        changing, frozen, *rest = self._prepared(state, batch)
+        state, metrics = self._step(changing, frozen, *rest)
+        self._stalls.see(metrics)
+        return state._with_frozen(frozen), metrics
 
-    def lower(self, state: TrainState, batch: Any) -> jax.stages.Lowered:
+    def evaluate(self, state: TrainState, batch: PyTree) -> Evaluation:
+        """The `loss` and `aux` that a step would report. It changes and donates nothing."""
+        return self._evaluate(*self._prepared(state, batch))
+
+    def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The step as `jax.jit` lowers it, for looking at the program or its memory."""
-        return self._compiled.lower(state, self._prepared(state, batch))
+        return self._step.lower(*self._prepared(state, batch))
 
-    def _warning(self, stalled: int, scale: Any) -> str | None:
-        if stalled >= _PATIENCE and str(stalled).rstrip("0") == "1":
-            return (
-                f"Training has stalled: {stalled} steps in a row were skipped for non-finite "
-                "gradients, with the loss scale at its minimum or not in use."
+    def _checked(self, static: Layout, arrays: Sequence[Array]) -> Layout:
+        """With the frozen arrays marked, and after any warnings."""
+        paths = functools.cache(lambda: static.paths(arrays, self._loss_fn))
+        if self._trainable is not None:
+            static = static.training_only(
+                globs.selected("trainable", self._trainable, paths(), arrays)
             )
-        first = self._loss_scale
-        if stalled and first and not self._has_sunk and scale <= min(first.minimum, _LOW_SCALE):
-            self._has_sunk = True
-            return (
-                f"Skipped steps have driven the loss scale down to its minimum, {scale:g}, where "
-                "small gradients vanish in float16."
+        if Role.TRAINED not in static.roles:
+            raise ValueError(
+                "params holds no floating-point array to train. A Python number counts as a "
+                "setting: make it an array with jnp.asarray."
             )
-        return None
+        trained = static.pick(Role.TRAINED, range(len(arrays)))
+        if not self._master and (halves := [i for i in trained if optimising.is_half(arrays[i])]):
+            warn(
+                f"{paths()[halves[0]]} is {arrays[halves[0]].dtype}, so small updates to it round "
+                "away to nothing. Pass master=True, or leave it out of trainable=."
+            )
+        is_copied = self._placement is not None and self._placement.sharding is None
+        if is_copied and (split := [i for i, x in enumerate(arrays) if any(spec_of(x))]):
+            warn(
+                f"{paths()[split[0]]} is sharded, but each device will get a whole copy. To keep "
+                'it split, pass sharding="given" or sharding="fsdp".'
+            )
+        return static
 
-    def _own(self, x: Any) -> jax.Array:
-        """A copy that can be donated, whose type will not change after a step."""
-        if trees.is_key(x):
-            data = self._own(jax.random.key_data(x))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        copy: Any = jnp.array(x, jnp.result_type(x))
-        if self._mesh is None:
-            return copy
-        if self._mesh.is_multi_process and getattr(copy, "is_fully_addressable", False):
-            copy = jax.device_get(copy)  # From the host, JAX checks that the processes agree.
-        return jax.device_put(copy, NamedSharding(self._mesh, PartitionSpec()))
+    def _specs(self, state: TrainState) -> TrainState:
+        """The state with a `PartitionSpec` for each leaf."""
+        placement, static, arrays = self._placement, state._layout, state._arrays
+        specs = jax.tree.map(lambda _: PartitionSpec(), state)
+        if placement is None or placement.sharding is None:
+            return specs
+        own = placement.of_params(static, arrays, static.paths(arrays, self._loss_fn))
+        return specs._with_arrays(own).replace(
+            opt_state=placement.of_optimiser(state.opt_state, static, arrays, own),
+            model_state=jax.tree.map(placement.of_array, state.model_state),
+        )
 
-    def _prepared(self, state: Any, batch: Any) -> Any:
+    def _shardings(self, specs: PyTree) -> PyTree:
+        mesh = self._placement and self._placement.mesh
+        return mesh and jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+
+    def _put(self, tree: PyTree, specs: PyTree, *, copy: bool) -> PyTree:
+        if self._placement is not None:
+            return jax.tree.map(functools.partial(self._placement.put, copy=copy), tree, specs)
+        put = jnp.array if copy else jnp.asarray
+        return jax.tree.map(lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else put(x), tree)
+
+    def _owned(self, state: TrainState, specs: TrainState) -> TrainState:
+        """With copies that can be donated, of all but the frozen arrays."""
+        (changing, frozen), (own, of_frozen) = state._without_frozen(), specs._without_frozen()
+        frozen = self._put(frozen, of_frozen, copy=False)
+        return self._put(changing, own, copy=True)._with_frozen(frozen)
+
+    def _prepared(
+        self, state: TrainState, batch: PyTree
+    ) -> tuple[TrainState, list[Array], PyTree, Specs]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes the state from step.init, not a {type(state).__name__}.")
-        batches.check(batch, self._gradients.shards, self._gradients.microbatches)
-        if self._mesh is None:
-            return batch
-        sharding = batches.by_example(self._mesh)
+        register_with_flax()
+        parts, placement = self._parts, self._placement
+        batches.check(batch, parts.shards * parts.spread, parts.microbatches)
+        if state.loss_scale is None and self._loss_scale is not None:
+            state = state.replace(loss_scale=jax.tree.map(jnp.copy, self._loss_scale))
+        if placement is None:
+            return *state._without_frozen(), batch, None
+        split = jax.tree.map(lambda x: batches.spec(x, placement.batch_axes), batch)
+        batch = self._put(batch, split, copy=False)
+        state, specs = (state, None) if placement.sharding is None else self._in_place(state)
+        return *state._without_frozen(), batch, specs
 
-        def place(x: Any) -> Any:
-            if isinstance(x, jax.ShapeDtypeStruct):
-                return x.update(sharding=sharding)
-            return x if getattr(x, "sharding", None) == sharding else jax.device_put(x, sharding)
+    def _in_place(self, state: TrainState) -> tuple[TrainState, Specs]:
+        """A state that was restored, or made for another mesh, is moved to where it belongs."""
+        leaves, structure = jax.tree.flatten(state)
+        found = [
+            None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", 0) for x in leaves
+        ]
+        seen, specs = self._placed.get(structure, (None, ()))
+        if seen is None or (found != seen and None not in found):
+            specs = tuple(jax.tree.leaves(self._specs(state)))
+            moved = self._put(leaves, list(specs), copy=False)
+            is_same = all(a is b for a, b in zip(leaves, moved, strict=True))
+            self._placed[structure] = found if is_same else [], specs
+            state = structure.unflatten(moved)
+        return state, specs
 
-        return jax.tree.map(place, batch)
 
-    def _update(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        static, scale = state._layout, state.loss_scale
-        trainable, rest = static.split(jax.tree.leaves(state._view))
-        key, step_key = (None, None) if state.key is None else jax.random.split(state.key)
-
-        def gradients(trainable: Any) -> Any:
-            outcome = self._gradients(state, trainable, batch, step_key)
-            grads = jax.tree.map(lambda g, p: g.conj().astype(p.dtype), outcome.grads, trainable)
-            return outcome, grads
-
-        outcome, grads = gradients(trainable)
-        in_range = all_finite(grads)
-        finite = in_range & _gains_no_nan((rest, state.model_state), outcome.mutable)
-        # Some optimisers need the loss, and a line search needs it at other points too.
-        extra = {"value": outcome.loss, "grad": grads, "value_fn": _value_fn(gradients)}
-        updates, opt_state = self._optimizer.update(grads, state.opt_state, trainable, **extra)
-        trainable, opt_state, (rest, model_state) = jax.tree.map(
-            lambda new, old: old if new is old else jax.lax.select(finite, _as(new, old), old),
-            (optax.apply_updates(trainable, updates), opt_state, outcome.mutable),
-            (trainable, state.opt_state, (rest, state.model_state)),
+def _placement(
+    mesh: Mesh | None, sharding: Sharding | None, batch_axes: str | Sequence[str] | None
+) -> Placement | None:
+    if not (sharding is None or callable(sharding) or sharding in ("fsdp", "given")):
+        raise ValueError(
+            'sharding must be None, "fsdp", "given" or a function (path, array) -> PartitionSpec, '
+            f"not {sharding!r}."
         )
-        is_stalled = (
-            ~finite if scale is None else ~finite & (in_range | (scale.value <= scale.minimum))
-        )
-        stalled = jnp.where(is_stalled, state.stalled + 1, 0)
-        view = static.view.unflatten(static.join(trainable, rest))
-        used, scale = (None, None) if scale is None else (scale.value, scale.update(in_range))
-        children = view, opt_state, scale, model_state, key, state.step + 1, stalled
-        norm = jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in jax.tree.leaves(outcome.grads)))
-        metrics = Metrics(outcome.loss, outcome.aux, ~finite, norm, stalled, used)
-        return TrainState.tree_unflatten(static, children), metrics
+    if mesh is None:
+        if sharding is not None or batch_axes is not None:
+            raise ValueError("sharding and batch_axes need a mesh: pass mesh= too.")
+        return None
+    default = mesh.axis_names if sharding in (None, "fsdp") else mesh.axis_names[:1]
+    return Placement(mesh, batches.checked_axes(batch_axes, mesh, default), sharding)
 
 
-def _gains_no_nan(old: Any, new: Any) -> jax.Array:
-    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-    gains = (
-        jnp.any(jnp.isnan(b) & ~jnp.isnan(a))
-        for a, b in pairs
-        if a is not b and trees.is_inexact(a)
-    )
-    return ~functools.reduce(jnp.logical_or, gains, jnp.array(False))
+def _strongly_typed(x: Array) -> Array:
+    """An array whose type will not change after a step."""
+    if isinstance(x, Array):
+        return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+    return np.asarray(x, jnp.result_type(x))  # type: ignore[return-value]
 
 
-def _as(new: Any, old: jax.Array) -> Any:
-    return jnp.asarray(new, old.dtype) if trees.is_inexact(old) or not trees.is_array(new) else new
+def _type_of(x: Array) -> jax.ShapeDtypeStruct:
+    return x if isinstance(x, jax.ShapeDtypeStruct) else _bare(_strongly_typed(x))
 
 
-def _value_fn(gradients: Callable[[Any], Any]) -> Callable[[Any], jax.Array]:
-    """The loss of the whole batch, whose derivative is the scaled and reduced one."""
+def _bare(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
-    @jax.custom_jvp
-    def value(params: Any) -> jax.Array:
-        return gradients(params)[0].loss
 
-    @value.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        outcome, grads = gradients(*primals)
-        terms = jax.tree.map(lambda g, t: jnp.sum(g.conj() * t).real, grads, *tangents)
-        return outcome.loss, sum(jax.tree.leaves(terms), jnp.zeros_like(outcome.loss))
-
-    return lambda params: value(params)
+def _fresh(x: Array) -> Array:
+    """A buffer of its own, though the optimiser may keep the parameters themselves."""
+    return jnp.array(x, None if trees.is_key(x) else jnp.result_type(x))

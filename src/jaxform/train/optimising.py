@@ -1,0 +1,186 @@
+"""Driving any Optax optimiser: what it is shown, and what else it asks for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import PyTreeDef
+
+from jaxform._common import extras
+from jaxform._common.trees import PyTree
+
+from .layout import Layout
+
+optax = extras.require("optax", "train")
+
+# From trained arrays to the whole batch's loss and gradients.
+Objective = Callable[[list[Array]], tuple[Array, list[Array]]]
+# The keywords that Optax's optimisers take. Some refuse all but their own.
+_REQUESTS = ("value", "grad", "value_fn"), ("grad_fn",), ("value", "obj_fn"), ("value",), ()
+_MISFITS = TypeError, ValueError, AttributeError, KeyError
+
+
+class Optimizer(Protocol):
+    def init(self, params: PyTree, /) -> PyTree: ...
+
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, /) -> tuple[PyTree, PyTree]: ...
+
+
+class Mastered(NamedTuple):
+    """The optimiser's state beside float32 copies, with None for a parameter that needs none."""
+
+    master: PyTree
+    inner: PyTree
+
+
+class Lookahead(NamedTuple):
+    """The model has the fast weights."""
+
+    slow: PyTree
+    inner: PyTree
+
+
+def is_half(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+
+
+def start(optimizer: Optimizer, layout: Layout, trained: list[Array], master: bool) -> PyTree:
+    """The optimiser's first state.
+
+    Raises:
+        TypeError: If it needs each example's gradient.
+    """
+    wide = [x.astype(jnp.float32) if master and is_half(x) else x for x in trained]
+
+    def attempt(shape: PyTreeDef) -> PyTree:
+        state = optimizer.init(params := shape.unflatten(wide))
+        state = Lookahead(params, state) if isinstance(state, optax.LookaheadState) else state
+        if len(shapes) > 1:  # Some masks are first applied by an update.
+            _fitting(optimizer, [shape], state, wide)
+        pairs = zip(wide, trained, strict=True)
+        copies = shape.unflatten([None if copy is x else copy for copy, x in pairs])
+        return Mastered(copies, state) if master else state
+
+    shapes = list(dict.fromkeys(layout.shapes_for_optimiser()))
+    state = _first(attempt, shapes)
+    is_private = lambda x: isinstance(x, optax.contrib.DifferentiallyPrivateAggregateState)
+    if any(map(is_private, jax.tree.leaves(state, is_leaf=is_private))):
+        raise TypeError(
+            "DP-SGD needs each example's gradient, and TrainStep gives the whole batch's. Call the "
+            "optimiser yourself, on jax.vmap(jax.grad(jaxform.autocast(loss)))."
+        )
+    return state
+
+
+def advance(
+    optimizer: Optimizer,
+    layout: Layout,
+    state: PyTree,
+    trained: list[Array],
+    found: tuple[Array, list[Array]],
+    objective: Objective,
+) -> tuple[list[Array], PyTree]:
+    """The new trained arrays and state. `found` is what `objective` gives for `trained`."""
+    has_master, params = isinstance(state, Mastered), trained
+    if has_master:
+        copies = iter(jax.tree.leaves(state.master))
+        params = [_current(next(copies), x) if is_half(x) else x for x in trained]
+    inner = state.inner if has_master else state
+    shape, request = _fitting(optimizer, layout.shapes_for_optimiser(), inner, params)
+
+    def at(point: list[Array]) -> tuple[Array, list[Array]]:
+        return objective(_like(point, trained))
+
+    new, inner = _step(optimizer, shape, request, inner, params, found, at)
+    if has_master:
+        copies = (x for x, old in zip(new, trained, strict=True) if is_half(old))
+        inner = Mastered(jax.tree.structure(state.master).unflatten(copies), inner)
+    return _like(new, trained), inner
+
+
+def _current(master: Array, half: Array) -> Array:
+    """Where the user has replaced a parameter, its copy follows."""
+    return jnp.where(master.astype(half.dtype) == half, master, half.astype(master.dtype))
+
+
+def _like(arrays: Sequence[Array], models: Sequence[Array]) -> list[Array]:
+    return [x.astype(model.dtype) for x, model in zip(arrays, models, strict=True)]
+
+
+def _first(attempt: Callable[[PyTree], PyTree], options: Sequence[PyTree]) -> PyTree:
+    errors = []
+    for option in options:
+        try:
+            return attempt(option)
+        except _MISFITS as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _fitting(
+    optimizer: Optimizer, shapes: Iterable[PyTreeDef], state: PyTree, params: list[Array]
+) -> tuple[PyTreeDef, Sequence[str]]:
+    """The tree and the keywords that an update accepts. They are tried without the real loss."""
+
+    def bowl(point: list[Array]) -> tuple[Array, list[Array]]:
+        return jnp.zeros((), jnp.float32), point
+
+    def attempt(option: tuple[PyTreeDef, Sequence[str]]) -> tuple[PyTreeDef, Sequence[str]]:
+        jax.eval_shape(lambda: _step(optimizer, *option, state, params, bowl(params), bowl))
+        return option
+
+    try:
+        return _first(attempt, list(itertools.product(dict.fromkeys(shapes), _REQUESTS)))
+    except _MISFITS as error:
+        raise TypeError(
+            "The optimiser cannot take a step. TrainStep gives it the whole batch's gradients and "
+            "the trained parameters, and value, grad, value_fn, grad_fn or obj_fn if it takes "
+            f"them. It said: {error}"
+        ) from error
+
+
+def _step(
+    optimizer: Optimizer,
+    shape: PyTreeDef,
+    request: Sequence[str],
+    state: PyTree,
+    params: list[Array],
+    found: tuple[Array, list[Array]],
+    objective: Objective,
+) -> tuple[list[Array], PyTree]:
+    def at(point: PyTree) -> tuple[Array, PyTree]:
+        value, grads = objective(jax.tree.leaves(point))
+        return value, shape.unflatten(_like(grads, params))
+
+    tree, grads, value_fn = *map(shape.unflatten, (params, _like(found[1], params))), _value_fn(at)
+    offered = {"value": found[0], "grad": grads, "value_fn": value_fn, "obj_fn": value_fn}
+    offered["grad_fn"] = lambda point, _: at(point)[1]
+    keywords = {name: offered[name] for name in request}
+    if not isinstance(state, Lookahead):
+        updates, state = optimizer.update(grads, state, tree, **keywords)
+        return jax.tree.leaves(optax.apply_updates(tree, updates)), state
+    both = optax.LookaheadParams(tree, state.slow)
+    updates, inner = optimizer.update(grads, state.inner, both, **keywords)
+    fast, slow = optax.apply_updates(both, updates)
+    return jax.tree.leaves(fast), Lookahead(slow, inner)
+
+
+def _value_fn(at: Callable[[PyTree], tuple[Array, PyTree]]) -> Callable[[PyTree], Array]:
+    """The loss of the whole batch, whose derivative is the scaled and reduced one."""
+
+    @jax.custom_jvp
+    def value(params: PyTree) -> Array:
+        return at(params)[0]
+
+    @value.defjvp
+    def _(primals: Sequence[PyTree], tangents: Sequence[PyTree]) -> tuple[Array, Array]:
+        loss, grads = at(*primals)
+        terms = jax.tree.map(lambda g, t: jnp.sum(g.conj() * t).real, grads, *tangents)
+        return loss, jnp.asarray(sum(jax.tree.leaves(terms)), loss.dtype)
+
+    return value
