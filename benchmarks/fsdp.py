@@ -4,9 +4,6 @@ It only compiles, so it needs no GPU.
 """
 
 import argparse
-import collections
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +31,9 @@ def parameters(depth):
 def loss(nn, params, batch, gather=lambda tree: tree, hint=lambda x: x):
     """Each layer is computed again for the backward pass, as is usual at this size."""
     layer = jax.checkpoint(lambda x, p: (hint(networks.llama_block(nn, gather(p), x)), None))
-    x, _ = lax.scan(layer, hint(nn.cast(params["embed"][batch["tokens"]])), params["blocks"])
+    x, _ = lax.scan(
+        layer, hint(nn.cast(gather(params["embed"])[batch["tokens"]])), params["blocks"]
+    )
     return nn.head(nn.norm(params["ln"], x), gather(params["head"]), batch["labels"])
 
 
@@ -51,7 +50,10 @@ def by_hand(mesh, params, batch):
         return lax.with_sharding_constraint(half, on())
 
     def step(params, opt_state, batch):
-        hints = lambda tree: jax.tree.map(gather, tree), lambda x: lax.with_sharding_constraint(x, on("data"))
+        hints = (
+            lambda tree: jax.tree.map(gather, tree),
+            lambda x: lax.with_sharding_constraint(x, on("data")),
+        )
         value, grads = jax.value_and_grad(loss, 1)(networks.Specialist(), params, batch, *hints)
         updates, opt_state = OPTIMIZER.update(grads, opt_state, params)
         return (optax.apply_updates(params, updates), opt_state), value
@@ -68,29 +70,19 @@ def by_train_step(mesh, params, batch):
     return step.lower(step.init(params), batch)
 
 
-def traffic(text):
-    """The bytes that each device sends in a ring, by collective and dtype."""
-    sent = collections.Counter()
-    for name, types, trips in roofline.collectives(text):
-        for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", types):
-            size = math.prod(map(int, filter(None, dims.split(",")))) * roofline.width(dtype)
-            rounds = {"all-reduce": 2, "reduce-scatter": DEVICES}.get(name, 1)
-            sent[f"{name} {dtype}"] += trips * size * rounds * (DEVICES - 1) / DEVICES
-    return sent
-
-
 def score(name, lowered):
     step = lowered.compile()
     text, plan = step.as_text(), step.memory_analysis()
-    kernels, sent = roofline.kernels(text), traffic(text)
+    kernels, sent = roofline.kernels(text), roofline.sent(text, DEVICES)
     held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
     return (
         name,
         f"{(held + plan.temp_size_in_bytes) / 1e9:.1f} GB",
         f"{sent.total() / 1e9:.1f} GB",
-        ", ".join(f"{kind} {size / 1e9:.1f}" for kind, size in sent.most_common() if size > 5e7),
+        ", ".join(
+            f"{' '.join(kind)} {size / 1e9:.1f}" for kind, size in sent.most_common() if size > 5e7
+        ),
         sum(kernel.count for kernel in kernels if kernel.kind == "attention"),
-        f"{1e3 * sum(kernel.seconds for kernel in kernels):.0f} ms",
     )
 
 
@@ -103,6 +95,6 @@ if __name__ == "__main__":
     steps = {"by hand": by_hand, "TrainStep": by_train_step}
     print_table(
         f"{sum(x.size for x in jax.tree.leaves(params)) / 1e9:.2f} billion parameters, per device",
-        ("Step", "Memory", "Sent", "Of which", "cuDNN attention calls", "Estimated kernel time"),
+        ("Step", "Memory", "Sent", "Of which", "cuDNN attention calls"),
         [score(name, build(mesh, params, batch)) for name, build in steps.items()],
     )

@@ -97,7 +97,8 @@ def random_params(vocabulary, width, *, depth, context, seed=0):
 
 
 def linear(p, x):
-    return x @ p["w"] + p["b"]
+    y = x @ p["w"] + p["b"]
+    return y + x @ p["lora"]["down"] @ p["lora"]["up"] if "lora" in p else y
 
 
 def layer_norm(p, x):

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import adapters
 import convergence
 import data_parallel
 import finetune
@@ -44,6 +45,13 @@ def test_the_demo_names_a_bad_folder_or_file(tmp_path, capsys):
     with pytest.raises(SystemExit):
         finetune.main(["--text", str(tmp_path / "binary")])
     assert "as UTF-8" in capsys.readouterr().err
+
+
+def test_adapters_learn_across_a_resume(tmp_path):
+    params = adapters.with_adapters(gpt2.random_params(256, 64, depth=1, context=adapters.LENGTH))
+    sentences = [list(b"the tide turns again"[: 5 + i]) for i in range(16)]
+    first, middle, last = adapters.train(params, sentences, 6, tmp_path)
+    assert first > middle > last
 
 
 def test_bfloat16_converges_as_float32_does(tmp_path):

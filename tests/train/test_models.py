@@ -109,3 +109,15 @@ def test_a_resumed_run_matches_an_unbroken_one_bit_for_bit(build, loss, tmp_path
     assert isinstance(resumed.params, type(build()))
     assert resumed.step == 8
     assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), resumed, unbroken))
+
+
+def test_the_tree_of_a_checkpoint_is_that_of_the_first_release():
+    step = TrainStep(nnx_loss, optax.sgd(0.1, 0.9), dtype=jnp.float16, has_aux=True)
+    state = step.init(nnx.BatchNorm(2, use_scale=False, rngs=nnx.Rngs(0)), {"n": 0}, KEY)
+    leaves = jax.tree.leaves_with_path(state, is_leaf=lambda x: x is None)
+    assert {jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves} == {
+        *(f"params/{name}/value" for name in ("bias", "mean", "var")),
+        *(f"opt_state/0/trace/{name}/value" for name in ("bias", "mean", "var")),
+        *("loss_scale/value", "loss_scale/finite_steps", "loss_scale/growth_interval"),
+        *("loss_scale/minimum", "loss_scale/maximum", "model_state/n", "key", "step", "stalled"),
+    }

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import socket
@@ -12,23 +13,23 @@ from tests.train import language
 from tests.train.problem import reference
 
 
-def test_two_processes_train_as_one_and_skip_together():
+def test_two_processes_train_as_one_and_skip_together(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment.update(XLA_FLAGS="--xla_force_host_platform_device_count=2", JAX_PLATFORMS="cpu")
     command = [sys.executable, "-m", "tests.train.worker", address]
-    workers = [
-        subprocess.Popen([*command, str(rank)], env=environment, stdout=subprocess.PIPE, text=True)
-        for rank in range(2)
-    ]
-    try:
-        first, second = (worker.communicate(timeout=180)[0].splitlines()[-1] for worker in workers)
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
+    outputs = [tmp_path / f"{rank}.txt" for rank in range(2)]
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for rank, path in enumerate(outputs):
+            output = stack.enter_context(path.open("w"))
+            worker = subprocess.Popen([*command, str(rank)], env=environment, stdout=output)
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
+    first, second = (path.read_text().splitlines()[-1] for path in outputs)
     assert first == second
     skipped, found = json.loads(first)
     assert skipped == [False, True, False]

@@ -44,20 +44,30 @@ class Outputs(NamedTuple):
     model_state: PyTree
 
 
+class Setting:
+    """What goes around the user's code. On one device, or on each by itself, nothing does."""
+
+    def run(self, fn: Callable[[Inputs], PyTree], inputs: Inputs) -> PyTree:
+        return fn(inputs)
+
+    def call(self, fn: Function, model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
+        """Call the loss function, within autocast."""
+        return fn(model, batch, **options)
+
+
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """The loss as a function of arrays.
 
     Attributes:
         cast: Applies autocast.
-        around: Runs a function of `Inputs` in the setting that the user's code needs.
     """
 
     fn: Function
     has_aux: bool
     cast: Callable[[Function], Function]
     layout: Layout
-    around: Callable[[Callable[[Inputs], PyTree], Inputs], PyTree]
+    setting: Setting
 
     def __call__(self, inputs: Inputs, means: Means | None, parts: int) -> Outputs:
         """With `means`, the part is weighted by the counts that it divides by."""
@@ -66,16 +76,18 @@ class Loss:
             counts = _analysed(*given)
             return counts, means(lambda: counts.evaluate(given[-1])) if means else ()
 
-        @functools.wraps(self.fn, updated=())
         def weighed(model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
             weigh = Weigh(functools.partial(analyse, batch, options.get("key")), parts)
             return weigh(self._copied)(model, batch, **options)
 
-        return self.around(functools.partial(self._run, weighed if means else self.fn), inputs)
+        fn = weighed if means else self.fn
+        if means or type(self.setting) is not Setting:  # `keep` needs the parameters' names.
+            fn = functools.wraps(self.fn, updated=())(functools.partial(self.setting.call, fn))
+        return self.setting.run(functools.partial(self._run, fn), inputs)
 
     def counts(self, inputs: Inputs) -> list[Array]:
         """What this part's loss and auxiliary outputs are means over."""
-        return self.around(self._counts, inputs)
+        return self.setting.run(self._counts, inputs)
 
     def _counts(self, inputs: Inputs) -> list[Array]:
         model, options = self._arguments(inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, TypeAlias
 
 import jax
@@ -22,6 +22,8 @@ Sharding: TypeAlias = Literal["fsdp", "given"] | Callable[[str, Array], Partitio
 _VALUE = jax.tree_util.GetAttrKey("value")
 # FSDP leaves whole the matrices and the vectors that have fewer elements than these.
 _SMALL_MATRIX, _SMALL_VECTOR = 256, 2**16
+# A matrix with this many times more rows than columns is taken for a table.
+_TALL = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +75,6 @@ class Placement:
 
         return jax.tree.map_with_path(place, state)
 
-    def gathered(self, spec: PartitionSpec) -> PartitionSpec:
-        """How a weight is split while it is in use."""
-        kept = ([a for a in _axes(entry) if a not in self.batch_axes] for entry in spec)
-        return PartitionSpec(*(tuple(axes) or None for axes in kept))
-
     def put(self, x: Array, spec: PartitionSpec, *, copy: bool) -> Array:
         """`x` on the mesh. No device gets more than its own part."""
         sharding = NamedSharding(self.mesh, spec)
@@ -105,11 +102,11 @@ class Placement:
         if not free or x.size < (_SMALL_MATRIX if x.ndim > 1 else _SMALL_VECTOR):
             return spec
         dims = [d for d, n in enumerate(x.shape) if n % self._size(entries[d] + free) == 0]
-        if dims:  # A loop over stacked layers takes its slices from the first.
-            best = max(
-                dims, key=lambda d: (d or x.ndim < 3) and (not entries[d]) + x.shape[d] / x.size
-            )
-            entries[best] += free
+        # A loop takes its layers from the first dimension of a stack, as a lookup does its rows.
+        is_indexed = x.ndim > 2 or (x.ndim == 2 and x.shape[0] > _TALL * x.shape[1])
+        if dims:
+            rank = lambda d: (d > 0 or not is_indexed, not entries[d], x.shape[d])
+            entries[max(dims, key=rank)] += free
         return PartitionSpec(*(entry or None for entry in entries))
 
     def _check(self, spec: PartitionSpec, path: str, x: Array) -> None:
@@ -126,6 +123,11 @@ class Placement:
                 f"{path} has shape {x.shape}, which {spec} cannot split evenly on a mesh of "
                 f"{dict(self.mesh.shape)}."
             )
+
+
+def without(axes: Collection[str], spec: PartitionSpec) -> PartitionSpec:
+    kept = (tuple(a for a in _axes(entry) if a not in axes) for entry in spec)
+    return PartitionSpec(*(entry or None for entry in kept))
 
 
 def spec_of(x: Array) -> PartitionSpec:

@@ -18,8 +18,9 @@ from jaxform._common.trees import PyTree
 from . import batches, optimising
 from .gradients import Gradients, Parts
 from .layout import Role
-from .loss import Function, Inputs, Loss
-from .placement import Placement
+from .loss import Function, Loss, Setting
+from .placement import Placement, without
+from .settings import Typed, Untyped
 from .state import Evaluation, Metrics, TrainState
 
 # How each leaf of a state is split, or None if each device has all of it.
@@ -56,7 +57,7 @@ class Programs:
         if placement is not None and specs is not None:
             with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
                 return self._sharded(work, placement, state, batch, specs)
-        run = functools.partial(self._run, work, lambda fn, inputs: fn(inputs), list)
+        run = functools.partial(self._run, work, Setting(), list)
         if placement is None:
             return run(state, batch)
         split = jax.tree.map(lambda x: batches.spec(x, placement.batch_axes), batch)
@@ -69,12 +70,12 @@ class Programs:
     def _run(
         self,
         work: Work,
-        around: Callable[[Callable[[Inputs], PyTree], Inputs], PyTree],
+        setting: Setting,
         settle: Callable[[list[Array]], list[Array]],
         state: TrainState,
         batch: PyTree,
     ) -> tuple[TrainState | None, PyTree]:
-        loss = Loss(self.loss_fn, self.has_aux, self.cast, state._layout, around)
+        loss = Loss(self.loss_fn, self.has_aux, self.cast, state._layout, setting)
         return work(state, lambda key: Gradients(loss, self.parts, state, batch, key, settle))
 
     def _sharded(
@@ -87,37 +88,26 @@ class Programs:
     ) -> PyTree:
         """The compiler splits the work, unless the loss needs an Explicit mesh's types."""
         placed: TrainState = jax.tree.structure(state).unflatten(specs)
-        explicit = placement.mesh.explicit_axes
+        explicit, auto = placement.mesh.explicit_axes, placement.mesh.auto_axes
 
         def settle(grads: list[Array]) -> list[Array]:
             wanted = state._layout.pick(Role.TRAINED, placed._arrays)
             return lax.with_sharding_constraint(grads, wanted)
 
-        def around(is_typed: bool, fn: Callable[[Inputs], PyTree], inputs: Inputs) -> PyTree:
-            split = jax.tree.map(lambda x: batches.spec(x, placement.batch_axes), inputs.batch)
-            inputs = inputs._replace(batch=lax.with_sharding_constraint(inputs.batch, split))
-            if not is_typed:
-                return fn(inputs)
-            types = Inputs(placed._arrays, split, placed.model_state, placed.key, None)
-            if placement.sharding == "fsdp":
-                types = types._replace(arrays=[*map(placement.gathered, types.arrays)])
-            types = jax.tree.map(lambda spec: _only(explicit, spec), types)
-            return jax.sharding.explicit_axes(fn, axes=explicit, in_sharding=(types,))(inputs)
-
-        def run(is_typed: bool, state: TrainState, batch: PyTree) -> PyTree:
-            new, rest = self._run(work, functools.partial(around, is_typed), settle, state, batch)
+        def run(kind: type[Untyped | Typed], state: TrainState, batch: PyTree) -> PyTree:
+            new, rest = self._run(work, kind(placement, placed), settle, state, batch)
             rest = lax.with_sharding_constraint(rest, PartitionSpec())
             return None if new is None else lax.with_sharding_constraint(new, placed), rest
 
         if not explicit:
-            return run(False, state, batch)
-        types = jax.tree.map(lambda spec: _only(explicit, spec), placed)
+            return run(Untyped, state, batch)
+        types = jax.tree.map(functools.partial(without, auto), placed)
         results = None if work is _evaluate else types, PartitionSpec()
         untyped = functools.partial(jax.sharding.auto_axes, axes=explicit, out_sharding=results)
         try:
-            return untyped(functools.partial(run, False))(state, batch)
+            return untyped(functools.partial(run, Untyped))(state, batch)
         except (ValueError, TypeError):
-            return untyped(functools.partial(run, True))(state, batch)
+            return untyped(functools.partial(run, Typed))(state, batch)
 
     def _update(
         self, state: TrainState, prepare: Callable[[Array | None], Gradients]
@@ -158,11 +148,6 @@ def _evaluate(
     key = None if state.key is None else jax.random.split(state.key)[1]
     outcome = prepare(key)(state._layout.pick(Role.TRAINED, state._arrays), differentiate=False)
     return None, Evaluation(outcome.loss, outcome.aux)
-
-
-def _only(axes: Sequence[str], spec: PartitionSpec) -> PartitionSpec:
-    kept = (tuple(a for a in jax.tree.leaves(entry) if a in axes) for entry in spec)
-    return PartitionSpec(*(entry or None for entry in kept))
 
 
 def _is_not_finite(x: Array) -> Array:

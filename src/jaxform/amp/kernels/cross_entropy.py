@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxform import Fused
 
@@ -136,10 +137,13 @@ class CrossEntropyBackward(Fused):
         found, width = [], x.shape[-1]
         if of_x:
             found.append(_product(change, w, 0).astype(x.dtype))
-        if of_w:  # The bias is the weight of a feature that is always 1.
-            widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, _FEATURES * of_bias, 0)]
-            sums = _over_all_tokens(change, lax.pad(x, jnp.ones((), x.dtype), widths))[:classes]
-            found += [sums[:, :width].astype(w.dtype), *([sums[:, width]] if of_bias else [])]
+        if of_w and of_bias:  # The bias is the weight of a feature that is always 1.
+            widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, _FEATURES, 0)]
+            ones = lax.pad(x, jnp.ones((), x.dtype), widths)
+            sums = _over_all_tokens(change, ones, jnp.float32)[:classes]
+            found += [sums[:, :width].astype(w.dtype), sums[:, width]]
+        elif of_w:  # If devices share the tokens, they exchange this in the dtype that it has here.
+            found.append(_over_all_tokens(change, x, w.dtype)[:classes])
         elif of_bias:
             found.append(jnp.sum(change, range(change.ndim - 1), jnp.float32)[:classes])
         return found
@@ -151,10 +155,10 @@ def _product(x: Array, w: Array, axis: int = 1) -> Array:
     return lax.dot_general(x, w, numbers, preferred_element_type=jnp.float32)
 
 
-def _over_all_tokens(change: Array, x: Array) -> Array:
+def _over_all_tokens(change: Array, x: Array, dtype: DTypeLike) -> Array:
     tokens = tuple(range(x.ndim - 1))
     numbers = (tokens, tokens), ((), ())
-    return lax.dot_general(change, x, numbers, preferred_element_type=jnp.float32)
+    return lax.dot_general(change, x, numbers, preferred_element_type=dtype)
 
 
 def _unit(x: Array) -> float:

@@ -18,7 +18,7 @@ from jax.extend.core import Literal
 from .. import kinds
 from ..decide.dataflow import read, union
 from ..decide.decisions import Decisions
-from ..decide.facts import DERIVED, FRESH, size
+from ..decide.facts import DERIVED, FRESH, has_kind, size
 
 # A jitted call with more products than this gets checkpoints of its own.
 _PRODUCTS_IN_A_LAYER = 8
@@ -49,7 +49,10 @@ def _trimmed(decided: Decisions, span: range) -> range:
 
     XLA fuses nothing across the end of a checkpoint in the backward pass. This way the cotangent
     that crosses it is the product's, which is half, and is rounded by the kernel that makes it.
+    Nor does it end by gathering a weight, or XLA would sum its whole gradient on every device.
     """
+    while len(span) > 1 and _only_prepares(decided, span[-1]):
+        span = span[:-1]
     for i in reversed(span):
         if decided.contents[i].products:
             is_narrow = not decided.narrow.isdisjoint(decided.body.ops[i].outputs)
@@ -57,6 +60,15 @@ def _trimmed(decided: Decisions, span: range) -> range:
         if decided.body.ops[i].primitive.name not in kinds.ADDITIONS | kinds.MOVES:
             break
     return span
+
+
+def _only_prepares(decided: Decisions, index: int) -> bool:
+    op = decided.body.ops[index]
+    if decided.contents[index].products or union(decided.facts_of(op.inputs)) & DERIVED:
+        return False
+    return op.primitive.name in kinds.MOVES or not any(
+        has_kind(t, jnp.inexact) for t in op.out_types
+    )
 
 
 def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
