@@ -1,4 +1,4 @@
-"""Train a convolutional net and a transformer in float32 and in bfloat16, and plot the curves."""
+"""Train a convolutional net and a transformer in float32, bfloat16 and FP8, and plot the curves."""
 
 import argparse
 import functools
@@ -12,20 +12,21 @@ import digits
 import jaxform as jf
 from jaxform.train import TrainStep
 
-COLOURS = {"float32": "tab:blue", "bfloat16": "tab:orange"}
+COLOURS = {"float32": "tab:blue", "bfloat16": "tab:orange", "float8_e4m3fn": "tab:green"}
 
 
 def train(model, dtype, seeds, steps):
     """For each seed, the losses and the final test accuracy."""
     training, test = digits.load()
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
-    step = TrainStep(functools.partial(digits.loss, model), optimizer, dtype=dtype)
+    options = {"dtype": dtype, "force": "*" if "8" in dtype else ()}  # These layers are small.
+    step = TrainStep(functools.partial(digits.loss, model), optimizer, **options)
     for seed in tqdm(range(seeds), desc=f"{type(model).__name__}, {dtype}", unit="seed"):
         state, losses = step.init(digits.init(model, seed)), []
         for batch in digits.batches(training, 64, steps, seed):
             state, metrics = step(state, batch)
             losses.append(float(metrics.loss))
-        yield losses, digits.accuracy(jf.autocast(model.apply, dtype), state.params, test)
+        yield losses, digits.accuracy(jf.autocast(model.apply, **options), state.params, test)
 
 
 def main(argv=None):
@@ -48,7 +49,7 @@ def main(argv=None):
     figure.savefig(options.plot, dpi=90)
     for (name, dtype), scores in accuracies.items():
         spread = f"{min(scores):.1%} to {max(scores):.1%}"
-        print(f"{name:12}{dtype:9} test accuracy {np.mean(scores):.1%} ({spread})")
+        print(f"{name:12}{dtype:14} test accuracy {np.mean(scores):.1%} ({spread})")
     print(f"The curves are in {options.plot}.")
     return accuracies
 

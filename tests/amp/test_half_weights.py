@@ -40,12 +40,13 @@ def test_a_request_for_float32_avoids_an_overflow(control, wrap):
     assert [p.dtype for p in jf.amp.explain(head, w, x).products] == ["float32"]
 
 
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("scan", [False, True, "checkpoint"])
 def test_an_upcast_weight_is_not_kept_in_float32(scan):
     def loss(ws, x):
         ws = ws.astype(jnp.float32)
         layer = lambda x, w: (jnp.tanh(x @ w), None)
-        x = lax.scan(layer, x, ws)[0] if scan else layer(layer(x, ws[0])[0], ws[1])[0]
+        layer = jax.checkpoint(layer) if scan == "checkpoint" else layer
+        x = lax.scan(layer, x, ws)[0] if scan is True else layer(layer(x, ws[0])[0], ws[1])[0]
         return jnp.sum(x**2)
 
     args = (normal(0, 2, 64, 64) / 8).astype(jnp.bfloat16), normal(1, 4, 64)

@@ -1,5 +1,6 @@
 import json
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import pytest
@@ -97,6 +98,17 @@ def test_a_loop_that_would_never_end_in_half():
     tuned = jf.autocast(solve, keep=report.keep)
     assert not jf.amp.explain(tuned, X, W).loop_tests
     assert relative_error(tuned(X, W), solve(X, W)) < 0.01
+
+
+def test_an_adaptive_solver_that_raises_when_it_is_cut_short():
+    def solve(x, w):
+        term = diffrax.ODETerm(lambda t, y, _: jnp.tanh(y @ w))
+        options = {"stepsize_controller": diffrax.PIDController(1e-6, 1e-6)}
+        solution = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, None, x, **options)
+        return solution.ys, solution.stats["num_steps"]
+
+    keep = jf.amp.tune(lambda x, w: solve(x, w)[0], X, W).keep
+    assert jf.autocast(solve, keep=keep)(X, W)[1] == solve(X, W)[1] < jf.autocast(solve)(X, W)[1]
 
 
 def test_a_half_checkpoint_that_overflows():

@@ -167,3 +167,11 @@ def test_flax_serialization():
     restored = serialization.from_bytes(start(), serialization.to_bytes(state))
     both = step(restored, BATCH), step(state, BATCH)
     assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), *both))
+
+
+@pytest.mark.parametrize("option", [{"trainable": "*w1*"}, {"master": True}])
+def test_a_state_that_was_made_with_other_choices_is_refused(option):
+    with pytest.warns(UserWarning, match="master"):
+        state = TrainStep(loss, optax.sgd(0.1)).init(jax.tree.map(jnp.bfloat16, PARAMS))
+    with pytest.raises(ValueError, match=r"step.init\(state.params\)"):
+        TrainStep(loss, optax.sgd(0.1), **option)(state, BATCH)

@@ -106,6 +106,14 @@ def test_nnx_partitioning_metadata(kind, is_eager):
     np.testing.assert_allclose(state.params.kernel[...], 0, atol=1e-6)
 
 
+def test_a_flat_optimiser_and_an_integer_weight():
+    options = {"mesh": grid(AxisType.Explicit), "sharding": by_role, "dtype": jnp.float32}
+    step = TrainStep(loss, optax.flatten(ADAM), **options)
+    state, _ = train(step, {**PARAMS, "codes": np.ones((4, 4), np.int8)})
+    assert share(state.params["codes"]) == 0.5
+    assert_close(jax.device_get(state.params["up"]), expected()["up"], 1e-4)
+
+
 def test_aux_keeps_the_order_of_the_examples():
     fn = lambda params, batch: (loss(params, batch), batch["tokens"].T)
     options = {"mesh": grid(AxisType.Explicit), "sharding": "fsdp", "microbatches": 2}

@@ -39,6 +39,14 @@ MEANS = {
     "normalised_first": lambda e, m: jnp.sum(e * (m / m.sum())),
     "where": lambda e, m: jnp.where(m.sum() > 0, (e * m).sum() / jnp.maximum(m.sum(), 1), 0.0),
     "two_counts_and_a_mean": lambda e, m: masked(e, m) + 0.3 * masked(e**2, ~m) + e.mean(),
+    "size_less_padding": lambda e, m: (e * m).sum() / (m.size - (m == 0).sum()),
+    "less_one_for_each_example": lambda e, m: (e * m).sum() / (m.sum() - len(m)),
+    "for_each_task": lambda e, m: jnp.mean((e * m).sum(0) / jnp.maximum(m.sum(0), 1)),
+    "for_each_head": lambda e, m: jax.vmap(masked)(
+        jnp.stack([e, e * e]), m[None] ^ np.arange(2)[:, None, None].astype(bool)
+    ).sum(),
+    "each_example_in_turn": lambda e, m: jnp.mean(jnp.stack([jnp.sqrt(x.mean()) for x in e])),
+    "printing": lambda e, m: jax.debug.callback(lambda _: None, m.sum()) or masked(e, m),
     "jitted": jax.jit(masked),
     "per_example": lambda e, m: jnp.mean((e * m).sum(1) / (m.sum(1) + 1)),
 }
@@ -55,11 +63,34 @@ def check(fn, batch=BATCH, **options):
 
 @pytest.mark.parametrize("name", MEANS)
 def test_a_mean_over_a_count(name):
-    check(of_tokens(MEANS[name]), mesh=mesh(2), microbatches=4)
+    check(of_tokens(MEANS[name]), mesh=mesh(2), microbatches=2)
+    if name != "each_example_in_turn":
+        check(of_tokens(MEANS[name]), microbatches=8)
+
+
+def test_a_penalty_and_a_scalar_over_the_count():
+    def fn(w, b):
+        total = of_tokens(lambda e, m: jnp.sum(e * m))(w, b)
+        return total / (b["mask"].sum() * b["t"]) + jnp.sum(w**2) / b["mask"].sum()
+
+    check(fn, {**BATCH, "t": np.float32(2)}, microbatches=4)
+
+
+def test_a_fraction_in_aux_changes_no_guard():
+    fn = of_tokens(lambda e, m: ((e * m).sum() / jnp.maximum(n := m.sum(), 12), n / m.size))
+    step = TrainStep(fn, optax.sgd(1.0), dtype=jnp.float32, microbatches=4, has_aux=True)
+    assert_close(tuple(step.evaluate(step.init(W), BATCH)), fn(W, BATCH))
+
+
+def test_a_perplexity_in_aux_is_reported():
+    fn = of_tokens(lambda e, m: (loss := masked(e, m), jnp.exp(loss)))
+    step = TrainStep(fn, optax.sgd(1.0), dtype=jnp.float32, microbatches=2, has_aux=True)
+    with pytest.warns(UserWarning, match="after the step"):
+        assert_close(step.evaluate(step.init(W), BATCH).loss, fn(W, BATCH)[0])
 
 
 def test_a_count_that_is_drawn_at_random():
-    drawn = lambda e, m, key: masked(jnp.ones_like(e), m & jax.random.bernoulli(key, 0.5, m.shape))
+    drawn = lambda e, m, key: masked(jnp.ones_like(e), jax.random.bernoulli(key, 0.05, m.shape))
     step = TrainStep(of_tokens(drawn), optax.sgd(1.0), microbatches=4)
     assert step.evaluate(step.init(W, key=jax.random.key(0)), BATCH).loss == pytest.approx(1)
 
@@ -91,6 +122,8 @@ UNCLEAR = {
     "root": lambda e, m: jnp.sqrt(masked(e, m)),
     "count_from_the_model": lambda e, m: masked(e, e > 2),
     "standardised": lambda e, m: jnp.mean(e * (m - m.mean())),
+    "penalty_in_the_sum": lambda e, m: ((e * m).sum() + jnp.sum(W**2)) / m.sum(),
+    "balanced_classes": lambda e, m: jnp.sum(e / jnp.bincount(m.ravel() * 1, length=2)[m * 1]),
     "dice": lambda e, m: (e * m).sum() / (e.sum() + m.sum()),
 }
 

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+from jax import Array
+from jax.core import ShapedArray
+
 from jaxform import Op
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
@@ -10,6 +13,11 @@ PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general
 
 def is_product(op: Op) -> bool:
     return op.primitive.name in PRODUCTS
+
+
+def size(type_: ShapedArray | Array) -> int:
+    """The number of elements, with a guess for each symbolic dimension."""
+    return math.prod(d if isinstance(d, int) else 1024 for d in getattr(type_, "shape", ()))
 
 
 def contracted_size(op: Op) -> Any:

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, ParamSpec, TypeVar, overload
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxform import Body, Box, Transform, materialize, stage
+from jaxform._common.functions import warn
 
 from . import contents, units
 from .decide.decisions import Decisions, Place
@@ -47,6 +49,8 @@ class Autocast(Transform):
 
     def _prepared(self, body: Body, args: Sequence[Array | Box]) -> Body:
         """The whole function, with the products that `keep` names marked, and then fused."""
+        if self.policy.fp8:
+            _warn_of_an_older_gpu()
         if self.policy.patterns:
             chosen = units.named(body, self.policy.keep)
             warn_of_idle_patterns(Decisions(body, self.policy, None, body.paths), chosen)
@@ -56,6 +60,16 @@ class Autocast(Transform):
         if self.policy.fuse and may_fuse(contents.of_body(body)):
             body = stage(functools.partial(Fuse(self.policy).evaluate, body), *args)
         return body
+
+
+def _warn_of_an_older_gpu() -> None:
+    device = jax.local_devices()[0]
+    capability = str(getattr(device, "compute_capability", ""))
+    if capability.replace(".", "").isdigit() and float(capability) < 8.9:
+        warn(
+            f"{device.device_kind} has no FP8 units, so FP8 will be slower and less precise than "
+            "jnp.bfloat16. They came with compute capability 8.9."
+        )
 
 
 @overload
@@ -98,12 +112,13 @@ def autocast(
 
     Args:
         fn: Any JAX function or callable module. Leave it out to get a decorator.
-        dtype: `jnp.bfloat16`, `jnp.float16` (train it with a `LossScale`), or `jnp.float32` to
-            turn autocast off, also within an outer one.
+        dtype: `jnp.bfloat16`, `jnp.float16` (train it with a `LossScale`), `jnp.float32` to
+            turn autocast off, also within an outer one, or `jnp.float8_e4m3fn`, which is bfloat16
+            with the large products of an activation and a weight in FP8.
         keep: Products to leave in float32. Each entry is a predicate on an `Op`, or a glob for
             `op.scope` or for the path of the argument that supplies an operand, such as
             `"*layers[2].weight"`, or a name from `jaxform.amp.tune`. Only `*` and `?` are special.
-        force: Products to run in half although autocast would not. `keep` takes priority.
+        force: Products to run in `dtype` although autocast would not. `keep` takes priority.
         recompute: Keep only half-precision results for the backward pass, and repeat the cheap
             work between them. This changes no result of the function.
         fuse: Make attention, and the cross-entropy of a linear layer, each one operation. On an

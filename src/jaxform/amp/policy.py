@@ -16,6 +16,9 @@ from jax import lax
 from jaxform import Op
 from jaxform._common import globs
 
+from .kernels import eight
+from .kernels.widening import HALVES
+
 Pattern = str | Callable[[Op], bool]
 Patterns = Pattern | Iterable[Pattern]
 
@@ -68,6 +71,20 @@ class Reason(enum.Enum):
         return f"float32[{self.name.lower()}]"
 
 
+class Half(enum.Enum):
+    """Why a product runs in bfloat16, though FP8 was asked for."""
+
+    LOGITS = "gives logits, which stay float32"
+    NO_WEIGHT = "has no weight to put in FP8"
+    SMALL = "too small for FP8 to pay"
+    KIND = "has no FP8 kernel"
+
+    @property
+    def mark(self) -> str:
+        return f"bfloat16[{self.name.lower()}]"
+
+
+_HALF_MARKS = {reason.mark: reason for reason in Half}
 _MARKS = {reason.mark: reason for reason in Reason}
 # These also widen a product that its author wrote in half.
 REQUESTS = Reason.KEEP, Reason.FULL_PRECISION
@@ -88,17 +105,25 @@ def marked_reason(scope: str) -> Reason | None:
     return next((_MARKS[part] for part in scope.split("/") if part in _MARKS), None)
 
 
+def marked_half(scope: str) -> Half | None:
+    return next((_HALF_MARKS[part] for part in scope.split("/") if part in _HALF_MARKS), None)
+
+
 def unmarked(scope: str) -> str:
-    return "/".join(part for part in scope.split("/") if part not in _MARKS and part != CHOSEN)
+    marks = {*_MARKS, *_HALF_MARKS, CHOSEN}
+    return "/".join(part for part in scope.split("/") if part not in marks)
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
+    """With `fp8`, `dtype` is that of the narrow products which do not run in FP8."""
+
     dtype: np.dtype
     keep: tuple[Pattern, ...]
     force: tuple[Pattern, ...]
     recompute: bool
     fuse: bool
+    fp8: bool
 
     @classmethod
     def checked(
@@ -108,14 +133,15 @@ class Policy:
             parsed = None if dtype is None else jnp.dtype(dtype)
         except TypeError:
             parsed = None
-        if parsed is None or parsed not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        if parsed is None or parsed not in (*HALVES, eight.DTYPE, jnp.float32):
             raise ValueError(
-                "autocast's dtype must be jnp.bfloat16, jnp.float16, or jnp.float32 to turn it "
-                f"off, not {dtype if parsed is None else parsed.name!r}."
+                "autocast's dtype must be jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, or "
+                f"jnp.float32 to turn it off, not {dtype if parsed is None else parsed.name!r}."
             )
         takes = "globs such as '*attention*', or predicates on a jaxform.Op"
         patterns = globs.listed("keep", keep, takes), globs.listed("force", force, takes)
-        return cls(parsed, *patterns, bool(recompute), bool(fuse) and parsed != jnp.float32)
+        fp8, fuse = parsed == eight.DTYPE, bool(fuse) and parsed != jnp.float32
+        return cls(eight.HALF if fp8 else parsed, *patterns, bool(recompute), fuse, fp8)
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:

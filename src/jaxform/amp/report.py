@@ -22,17 +22,18 @@ from jaxform._common.trees import PyTree, is_inexact
 from . import lineage, policy
 from .decide.dataflow import union
 from .fuse.fusing import MISS
-from .kernels import fused, products
+from .kernels import eight, fused, products
 
 _REPEATED = "rematted_computation"
 _WHY_HALF = {
     products.TOTAL: "a small result stays float32",
     products.NARROW: "result stored in half",
     products.LOGITS: "logits stay float32",
+    eight.NAME: "large enough for FP8, or forced",
     "Attention": "in fused attention",
     "CrossEntropy": "in fused cross-entropy",
 }
-_HALVES = ("bfloat16", "float16")
+_HALVES = ("bfloat16", "float16", eight.DTYPE.name)
 
 
 class _ProductRow(NamedTuple):
@@ -102,7 +103,7 @@ class Explanation(Printable):
 
     @property
     def half_share(self) -> float:
-        """The share of `flops` that has half-precision operands."""
+        """The share of `flops` that has half-precision or FP8 operands."""
         return sum(self.flops.get(name, 0) for name in _HALVES) / (sum(self.flops.values()) or 1)
 
     @property
@@ -116,6 +117,8 @@ class Explanation(Printable):
             f"{self.half_share:.1%} of the {quantity(sum(self.flops.values()), 'FLOP')} of "
             f"products in the {passes} has half operands. "
         )
+        if fp8 := self.flops.get(eight.DTYPE.name):
+            totals += f"That includes {fp8 / sum(self.flops.values()):.1%} in FP8. "
         if self.not_differentiable:
             totals += f"There is no backward pass: {self.not_differentiable}"
         else:
@@ -229,7 +232,7 @@ def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
     found: dict[tuple, list[tuple[int, int, int]]] = collections.defaultdict(list)
     products = (each for each in _operations(body) if is_product(each[0]))
     for (op, trips, call), inputs in zip(products, lineage.suppliers(body), strict=True):
-        reason = policy.marked_reason(op.scope)
+        reason = policy.marked_reason(op.scope) or policy.marked_half(op.scope)
         why = reason.value if reason else _WHY_HALF.get(call, "as written")
         found[*_where(op), _dtype(op), why].append((trips, trips * product_flops(op), inputs))
     rows = []

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -16,11 +17,12 @@ from jaxform._common.primitives import SCATTERS, names
 
 from . import contents, kinds
 from .decide.decisions import Decision, Decisions, Place
-from .kernels import fused, products, widening
+from .kernels import eight, fused, products, widening
 from .kernels.widening import Wide
 from .policy import REQUESTS
-from .store import storage
-from .store.plan import Mark, Plan
+from .store import quantised, storage
+from .store.plan import Plan
+from .store.quantised import Mark
 
 Operand = Array | Box
 Results = Operand | Sequence[Operand]
@@ -46,7 +48,10 @@ class Rules:
         self._decided, self._plan, self._nested, self._may_widen = decided, plan, nested, may_widen
 
     def all(self) -> dict[Op, Rule]:
-        rules, marks = {}, self._plan.marks
+        rules, plan = {}, self._plan
+        marks = {
+            v: functools.partial(_on_array, mark) for v, mark in plan.marks.items()
+        } | plan.copies
         for i, op in enumerate(self._decided.body.ops):
             rule = self._rule(i, op)
             if self._may_widen and i not in self._decided.products:
@@ -65,15 +70,24 @@ class Rules:
             return functools.partial(kept, decision)
         if decision and fused.is_fused(op):
             return functools.partial(_fused, decision, checkpointed)
+        if decision and decision.fp8:
+            return functools.partial(_in_fp8, decision.fp8)
         if decision and not decision.is_written:
             stored = plan.stored_operands.get(index, ())
-            return functools.partial(_product, decision, checkpointed, stored)
+            rule = functools.partial(_product, decision, checkpointed, stored)
+            return (
+                functools.partial(_in_scope, why.mark, rule)
+                if (why := decision.stays_half)
+                else rule
+            )
         if index in plan.early:
             return functools.partial(_on_rounded, dtype)
         if index in decided.activations:
             return functools.partial(_activation, dtype)
         if index in plan.streams:
             return functools.partial(_update, plan.streams[index])
+        if op in plan.norms:
+            return plan.norms[op]
         if index in plan.upcasts:
             return _upcast
         if not decision and (held.undecided or held.lazy):
@@ -116,10 +130,14 @@ def _passed(op: Op, position: int, x: Operand) -> Operand:
 
 
 def _marked(
-    rule: Rule | None, marks: Sequence[Mark | None], op: Op, *args: Operand
+    rule: Rule | None, marks: Sequence[Callable[[Operand], Operand] | None], op: Op, *args: Operand
 ) -> list[Operand]:
     pairs = zip(marks, listed(rule(op, *args) if rule else op(*args)), strict=True)
-    return [mark(materialize(x)) if mark and not isinstance(x, Wide) else x for mark, x in pairs]
+    return [mark(x) if mark and not isinstance(x, Wide) else x for mark, x in pairs]
+
+
+def _on_array(mark: Mark, x: Operand) -> Operand:
+    return mark(materialize(x))
 
 
 def listed(results: Results) -> Sequence[Operand]:
@@ -149,6 +167,28 @@ def _product(
         return products.accumulating(op, dtype, name, *arrays)
     narrow = products.accumulating(op, dtype, products.NARROW, *arrays)
     return _as_declared(narrow, op.out_types[0], checkpointed)
+
+
+def _in_scope(name: str, rule: Rule, op: Op, *args: Operand) -> Results:
+    with jax.named_scope(name):
+        return rule(op, *args)
+
+
+def _in_fp8(form: eight.Form, op: Op, *args: Operand) -> Operand:
+    arrays, (type_,) = op.unbox(*args), op.out_types
+
+    form = form._replace(is_gathered=isinstance(args[1 - form.activation], storage.Narrow))
+
+    def copy(side: int) -> eight.Quantised:
+        x, axes = args[side], form.rows(side)
+        if isinstance(x, quantised.Eight) and x.axes == axes:
+            return x.copy
+        found = eight.quantise(arrays[side], axes)
+        return found if axes is None and form.is_gathered else quantised.kept(found)
+
+    result = quantised.Scaled(*eight.product(form, arrays, [copy(0), copy(1)]))
+    is_boxed = type_.dtype == jnp.float32 and not type_.weak_type
+    return result if is_boxed else materialize(result).astype(type_.dtype)
 
 
 def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> list[Operand]:
@@ -183,5 +223,8 @@ def _update(stream: int, op: Op, *args: Operand) -> Array:
     return op(*arrays)
 
 
-def _upcast(op: Op, x: Operand) -> Box:
-    return storage.Upcast(materialize(x), op(x))
+def _upcast(op: Op, x: Operand, *indices: Operand) -> Operand:
+    if isinstance(x, storage.Upcast):
+        return storage.Upcast(op(x.half, *indices), op(x.wide, *indices))
+    is_cast = op.primitive.name == "convert_element_type"
+    return storage.Upcast(materialize(x), op(x)) if is_cast else op(x, *indices)

@@ -129,7 +129,11 @@ class Gradients:
         return fn(self._all) if self._parts.microbatches == 1 else lax.map(fn, self._all)
 
     def _mean(self, each: Array) -> Array:
-        return self._parts.total(jnp.sum(each, dtype=jnp.float32)) / self._parts.count
+        own = each.astype(jnp.float32)
+        return (
+            self._parts.total(own.sum(0) if self._parts.microbatches > 1 else own)
+            / self._parts.count
+        )
 
     def _weight(self, part: _Part) -> Array:
         weight = self._parts.weight and self._parts.weight(self._rebuild(part.examples))

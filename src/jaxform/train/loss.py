@@ -17,8 +17,9 @@ from jaxform._common.functions import warn
 from jaxform._common.trees import PyTree
 
 from . import batches
-from .counts import Counts, Weigh
+from .counts import Counts
 from .layout import Layout, Role
+from .weighing import Weigh, own_counts
 
 Function = Callable[..., PyTree]
 # Gives the mean of each count over the parts. Its argument computes this part's counts.
@@ -74,7 +75,7 @@ class Loss:
 
         def analyse(*given: PyTree) -> tuple[Counts, Sequence[Array]]:
             counts = _analysed(*given)
-            return counts, means(lambda: counts.evaluate(given[-1])) if means else ()
+            return counts, means(lambda: own_counts(counts, given[-1])) if means else ()
 
         def weighed(model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
             weigh = Weigh(functools.partial(analyse, batch, options.get("key")), parts)
@@ -94,7 +95,7 @@ class Loss:
         call = lambda model, batch, options: self._copied(model, batch, **options)
         program = stage(call, model, inputs.batch, options)
         counts = _analysed(inputs.batch, inputs.key, program, program.arguments)
-        return counts.evaluate(program.arguments)
+        return own_counts(counts, program.arguments)
 
     def _copied(self, model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
         """With a value of its own for each scalar result, so that one can change alone."""
@@ -148,6 +149,12 @@ def _analysed(batch: PyTree, key: Array | None, body: Body, args: Sequence[Array
             "uses a total over the examples, so that average may not be the whole batch's loss. "
             "Pass weight=, a function that gives what a batch's loss is a mean over. To accept "
             "the plain average, pass weight=lambda batch: 1."
+        )
+    elif counts.aux_doubt:
+        warn(
+            f"At {counts.aux_doubt} an output is made from a masked mean, as a perplexity is. "
+            "TrainStep averages it over the parts of a batch, which does not give the whole "
+            "batch's value. Return the mean itself, and apply the function after the step."
         )
     return counts
 

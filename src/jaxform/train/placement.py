@@ -44,7 +44,11 @@ class Placement:
         declared = layout.declared(arrays)
         specs = [self.of_array(x, spec) for x, spec in zip(arrays, declared, strict=True)]
         for i, (path, x) in enumerate(zip(paths, arrays, strict=True)):
-            if callable(self.sharding) and jnp.issubdtype(x.dtype, jnp.inexact):
+            if (
+                callable(self.sharding)
+                and x.ndim
+                and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            ):
                 specs[i] = self.sharding(path, x)
             self._check(specs[i], path, x)
         return specs

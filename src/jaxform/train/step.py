@@ -22,10 +22,12 @@ from jaxform.amp.policy import Patterns
 from . import batches, layout, optimising
 from .gradients import Parts
 from .layout import Layout, Role
-from .placement import Placement, Sharding, spec_of
+from .placement import Placement, Sharding, spec_of, without
 from .stalls import Stalls
 from .state import Evaluation, Metrics, TrainState, register_with_flax
 from .update import Programs, Specs
+
+_AFRESH = "Start again from its weights, with step.init(state.params)."
 
 
 class TrainStep:
@@ -104,6 +106,7 @@ class TrainStep:
         self._trainable = None if trainable is None else globs.choosers("trainable", trainable)
         is_float16 = jnp.dtype(dtype) == jnp.float16
         self._loss_scale = LossScale() if loss_scale is None and is_float16 else loss_scale
+        self._accepted: set[tuple[Layout, type]] = set()
         self._stalls = Stalls(self._loss_scale)
         # For each structure of a state: where its leaves were last seen, and where they belong.
         self._placed: dict[Hashable, tuple[list[object], tuple[PartitionSpec, ...]]] = {}
@@ -144,8 +147,10 @@ class TrainStep:
         if is_abstract:
             opt_state = self._put(types, specs.opt_state, copy=False)
         else:
-            fresh = jax.jit(lambda xs: jax.tree.map(_fresh, start(xs)), out_shardings=shardings)
-            opt_state = fresh(static.pick(Role.TRAINED, state._arrays))
+            fresh = self._untyped(lambda xs: jax.tree.map(_fresh, start(xs)), specs.opt_state)
+            opt_state = jax.jit(fresh, out_shardings=shardings)(
+                static.pick(Role.TRAINED, state._arrays)
+            )
         return state.replace(opt_state=opt_state)
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
@@ -156,6 +161,7 @@ class TrainStep:
                 evenly among the devices and microbatches. Then `state` is still valid.
         """
         changing, frozen, *rest = self._prepared(state, batch)
+        self._check_origin(state)
         state, metrics = self._step(changing, frozen, *rest)
         self._stalls.see(metrics)
         return state._with_frozen(frozen), metrics
@@ -172,9 +178,7 @@ class TrainStep:
         """With the frozen arrays marked, and after any warnings."""
         paths = functools.cache(lambda: static.paths(arrays, self._loss_fn))
         if self._trainable is not None:
-            static = static.training_only(
-                globs.selected("trainable", self._trainable, paths(), arrays)
-            )
+            static = self._chosen(static, arrays)
         if Role.TRAINED not in static.roles:
             raise ValueError(
                 "params holds no floating-point array to train. A Python number counts as a "
@@ -205,6 +209,39 @@ class TrainStep:
             opt_state=placement.of_optimiser(state.opt_state, static, arrays, own),
             model_state=jax.tree.map(placement.of_array, state.model_state),
         )
+
+    def _untyped(self, fn: Callable[[PyTree], PyTree], specs: PyTree) -> Callable[[PyTree], PyTree]:
+        placement = self._placement
+        if placement is None or placement.sharding is None or not placement.mesh.explicit_axes:
+            return fn
+        mesh = placement.mesh
+        types = jax.tree.map(functools.partial(without, mesh.auto_axes), specs)
+
+        def run(xs: PyTree) -> PyTree:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=types)(xs)
+
+        return run
+
+    def _check_origin(self, state: TrainState) -> None:
+        """A state from another step must have been made with the same choices."""
+        origin = state._layout, type(state.opt_state)
+        if origin in self._accepted:
+            return
+        static, arrays = layout.of(state.params)
+        if (
+            self._trainable is not None
+            and self._chosen(static, arrays).roles != state._layout.roles
+        ):
+            raise ValueError(f"This state was made with another trainable=. {_AFRESH}")
+        halves = any(map(optimising.is_half, state._layout.pick(Role.TRAINED, arrays)))
+        if self._master and halves and not isinstance(state.opt_state, optimising.Mastered):
+            raise ValueError(f"This state was made without master=True. {_AFRESH}")
+        self._accepted.add(origin)
+
+    def _chosen(self, static: Layout, arrays: Sequence[Array]) -> Layout:
+        paths = static.paths(arrays, self._loss_fn)
+        return static.training_only(globs.selected("trainable", self._trainable, paths, arrays))
 
     def _shardings(self, specs: PyTree) -> PyTree:
         mesh = self._placement and self._placement.mesh

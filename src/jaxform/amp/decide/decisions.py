@@ -11,15 +11,17 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
-from jaxform._common.products import contracted_size, is_inner, is_product
+from jaxform._common.products import contracted_size, is_inner, is_product, size
 
 from .. import contents, kinds
-from ..policy import REQUESTS, Policy, Reason, has_precision, requested
-from . import activations
+from ..kernels import eight
+from ..kernels.spelling import Spelling
+from ..policy import REQUESTS, Half, Policy, Reason, has_precision, requested
+from . import activations, eights
 from .analysis import ANALYSIS
 from .dataflow import Bits, read, union
 from .demands import EXACT, LOGIT, PHASE, WHOLE
-from .facts import FACTORED, PATTERNS_SHIFT, TANGENT, VARIES, size
+from .facts import FACTORED, PATTERNS_SHIFT, TANGENT, VARIES
 from .uses import Uses
 
 _TOTAL = 1024
@@ -51,6 +53,9 @@ class Decision(NamedTuple):
     is_narrow: bool
     # Whether its author wrote it in `dtype`. Then only a request changes it.
     is_written: bool
+    # If it runs in FP8, how. Or else why not, though that was asked for.
+    fp8: eight.Form | None = None
+    stays_half: Half | None = None
 
 
 class Decisions:
@@ -77,7 +82,9 @@ class Decisions:
     def products(self) -> dict[int, Decision]:
         """The decision for each of the body's own products, by its index."""
         ops = enumerate(self.body.ops)
-        return {i: self._decide(op) for i, op in ops if contents.is_undecided(op)}
+        return {
+            i: self._narrowed(op, self._decide(op)) for i, op in ops if contents.is_undecided(op)
+        }
 
     @functools.cached_property
     def uses(self) -> Uses:
@@ -136,6 +143,20 @@ class Decisions:
         if op.primitive.name in kinds.SOLVERS:
             return Reason.SOLVER
         return Reason.KERNEL if op.primitive.name in kinds.KERNELS else self.place.reason
+
+    def _narrowed(self, op: Op, half: Decision) -> Decision:
+        if not (self.policy.fp8 and is_product(op)) or half.reason or half.is_tangent:
+            return half
+        facts, is_forced = self.facts_of(op.inputs), bool(self.matches(op))
+        if why := eights.objection(
+            op, facts, self.uses, is_logit=half.is_logit, is_forced=is_forced
+        ):
+            return half._replace(stays_half=why)
+        side, dtype = (
+            eights.activation(op, facts, self.uses),
+            eight.HALF if half.is_narrow else np.float32,
+        )
+        return half._replace(fp8=eight.Form(Spelling.of(op), side, dtype))
 
     def _decide(self, op: Op) -> Decision:
         facts, demand = union(self.facts_of(op.inputs)), union(read(self.demands, op.outputs))

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxform import Body, Op
+from jaxform._common.products import size
 
 from .. import contents, kinds
 from . import structure
 from .dataflow import Bits
-from .facts import DERIVED, GATE, IS_NAN, SIGN, ZERO, has_kind, size
+from .facts import DERIVED, GATE, IS_NAN, SIGN, ZERO, has_kind
 
 EXACT = 1  # It is factorised, or is the matrix of a solve.
 PHASE = 2  # It is an angle that may grow far beyond one turn.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -26,11 +25,6 @@ FACTORED = 256  # It is the result of a factorisation or a solve, moved and scal
 # The higher bits are the patterns that match the path of the argument that supplies it.
 PATTERNS_SHIFT = 9
 PATTERNS = -1 << PATTERNS_SHIFT
-
-
-def size(type_: ShapedArray) -> int:
-    """The number of elements, with a guess for each symbolic dimension."""
-    return math.prod(d if isinstance(d, int) else 1024 for d in getattr(type_, "shape", ()))
 
 
 def has_kind(type_: ShapedArray, kind: type) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
+from jaxform._common.products import is_product
 
 
 class Uses:
@@ -26,3 +27,8 @@ class Uses:
 
     def readers(self, var: Var) -> Sequence[int]:
         return self._readers.get(var, ())
+
+    def products(self, atom: Var | Literal) -> int:
+        """How many products read it."""
+        readers = () if type(atom) is Literal else self.readers(atom)
+        return sum(i < len(self._ops) and is_product(self._ops[i]) for i in readers)

@@ -130,13 +130,13 @@ class CrossEntropyBackward(Fused):
         change = _logits_cotangent(jnp.exp(gaps), best, labels, cotangents)
         # Without the barrier, XLA would compute this for each reader, or write it in float32.
         change = lax.optimization_barrier(change.astype(x.dtype))
-        return self._pulled(change, x, _padded(w, 0, 0), len(w))
+        return self._pulled(change, x, _extended(w), len(w))
 
     def _pulled(self, change: Array, x: Array, w: Array, classes: int) -> list[Array]:
         of_x, of_w, of_bias = self.wanted
         found, width = [], x.shape[-1]
         if of_x:
-            found.append(_product(change, w, 0).astype(x.dtype))
+            found.append(_product(change, w, 0).astype(x.dtype)[..., :width])
         if of_w and of_bias:  # The bias is the weight of a feature that is always 1.
             widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, _FEATURES, 0)]
             ones = lax.pad(x, jnp.ones((), x.dtype), widths)
@@ -185,20 +185,25 @@ def _exponentials(x: Array, w: Array, bias: Array | None) -> Array:
     return jnp.exp(logits - jnp.max(lax.stop_gradient(logits), -1, keepdims=True))
 
 
+def _extended(w: Array) -> Array:
+    """With at least two more features, which are 1. Both passes use this one copy."""
+    widths = (0, -len(w) % _CLASSES, 0), (0, 2 + -(w.shape[1] + 2) % _FEATURES, 0)
+    return lax.pad(w, jnp.ones((), w.dtype), widths)
+
+
 def _shifted_products(x: Array, w: Array, labels: Array) -> tuple[Array, Array]:
     """The label's product, and each product less that one.
 
     More features hold the shift, so that the matmul itself subtracts it before it rounds.
     """
     info, unit = jnp.finfo(x.dtype), _unit(x)
-    exact = jnp.sum(x.astype(jnp.float32) * w[labels].astype(jnp.float32), -1, keepdims=True)
+    weights = lax.optimization_barrier(_extended(w))  # Or XLA would gather from float32 ones.
+    rows = weights[labels, : x.shape[-1]]
+    exact = jnp.sum(x.astype(jnp.float32) * rows.astype(jnp.float32), -1, keepdims=True)
     high = lax.reduce_precision(exact, info.nexp, info.nmant)  # XLA may skip a pair of casts.
     low = lax.reduce_precision(exact - high, info.nexp, info.nmant)
-    extra = 2 + -(x.shape[-1] + 2) % _FEATURES
-    zeros = jnp.zeros((*labels.shape, extra - 2), x.dtype)
+    zeros = jnp.zeros((*labels.shape, weights.shape[1] - x.shape[-1] - 2), x.dtype)
     features = jnp.concatenate([x, -high.astype(x.dtype), -low.astype(x.dtype), zeros], -1)
-    widths = (0, -len(w) % _CLASSES, 0), (0, extra, 0)
-    weights = lax.pad(w, jnp.ones((), w.dtype), widths)
     offsets = _product(features / unit, weights).astype(jnp.float16)
     return (high + low)[..., 0], offsets
 

@@ -17,13 +17,13 @@ from jax.typing import DTypeLike
 
 from jaxform import Op
 
-from . import batched
+from . import batched, eight
 
 # The names of the calls, which tell a report how the result is stored.
 NARROW: Final = "half_product"
 LOGITS: Final = "half_logits"
 TOTAL: Final = "half_total"
-NAMES: Final = NARROW, LOGITS, TOTAL
+NAMES: Final = NARROW, LOGITS, TOTAL, eight.NAME
 
 
 def _binder(op: Op) -> Callable[..., jax.Array]:

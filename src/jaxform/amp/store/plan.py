@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
-import jax
 from jax.extend.core import Var
 
-from jaxform import Box
-
 from ..decide.decisions import Decisions
-from . import regions, rounding, softmax, storage
-
-Mark = Callable[[jax.Array], jax.Array | Box]
+from . import quantised, regions, rounding, softmax, storage
+from .quantised import Mark
 
 
 class Plan:
@@ -27,6 +22,8 @@ class Plan:
         early: The operations to run on a rounded operand.
         streams: For some additions, the operand that must have been written to memory.
         upcasts: The casts to float32 whose half operands the backward pass is to keep.
+        copies: What makes the FP8 copies of some variables. It applies their marks too.
+        norms: Rules that help it.
     """
 
     def __init__(self, decided: Decisions) -> None:
@@ -45,6 +42,7 @@ class Plan:
         self.stored_operands: dict[int, list[int]] = {}
         for span in spans:
             self._mark(decided, span, is_own=bool(own))
+        self.copies, self.norms = quantised.marks(decided, self.marks), quantised.norms(decided)
         for span in own:
             inputs = regions.narrow_inputs(decided, span)
             for i in filter(decided.products.__contains__, span if inputs else ()):

@@ -15,10 +15,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from jaxform._common.products import size
+
 from .. import kinds
 from ..decide.dataflow import read, union
 from ..decide.decisions import Decisions
-from ..decide.facts import DERIVED, FRESH, has_kind, size
+from ..decide.facts import DERIVED, FRESH, has_kind
 
 # A jitted call with more products than this gets checkpoints of its own.
 _PRODUCTS_IN_A_LAYER = 8

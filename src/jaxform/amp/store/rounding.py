@@ -23,6 +23,7 @@ from ..kernels.widening import HALVES
 _CHOICES = names("copy pvary reshape rev slice squeeze transpose")
 # So do these, and XLA would not move the rounding ahead of them.
 _COSTLY_CHOICES = kinds.TRANSFERS | kinds.POOLS
+_PARTS = names("dynamic_slice reshape slice squeeze transpose")
 _NEARBY = 6
 _KINDS = DERIVED | TANGENT
 
@@ -86,14 +87,19 @@ def biased(decided: Decisions, span: range) -> list[Var]:
 
 
 def upcasts(decided: Decisions, spans: Sequence[range]) -> set[int]:
-    """The casts from half to float32 whose results would be stored, in place of their operands."""
+    """The casts from half to float32, and slices of them, that would be stored as float32."""
     ops, span_of = decided.body.ops, {i: span for span in spans for i in span}
 
-    def is_elsewhere(reader: int, index: int) -> bool:
-        is_call = reader < len(ops) and contents.code_of(ops[reader])
-        return bool(is_call) or (reader in span_of and index not in span_of[reader])
+    def chain(index: int) -> set[int]:
+        found, is_stored = set(), False
+        for reader in decided.uses.readers(ops[index].outputs[0]):
+            if reader < len(ops) and ops[reader].primitive.name in _PARTS:
+                found |= chain(reader)
+            is_call = reader < len(ops) and contents.code_of(ops[reader])
+            is_stored |= bool(is_call) or (reader in span_of and index not in span_of[reader])
+        return found | {index} if found or is_stored else set()
 
-    return {
+    casts = (
         i
         for i, op in enumerate(ops)
         if op.primitive.name == "convert_element_type"
@@ -101,8 +107,8 @@ def upcasts(decided: Decisions, spans: Sequence[range]) -> set[int]:
         and op.out_types[0].dtype == "float32"
         and op.out_types[0].ndim > 1
         and not decided.facts[op.outputs[0]] & TANGENT
-        and any(is_elsewhere(reader, i) for reader in decided.uses.readers(op.outputs[0]))
-    }
+    )
+    return set().union(*map(chain, casts))
 
 
 def _is_float32_of_variables(op: Op) -> bool:

@@ -17,6 +17,7 @@ from jaxform._common.primitives import CUSTOM_DERIVATIVES
 
 from .. import contents, units
 from ..decide.decisions import Decision, Decisions, Place
+from ..kernels import eight
 from ..kernels.widening import Wide, widened
 from ..policy import Policy, Reason
 from ..rules import Operand, Results, Rule, Rules, kept, listed
@@ -84,18 +85,22 @@ class _Rules(Rules):
 
 
 def _switched(switch: Array, decision: Decision, op: Op, *args: Operand) -> Results:
-    def rounded(x: Operand) -> Array | Box:
+    def rounded(side: int | None, x: Operand) -> Array | Box:
         wide = widened(x)
         if wide.dtype != jnp.float32:
             return x
         half = storage.rounded(lax.stop_gradient(wide), decision.dtype).astype(wide.dtype)
+        if decision.fp8 and side is not None:
+            half = lax.optimization_barrier(
+                eight.quantise(wide, decision.fp8.rows(side))
+            ).restored()
         chosen = _either(switch, wide, half)
         return Wide(chosen, x.dtype) if isinstance(x, Wide) else chosen
 
     count = contents.factors(op)
-    operands = *map(rounded, args[:count]), *args[count:]
+    operands = *map(rounded, range(count), args), *args[count:]
     results = listed(kept(decision._replace(reason=Reason.KEEP), op, *operands))
-    return [rounded(x) if decision.is_narrow else x for x in results]
+    return [rounded(None, x) if decision.is_narrow else x for x in results]
 
 
 @jax.custom_jvp

@@ -94,7 +94,10 @@ class Trials:
         return np.isin(np.arange(self._count), list(rounded)).astype(np.float32)
 
     def _outcome(self, run: Callable[..., tuple[list[Array], Array]], *xs: ArrayLike) -> Outcome:
-        results, left = run(jnp.int32(self._steps), *xs)
+        try:
+            results, left = jax.block_until_ready(run(jnp.int32(self._steps), *xs))
+        except jax.errors.JaxRuntimeError:  # A check of its own has failed, as in float32 none did.
+            return Outcome(math.inf, slow=False)
         return Outcome(max(map(_error, results, self._exact), default=0.0), int(left) <= 0)
 
 

@@ -1,0 +1,36 @@
+"""Which of the products that run in half should run in FP8."""
+
+from __future__ import annotations
+
+from jaxform import Op
+from jaxform._common.products import contracted_size, size
+
+from ..policy import Half
+from .dataflow import Bits
+from .facts import DERIVED
+from .uses import Uses
+
+# Quantising costs time in proportion to each operand and the result, and FP8 saves it in proportion
+# to the work. On an H100 they balance where 1/rows + 1/columns + 1/terms is about 1 / this.
+_BALANCE = 800
+
+
+def objection(op: Op, facts: Bits, uses: Uses, *, is_logit: bool, is_forced: bool) -> Half | None:
+    if op.primitive.name != "dot_general":
+        return Half.KIND
+    if is_forced:
+        return None
+    if is_logit:
+        return Half.LOGITS
+    if all(bits & DERIVED for bits in facts):
+        return Half.NO_WEIGHT
+    terms, result = contracted_size(op), size(op.out_types[0])
+    operands = (size(v.aval) / max(uses.products(v), 1) for v in op.inputs)
+    work = result * (terms if isinstance(terms, int) else 1)
+    return None if work > _BALANCE * (result + sum(operands)) else Half.SMALL
+
+
+def activation(op: Op, facts: Bits, uses: Uses) -> int:
+    """The operand that gets a scale for each row. The other one is the weight."""
+    is_made = [uses.maker(v) is not None for v in op.inputs]
+    return max((0, 1), key=lambda k: (facts[k] & DERIVED, op.in_types[k].ndim, is_made[k]))

@@ -1,0 +1,219 @@
+"""Products of FP8 operands, in both passes.
+
+An activation and a cotangent have a scale for each row, and a weight has one scale. XLA multiplies
+the FP8 numbers, and whatever reads the result applies the scales.
+
+An FP8 array cannot carry a useful tangent, so a half array goes beside it for that alone. This
+*carrier* has the operand's value, but no product of the first gradient reads it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
+
+from jaxform import Fused
+from jaxform._common.products import size
+
+from .batching import stacked
+from .spelling import Axes, Spelling
+
+DTYPE, HALF = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.bfloat16)
+# The name of the call, which tells a report what the product is.
+NAME: Final = "fp8_product"
+# An array's largest magnitude becomes at least this, and less than twice this.
+_RANGE, _SMALLEST_SCALE = 128.0, 2.0**-126
+_EXPONENT = np.float32("inf").view(np.uint32)
+
+Some = Sequence[Array | None]
+
+
+class Quantised(NamedTuple):
+    """`values * scale`. The scale is a float32 power of two, and has the same rank."""
+
+    values: Array
+    scale: Array
+
+    def restored(self) -> Array:
+        return self.values.astype(jnp.float32) * self.scale
+
+
+class Form(NamedTuple):
+    """How a product runs.
+
+    Attributes:
+        activation: Which operand is not the weight.
+        dtype: That of the raw result.
+        is_gathered: Whether the weight comes from other devices, where its gradient must go.
+    """
+
+    spelling: Spelling
+    activation: int
+    dtype: DTypeLike
+    is_gathered: bool = False
+
+    def rows(self, side: int) -> Axes | None:
+        """The axes along which an operand shares a scale, or None for all."""
+        return self.spelling.summed(side) if side == self.activation else None
+
+
+def quantise(x: Array, axes: Axes | None) -> Quantised:
+    """With a scale from the largest magnitude along `axes`, or in the whole array.
+
+    An infinity or a NaN makes the scale infinite, so it reaches every result that it should.
+    """
+    x = lax.stop_gradient(x if axes is None else x.astype(HALF))
+    scale = jnp.max(_power(x), axes, keepdims=True, initial=_SMALLEST_SCALE)
+    if axes is not None:  # The kernel that makes `x` writes it in half, and finds the maxima.
+        x, scale = lax.optimization_barrier((x, scale))
+    return _divided(x, scale)
+
+
+def quantise_below(x: Array, peak: Array) -> Quantised:
+    """The same, where the largest magnitudes are known."""
+    x, peak = lax.stop_gradient((x, peak))
+    return _divided(x, jnp.maximum(_power(peak), _SMALLEST_SCALE))
+
+
+def _power(x: Array) -> Array:
+    """The scale that each element would need. Their maximum then takes no more arithmetic."""
+    bits = lax.bitcast_convert_type(x.astype(jnp.float32) / _RANGE, jnp.uint32)
+    return lax.bitcast_convert_type(bits & _EXPONENT, jnp.float32)
+
+
+def _divided(x: Array, scale: Array) -> Quantised:
+    return Quantised((x.astype(jnp.float32) / scale).astype(DTYPE), scale)
+
+
+def product(form: Form, xs: Sequence[Array], copies: Sequence[Quantised]) -> tuple[Array, Array]:
+    """The product of the values, and its scale. They mean something only to `rescaled`."""
+    carriers = (_carrier(x.astype(HALF), *copy) for x, copy in zip(xs, copies, strict=True))
+    left, right = (form.spelling.spread(side, copy.scale) for side, copy in enumerate(copies))
+    return fp8_product(form, *carriers, *copies[0], *copies[1]), left * right
+
+
+@jax.custom_jvp
+def rescaled(raw: Array, scale: Array) -> Array:
+    """The tangent that goes with `raw` is that of this result, so no scale can underflow it."""
+    return raw.astype(jnp.float32) * scale
+
+
+rescaled.defjvp(lambda primals, tangents: (rescaled(*primals), tangents[0].astype(jnp.float32)))
+
+
+@jax.custom_jvp
+def _carrier(half: Array, values: Array, scale: Array) -> Array:
+    return Quantised(values, scale).restored().astype(HALF)
+
+
+_carrier.defjvp(lambda primals, tangents: (_carrier(*primals), tangents[0]))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def fp8_product(form: Form, *args: Array) -> Array:
+    return form.spelling.dot(args[2], args[4], form.dtype)
+
+
+@functools.partial(fp8_product.defjvp, symbolic_zeros=True)
+def _product_jvp(
+    form: Form, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    # The bare primitive, unlike a call, is seen by checkpoint policies.
+    raw = form.spelling.dot(primals[2], primals[4], form.dtype)
+    return _computed(form, raw, *primals), _tangent(form, primals, tangents)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _computed(form: Form, raw: Array, *args: Array) -> Array:
+    return raw
+
+
+@functools.partial(_computed.defjvp, symbolic_zeros=True)
+def _computed_jvp(
+    form: Form, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    return _computed(form, *primals), _tangent(form, primals[1:], tangents[1:])
+
+
+def _tangent(form: Form, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
+    dx, dy = (None if isinstance(t, SymbolicZero) else t for t in tangents[:2])
+    # The backward pass need not keep an operand unless the other one has a tangent.
+    x = (None,) * 3 if dy is None else (primals[0], *primals[2:4])
+    y = (None,) * 3 if dx is None else (primals[1], *primals[4:6])
+    return Tangent(form)(dx, dy, *x, *y)[0].astype(form.dtype)
+
+
+class Tangent(Fused):
+    """It takes both tangents, and then each operand's carrier, values and scale.
+
+    Forward mode runs in half. The transpose runs in FP8.
+    """
+
+    form: Form
+
+    def formula(self, *args: Array) -> list[Array]:
+        pairs = (args[0], args[5]), (args[2], args[1])
+        first, *second = (self.form.spelling.dot(a, b, HALF) for a, b in pairs if a is not None)
+        return [sum(second, first)]
+
+    def transpose(
+        self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
+    ) -> Some:
+        form, cotangent, found = self.form, jnp.asarray(cotangents[0]), dict[int, Array]()
+        own = quantise(cotangent, form.spelling.transposed(form.activation).summed(0))
+        for side, like in enumerate(args[:2]):
+            if isinstance(like, jax.ShapeDtypeStruct):
+                carrier, *copy = map(jnp.asarray, args[5:] if side == 0 else args[2:5])
+                spelling = form.spelling.transposed(side, like.sharding)
+                other = Quantised(*lax.stop_gradient(copy))
+                if side == form.activation:
+                    result = _along_rows(spelling, own, other)
+                else:  # XLA scales a float32 result in the product's own kernel.
+                    result = _across_rows(
+                        spelling, own, other, HALF if form.is_gathered else jnp.float32
+                    )
+                found[side] = _bilinear(spelling, result.astype(HALF), cotangent, carrier)
+        return [*map(found.get, range(len(args)))]
+
+    def batch(self, args: Some, axes: Sequence[int | None]) -> Sequence[Array]:
+        """Each lane is a product of its own, with its own scales."""
+        spelling = self.form.spelling.batched()
+        return Tangent(self.form._replace(spelling=spelling))(*stacked(args, axes))
+
+
+def _along_rows(spelling: Spelling, x: Quantised, y: Quantised) -> Array:
+    scale = spelling.spread(0, x.scale) * spelling.spread(1, y.scale)
+    return spelling.dot(x.values, y.values, HALF) * scale
+
+
+def _across_rows(spelling: Spelling, x: Quantised, y: Quantised, dtype: DTypeLike) -> Array:
+    """The rows are summed over, so their scales go into the smaller operand, which is exact."""
+    pair, side = [x.values, y.values], int(size(y.values) <= size(x.values))
+    both = (x, y)[side].scale * spelling.moved(1 - side, (x, y)[1 - side].scale)
+    largest = jnp.max(both, spelling.summed(side), keepdims=True, initial=_SMALLEST_SCALE)
+    pair[side] = Quantised(pair[side], both / largest).restored().astype(DTYPE)
+    # XLA would join products that share an operand, and then scale them in kernels of their own.
+    pair = lax.optimization_barrier(pair)
+    return spelling.dot(pair[0], pair[1], dtype) * spelling.spread(side, largest)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _bilinear(spelling: Spelling, result: Array, x: Array, y: Array) -> Array:
+    """A product that has been computed already. Its derivatives run in half."""
+    return result
+
+
+@_bilinear.defjvp
+def _bilinear_jvp(
+    spelling: Spelling, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    (_, x, y), (_, dx, dy) = primals, tangents
+    return _bilinear(spelling, *primals), spelling.dot(dx, y, HALF) + spelling.dot(x, dy, HALF)

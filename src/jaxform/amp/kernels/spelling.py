@@ -1,0 +1,89 @@
+"""A `dot_general` with a number for each axis, which makes it easy to transpose."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, get_abstract_mesh
+from jax.typing import DTypeLike
+
+from jaxform import Op
+
+Axes = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelling:
+    """Operands are given by side, 0 or 1.
+
+    Attributes:
+        sharding: That of the result, on an Explicit mesh.
+        is_careful: Whether a GPU must add all of a long sum in float32, as a gradient needs.
+    """
+
+    left: Axes
+    right: Axes
+    result: Axes
+    sharding: NamedSharding | None = None
+    is_careful: bool = False
+
+    @classmethod
+    def of(cls, op: Op) -> Spelling:
+        (summed, batch), (m, n) = op.params["dimension_numbers"], (t.ndim for t in op.in_types)
+        shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+        left, right = tuple(range(m)), tuple(shared.get(d, m + d) for d in range(n))
+        free = (a for a in (*left, *right) if a not in shared.values())
+        return cls(left, right, (*batch[0], *free), op.params.get("out_sharding"))
+
+    def summed(self, side: int) -> Axes:
+        """The dimensions of an operand that the result lacks."""
+        return tuple(d for d, a in enumerate(self._of(side)) if a not in self.result)
+
+    def dot(self, x: Array, y: Array, dtype: DTypeLike) -> Array:
+        shared = [a for a in self.left if a in self.right]
+        batch = [a for a in shared if a in self.result]
+        numbers = self._dims([a for a in shared if a not in batch]), self._dims(batch)
+        order = [*batch, *(a for a in (*self.left, *self.right) if a not in shared)]
+        sharding = self.sharding
+        if sharding is not None:
+            spec = dict(zip(self.result, sharding.spec, strict=False))
+            sharding = sharding.update(spec=PartitionSpec(*map(spec.get, order)))
+        precision = lax.Precision.HIGHEST if self.is_careful else None
+        product = lax.dot_general(x, y, numbers, precision, dtype, out_sharding=sharding)
+        return product.transpose([*map(order.index, self.result)])
+
+    def spread(self, side: int, scale: Array) -> Array:
+        """An operand's scale, with the axes of the result."""
+        return _arranged(scale, self._of(side), self.result)
+
+    def moved(self, side: int, scale: Array) -> Array:
+        """An operand's scale, with the axes of the other operand."""
+        return _arranged(scale, self._of(side), self._of(1 - side))
+
+    def transposed(self, side: int, like: Sharding | None = None) -> Spelling:
+        """From the result's cotangent and the other operand to the cotangent of this one."""
+        whole = NamedSharding(get_abstract_mesh(), PartitionSpec())
+        sharding = like if isinstance(like, NamedSharding) else whole
+        typed = sharding if sharding.mesh.explicit_axes else None
+        return Spelling(self.result, self._of(1 - side), self._of(side), typed, is_careful=True)
+
+    def batched(self) -> Spelling:
+        """With a new first axis in all three arrays."""
+        new, sharding = min(0, *self.left, *self.right) - 1, self.sharding
+        sharding = sharding and sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        return Spelling((new, *self.left), (new, *self.right), (new, *self.result), sharding)
+
+    def _of(self, side: int) -> Axes:
+        return self.right if side else self.left
+
+    def _dims(self, axes: list[int]) -> tuple[list[int], list[int]]:
+        return [*map(self.left.index, axes)], [*map(self.right.index, axes)]
+
+
+def _arranged(x: Array, own: Axes, wanted: Axes) -> Array:
+    """Its other axes must have size 1."""
+    kept = [own.index(a) for a in wanted if a in own]
+    x = x.transpose([*kept, *(d for d in range(x.ndim) if d not in kept)])
+    x = lax.squeeze(x, range(len(kept), x.ndim))
+    return lax.expand_dims(x, [d for d, a in enumerate(wanted) if a not in own])
