@@ -9,7 +9,7 @@ import sys
 import pytest
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
-PACKAGES = "amp debug export graph harvest invert sparse testing train".split()
+PACKAGES = "amp debug export graph harvest invert markers sparse testing train".split()
 # Public functions return these, or pass them to the user's.
 RETURNED = {
     "amp.report": "Explanation Fusion Product Recomputed Stored",
@@ -22,7 +22,7 @@ RETURNED = {
     "invert.propagation": "Propagation",
     "testing.check": "Case Check",
     "train.state": "Evaluation",
-    "_engine.tracing": "Traced",
+    "_engine.run.tracing": "Traced",
     "_patterns.pattern": "Match",
 }
 

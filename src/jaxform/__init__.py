@@ -3,17 +3,16 @@
 import importlib
 import typing
 
-from . import graph
-from ._engine.body import Body
-from ._engine.box import Box, materialize
-from ._engine.construct import Construct, register_construct
-from ._engine.errors import UnsupportedError
-from ._engine.fused import Fused
-from ._engine.op import Op
-from ._engine.rules import any_primitive, named, rule
-from ._engine.site import Source
-from ._engine.transform import Transform
-from ._engine.walk import Program, stage, walk
+from . import graph, markers
+from ._engine.calls.transform import Transform
+from ._engine.calls.walk import Program, stage, walk
+from ._engine.constructs.fused import Fused
+from ._engine.model.box import Box, materialize
+from ._engine.model.construct import Construct, register_construct
+from ._engine.model.errors import UnsupportedError
+from ._engine.model.program import Body, Op
+from ._engine.model.rules import any_primitive, named, rule
+from ._engine.model.site import Source
 
 if typing.TYPE_CHECKING:
     from . import amp
@@ -64,6 +63,7 @@ __all__ = [
     "autocast",
     "full_precision",
     "graph",
+    "markers",
     "materialize",
     "named",
     "register_construct",

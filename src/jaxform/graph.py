@@ -3,6 +3,7 @@
 `jaxform.Pattern` and autocast's fusions are written with these.
 """
 
-from ._engine.graph import Graph, Node, Replacement, Value
+from ._engine.run.graph import Graph
+from ._engine.run.nodes import Node, Replacement, Value
 
 __all__ = ["Graph", "Node", "Replacement", "Value"]

@@ -5,17 +5,20 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These run one body once, and mean nothing more.
-CALLS = names("call closed_call eval_jaxpr jit remat2 xla_metadata_call")
+# Kinds of `Body`. These run once, and mean nothing more.
+CALLS = names("call checkpoint")
 # So do these, until they are differentiated.
-CUSTOM_DERIVATIVES = names("custom_jvp_call custom_vjp_call remat_opt")
+CUSTOM_DERIVATIVES = names("custom_jvp custom_vjp")
+RUN_ONCE = CALLS | CUSTOM_DERIVATIVES
+# These have room for more operands, and no rule that JAX traces later.
+OPEN = CALLS | names("branch loop shard")
+
 # These call Python on the host.
 CALLBACKS = names(
     "buffer_callback debug_callback debug_print inspect_sharding io_callback pure_callback"
 )
 # JAX's own scopes in the backward pass of a checkpoint.
 CHECKPOINT_SCOPES = names("checkpoint rematted_computation")
-LOOPS = names("scan while")
 
 # jaxform's own. They mark values for one transform, and mean nothing to any other.
 MARKERS = names("custom_inverse sow stand_in")

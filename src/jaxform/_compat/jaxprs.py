@@ -6,14 +6,15 @@ have values attached. A *plain* jaxpr, here, is an open one in which every binde
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jax._src import config, core, linear_util, util
 from jax._src.interpreters import partial_eval as pe
 
 from .version import SINCE_0_11
 
-Jaxpr = Any
+# In JAX 0.10 it may also be a `ClosedJaxpr`.
+Jaxpr: TypeAlias = core.Jaxpr
 JAXPR_TYPES: tuple[type, ...] = (core.Jaxpr,) if SINCE_0_11 else (core.Jaxpr, core.ClosedJaxpr)
 
 

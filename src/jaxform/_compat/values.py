@@ -1,14 +1,15 @@
 """Values and their types."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax._src import ad_util, core, dtypes
 from jax._src.lax import lax as lax_internal
 
-Type = Any
+Type: TypeAlias = jax.core.ShapedArray
+PyTree: TypeAlias = Any
 Tracer = core.Tracer
 
 

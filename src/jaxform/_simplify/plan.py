@@ -16,7 +16,7 @@ from jaxform._common.products import is_product
 from . import constants
 
 # Two of these are not one: they are barriers, or give something new each time.
-_DISTINCT = frozenset({"copy", "empty", "empty2", "optimization_barrier", "remat2", "rng_uniform"})
+_DISTINCT = frozenset({"copy", "empty", "empty2", "optimization_barrier", "rng_uniform"})
 
 
 def _is_lossless(source: Any, target: Any) -> bool:
@@ -53,6 +53,7 @@ def _is_repeatable(op: Op) -> bool:
     return (
         not op.effects
         and op.primitive.name not in _DISTINCT
+        and op.kind != "checkpoint"
         and all(_is_repeatable(inner) for body in op.bodies for inner in body.ops)
     )
 

@@ -42,7 +42,7 @@ class Autocast(Transform):
         is_asked = bool(self.policy.keep or held.requests or decided.place.reason)
         may_widen = (held.halves and is_asked) or any(isinstance(x, Wide) for x in args)
         rules = Rules(decided, plan, functools.partial(Autocast, self.policy), may_widen).all()
-        results = body.run(*args, rules=rules, regions=plan.regions)
+        results = body.run(*args, rules=rules, regions=plan.regions, share=True)
         return [
             x if isinstance(x, Wide) and decided.place.is_call else materialize(x) for x in results
         ]

@@ -86,9 +86,9 @@ def _is_barrier(op: Op, inner: Contents) -> bool:
     """A checkpoint would repeat a loop or an opaque call whole, and must not hold effects."""
     if op.effects or not all(hasattr(type_, "dtype") for type_ in (*op.in_types, *op.out_types)):
         return True
-    if op.primitive.name == "custom_jvp_call":
+    if op.kind == "custom_jvp":
         return not all(map(_is_cheap, op.bodies))
-    if op.primitive.name == "jit":
+    if op.kind == "call":
         return inner.barrier
     if fused.signature(op) is fused.CROSS_ENTROPY:
         return True  # Or its logits' cotangent could not overwrite them.
@@ -100,7 +100,7 @@ def _is_barrier(op: Op, inner: Contents) -> bool:
 def _is_cheap(body: Body) -> bool:
     return all(
         all(map(_is_cheap, op.bodies))
-        if op.primitive.name in ("jit", "custom_jvp_call")
+        if op.kind in ("call", "custom_jvp")
         else op.primitive.name in kinds.CHEAP
         for op in body.ops
     )
@@ -123,7 +123,7 @@ def of_body(body: Body) -> Contents:
 
 def _of_op(op: Op) -> Contents:
     name = op.primitive.name
-    if name == "custom_jvp_call" and op.name in products.NAMES:  # Another autocast has made it.
+    if op.kind == "custom_jvp" and op.name in products.NAMES:  # Another autocast has made it.
         return Contents(products=1, barrier=True)
     undecided, inner = is_undecided(op), _total(map(of_body, code_of(op)))
     signature = fused.signature(op)

@@ -50,10 +50,6 @@ ARITHMETIC = (MOVES | ADDITIONS | SCALINGS | SUMS | ROUNDINGS) | names(
     "reduce_prod select_n square"
 )
 
-# An iteration may never converge in half precision, and a kernel's author has chosen its dtypes.
-SOLVERS = names("custom_linear_solve linear_solve")
-KERNELS = names("pallas_call")
-
 DRAWS = names(
     "philox2x32 philox4x32 random_bits random_gamma random_poisson rng_bit_generator rng_uniform "
     "threefry2x32 threefry4x32"
@@ -70,14 +66,10 @@ CHEAP = (
     | names("bitcast_convert_type iota")
 )
 
-# JAX differentiates the bodies of these itself, and they have no checkpoint policy of their own.
-DIFFERENTIATED_THROUGH = (primitives.CALLS - {"remat2"}) | names("cond scan shard_map")
-
-# The safe default is right for these.
-DEFAULT = (
-    primitives.CALLS | primitives.CUSTOM_DERIVATIVES | primitives.LOOPS
-) | primitives.CALLBACKS
-DEFAULT |= names(
+# The safe default is right for these, and for all that hold code.
+DEFAULT = primitives.CALLBACKS | names(
+    "call closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr jit "
+    "pallas_call remat2 remat_opt scan shard_map while xla_metadata_call "
     "accum_grad_in_ref addupdate after_all all_gather_done all_gather_reduced_start "
     "all_gather_start all_to_all_done all_to_all_start axis_index box_get box_set broadcast_to "
     "call_exported call_hi_primitive call_hi_primitive_linearized check composite core_map "

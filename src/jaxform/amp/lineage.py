@@ -50,7 +50,7 @@ def tested(body: Body, outputs: Bits | None = None) -> Iterator[Op]:
     table = _TESTS.demands(body, (0,) * len(body.inputs), outputs or (0,) * len(body.outputs))
     for op, held in zip(body.ops, contents.of_ops(body), strict=False):
         demands = read(table, op.outputs)
-        if is_product(op) and any(demands) and "while" in op.inside:
+        if is_product(op) and any(demands) and "loop" in op.inside_kinds:
             yield op
         for inner in contents.code_of(op) if held.products else ():
             settled = _TESTS.back_through(op, (0,) * len(op.inputs), demands)[1]

@@ -214,9 +214,10 @@ def _operations(body: Body, trips: int = 1, call: Any = None) -> Iterator[tuple[
     """Each operation, with how often it runs and the name of the call that it is directly in."""
     for op in body.ops:
         yield op, trips, call
-        length = op.params["length"] if op.primitive.name == "scan" else 1
         for inner in op.bodies:
-            yield from _operations(inner, trips * length, op.name)
+            yield from _operations(
+                inner, trips * (1 if inner.trips is None else inner.trips), op.name
+            )
 
 
 def _where(op: Op) -> tuple[Source, str]:

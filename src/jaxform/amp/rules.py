@@ -95,7 +95,7 @@ class Rules:
         return unchanged if op.bodies or op.has_lazy_rules else None
 
     def _inside(self, index: int, op: Op) -> Op:
-        checkpointed = index in self._plan.checkpointed and op.primitive.name == "jit"
+        checkpointed = index in self._plan.checkpointed and op.kind == "call"
         return op.using(self._nested(self._decided.place_of(op, checkpointed=checkpointed)))
 
     def _enter(self, index: int, op: Op, *args: Operand) -> Results:
@@ -106,9 +106,9 @@ class Rules:
         if any(isinstance(x, Wide) for x in args):
             if name in _WIDENED:
                 return widening.in_float32(op, *args)
-            if name == "jit":
+            if op.kind == "call":
                 return self._enter(index, op, *args)
-            if name == "custom_jvp_call" and is_jaxs(op):
+            if op.kind == "custom_jvp" and is_jaxs(op):
                 if op.name == "relu":
                     return widening.boxed(op, [jax.nn.relu(*map(widening.widened, args))])
                 if "softmax" in str(op.name) or "logsumexp" in str(op.name):
@@ -119,14 +119,13 @@ class Rules:
 
 def _passed(op: Op, position: int, x: Operand) -> Operand:
     """An operand of a construct. Only the boxes that still save something in there go in."""
-    name = op.primitive.name
-    if isinstance(x, storage.Upcast) and name == "scan":
+    if isinstance(x, storage.Upcast) and op.kind == "loop" and op.bodies[0].trips is not None:
         (body,) = op.bodies
         is_sliced = body.inputs[body.operands.index(position)].aval.ndim < x.half.ndim
         return storage.Narrow(x.half) if is_sliced else x
-    if isinstance(x, storage.Upcast) and name in ("jit", "remat2", "cond"):
+    if isinstance(x, storage.Upcast) and op.kind in ("branch", "call", "checkpoint"):
         return x
-    return x if isinstance(x, Wide) and name == "jit" else materialize(x)
+    return x if isinstance(x, Wide) and op.kind == "call" else materialize(x)
 
 
 def _marked(

@@ -22,26 +22,25 @@ from jaxform._common import primitives
 from jaxform._common.functions import unchanged
 from jaxform._common.products import is_product
 
-from . import contents, kinds
+from . import contents
 from .policy import CHOSEN
 
 # For each body of a construct, its jaxpr's `id` and the number of its first unit.
 Starts = tuple[tuple[int, int], ...]
 
-_ENTERED = primitives.CALLS | primitives.LOOPS | {"cond", "shard_map"}
 _NAME = re.compile(r".+:.+#\d+", re.S)
 _COUNTS: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 def is_unit(op: Op) -> bool:
-    if is_product(op) or op.primitive.name in _ENTERED | kinds.SOLVERS | kinds.KERNELS:
+    if is_product(op) or op.kind in primitives.OPEN | {"solver", "kernel"}:
         return is_product(op)
     return any(contents.of_body(body).products for body in contents.code_of(op))
 
 
 def bodies(op: Op) -> list[Body]:
     """Those whose units are numbered. Two branches with the same code count as one."""
-    distinct = {body.jaxpr: body for body in op.bodies} if op.primitive.name in _ENTERED else {}
+    distinct = {body.jaxpr: body for body in op.bodies} if op.kind in primitives.OPEN else {}
     return list(distinct.values())
 
 

@@ -144,10 +144,10 @@ def cost(fn: Callable[..., Any], *args: Any) -> Cost:
                 opaque[name, op.source] = None
             return [Row(op.source, op.scope, name, _dtype(op), flops or 0, _bytes(op))]
         parts = [*map(rows_of, bodies)]
-        if name == "cond":
+        if op.kind == "branch":
             return max(parts, key=lambda rows: _rank(_total(rows)))
         rows, times = [row for part in parts for row in part], _times(op)
-        if name == "while":
+        if bodies[0].trips is None:
             loops.append(UnknownLoop(op.source, *_total(rows)))
         elif all(body.outputs and set(body.results) == {None} for body in bodies):
             opaque[name, op.source] = None  # Nothing says how often it runs its code.
@@ -160,12 +160,12 @@ _NOT_RUN = ("combiner", "index_map", "matvec", "vecmat", "transpose_solve")
 
 
 def _times(op: Op) -> Any:
-    name, params = op.primitive.name, op.params
-    if name == "shard_map":
+    params, trips = op.params, op.bodies[0].trips
+    if op.kind == "shard":
         return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
-    if name == "pallas_call":
+    if op.kind == "kernel":
         return math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
-    return params["length"] if name == "scan" else 1
+    return 1 if trips is None else trips
 
 
 def _size(type_: Any) -> Any:

@@ -68,14 +68,15 @@ def build(program: Program) -> list[Node]:
         return read(body.outputs)
 
     def visit_op(op: Op, operands: list[list[Node]], groups: tuple[Group, ...]) -> list[list[Node]]:
-        name = {"remat2": "checkpoint"}.get(op.primitive.name, op.primitive.name)
+        name = "checkpoint" if op.kind == "checkpoint" else op.primitive.name
         bodies = [body for body in op.bodies if body.role != "combiner"]
         if not bodies:
             node = add(
                 "operation", name, op.out_types, groups, [op.source], itertools.chain(*operands)
             )
             return [[node]] * len(op.outputs)
-        title = f"{name} x {op.params['length']}" if name == "scan" else f"{name} {op.name or ''}"
+        is_counted = op.kind == "loop" and bodies[0].trips is not None
+        title = f"{name} x {bodies[0].trips}" if is_counted else f"{name} {op.name or ''}"
         groups = (*groups, Group(next(numbers), title.strip(), False))
         results: list[list[Node]] = [[] for _ in op.outputs]
         # One node stands for whatever the construct does that is not in its bodies.

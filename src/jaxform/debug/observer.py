@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxform import Body, Op, Program, Transform
 from jaxform._common import primitives
 
-_ENTERED = primitives.CALLS | primitives.LOOPS | {"cond", "shard_map"}
 _UNCHANGED = Transform()
 
 
@@ -32,10 +31,9 @@ class Register:
 
 def is_sealed(op: Op) -> bool:
     """Whether `op` holds code that an observer cannot enter."""
-    name = op.primitive.name
-    if name in _ENTERED or name in primitives.CUSTOM_DERIVATIVES:
+    if op.kind in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
         return False
-    return bool(op.bodies) and name not in primitives.SCATTERS
+    return bool(op.bodies) and op.primitive.name not in primitives.SCATTERS
 
 
 def is_float(type_: Any) -> bool:
@@ -56,12 +54,12 @@ class Observer(Transform):
         return op(*args)
 
     def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
-        return body.run(*args, rules={op: self._rule(op.primitive.name) for op in body.ops})
+        return body.run(*args, rules={op: self._rule(op.kind) for op in body.ops})
 
-    def _rule(self, name: str) -> Callable[..., Any]:
-        if name in primitives.CUSTOM_DERIVATIVES:
+    def _rule(self, kind: str | None) -> Callable[..., Any]:
+        if kind in primitives.CUSTOM_DERIVATIVES:
             return lambda op, *args: op.bodies[0](*args)
-        return self.enter if name in _ENTERED else self.observe
+        return self.enter if kind in primitives.OPEN else self.observe
 
     @staticmethod
     def apply(op: Op, *arrays: Any) -> list[Any]:

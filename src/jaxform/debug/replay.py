@@ -35,6 +35,7 @@ class Site(NamedTuple):
     source: Source
     scope: str
     inside: tuple[str, ...]
+    inside_kinds: tuple[str, ...]
     in_types: tuple[Any, ...]
     is_sealed: bool
     is_opaque: bool
@@ -98,7 +99,7 @@ def _shard(of: Any = None) -> tuple[Any, int]:
 
 
 def _depth(place: Op | Body | Site) -> int:
-    return sum(name in primitives.LOOPS for name in place.inside)
+    return place.inside_kinds.count("loop")
 
 
 class _Clock(Observer):
@@ -120,13 +121,13 @@ class _Clock(Observer):
         return results
 
     def enter(self, op: Op, *args: Any) -> Sequence[Any]:
-        if op.primitive.name in primitives.LOOPS:
-            start = (op.params["length"], -1) if op.params.get("reverse") else (-1, 1)
+        if op.kind == "loop":
+            start = (op.bodies[0].trips, -1) if op.params.get("reverse") else (-1, 1)
             op.state["loops"] = op.state["loops"].at[_depth(op)].set(jnp.array(start, jnp.int32))
         return op(*args)
 
     def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
-        if not body.inside or body.inside[-1] not in primitives.LOOPS:
+        if body.kind != "loop":
             return super().evaluate(body, *args)
         before, depth = body.state["loops"], _depth(body) - 1
         body.state["loops"] = before.at[depth, 0].add(before[depth, 1])
@@ -172,7 +173,16 @@ class _Follow(_Clock):
                     tag = lax.pmin(tag, tuple(apart))
                 name, sealed = op.primitive.name, observer.is_sealed(op)
                 is_opaque = "call" in name and not sealed
-                where = op.source, op.scope, op.inside[1:], op.in_types, sealed, is_opaque, shards
+                where = (
+                    op.source,
+                    op.scope,
+                    op.inside[1:],
+                    op.inside_kinds,
+                    op.in_types,
+                    sealed,
+                    is_opaque,
+                    shards,
+                )
                 self.record(op, tick, site=self.sites.number(Site(op.outputs[i], name, *where)))
             results[i] = Tagged(results[i], sharded_like(tag, results[i]))
         return results
@@ -257,7 +267,7 @@ def locate(program: Program, wanted: Sequence[int]) -> Found | None:
     seen = jax.device_get(read(start, *copies.independent(inputs)))
     value, *operands = map(_as_python, seen["values"], (site.var.aval, *site.in_types))
     iterations = seen["loops"][: _depth(site)]
-    shard = place % site.shards if "shard_map" in site.inside else None
+    shard = place % site.shards if "shard" in site.inside_kinds else None
     where = index, tuple(iterations.tolist()), shard
     return Found(output, site, None, kind, *where, backward, value, tuple(operands))
 

@@ -16,12 +16,10 @@ from jaxform._common import primitives, trees
 
 # A constant with more elements than this is stored beside the program, and not in it.
 _SMALL = 1024
-# These have room for more operands, and no rule that JAX traces later.
-_OPEN = primitives.CALLS | primitives.LOOPS | {"cond"}
 
 
 def _bodies(op: Op) -> Sequence[Body]:
-    return op.bodies if op.primitive.name in _OPEN else ()
+    return op.bodies if op.kind in primitives.OPEN - {"shard"} else ()
 
 
 def find(body: Body) -> dict[int, Any]:

@@ -208,18 +208,18 @@ class Harvest(Transform):
     def _construct(self, found: survey.Survey, op: Op, *args: Any) -> Any:
         planted = found.crops.keys() & {*op.state["plants"], *op.state["feeds"]}
         inner = dataclasses.replace(self, planted=frozenset(planted if op.has_lazy_rules else ()))
-        name, op = op.primitive.name, op.using(inner if found.has_work else _UNCHANGED)
+        op = op.using(inner if found.has_work else _UNCHANGED)
         for path, crop in found.crops.items():  # A loop needs a value of the right type to carry.
             if path in op.state["last"] and _types(op.state["last"][path]) != _types(crop.types):
                 op.state["last"][path] = _zeros(crop)
-        if name == "scan":
+        if op.kind == "loop" and op.bodies[0].trips is not None:
             return self._scan(op, args)
-        if name == "shard_map" and found.crops:
+        if op.kind == "shard" and found.crops:
             crops = survey.of_body(op.bodies[0], self.wanted).crops
             stacked = ((path, survey.shard_axes(op, crop)) for path, crop in crops.items())
             gathered = tuple(pair for pair in stacked if pair[1])
             return op.using(dataclasses.replace(self, gathered=gathered))(*args)
-        if name == "while" and found.crops and (shape := op.bodies[0].outputs[0].aval.shape):
+        if op.kind == "loop" and found.crops and (shape := op.bodies[0].outputs[0].aval.shape):
             outer, op.state["going"] = op.state["going"], jnp.ones(shape, bool)
             if outer is not None and op.state["last"].keys() & found.crops.keys():
                 raise UnsupportedError(

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxform._common import markers, trees
+from jaxform import markers
+from jaxform._common import trees
 
 T = TypeVar("T")
 

@@ -136,34 +136,33 @@ def of_op(op: Op, wanted: Filter) -> Survey:
         where = {"varying": varying(op.in_types), "lanes": params["lanes"]}
         crop = Crop(params["mode"], params["structure"], types, op.source, **where)
         return Survey({params["path"]: crop}, True)
-    parts, name = [of_body(body, wanted) for body in op.bodies], op.primitive.name
-    found = _as_branches(op, parts) if name == "cond" else _in_turn(parts)
+    parts = [of_body(body, wanted) for body in op.bodies]
+    found = _as_branches(op, parts) if op.kind == "branch" else _in_turn(parts)
     crops = {path: _leaving(op, path, crop) for path, crop in found.crops.items()}
     return Survey(crops, found.has_work)
 
 
 def _leaving(op: Op, path: Path, crop: Crop) -> Crop:
     """A crop of a construct's bodies, as it looks from outside."""
-    name = op.primitive.name
-    if name in ("scan", "while") and crop.mode == "strict":
-        modes = "'append' or 'clobber'" if name == "scan" else "'clobber'"
+    name, length = op.primitive.name, op.bodies[0].trips
+    if op.kind == "loop" and crop.mode == "strict":
+        modes = "'append' or 'clobber'" if length is not None else "'clobber'"
         raise ValueError(
             f"{show(path)} is sown at {crop.source} with mode 'strict', but inside the {name} loop "
             f"at {op.source}, which would repeat it. Use mode {modes}."
         )
-    if name == "while" and crop.mode == "append":
+    if length is None and crop.mode == "append":
         raise ValueError(
             f"{show(path)} is sown at {crop.source} with mode 'append', but the length of the "
             f"while loop at {op.source} is not known. Use mode 'clobber', or a scan."
         )
-    if name == "scan" and crop.mode == "append":
-        length = op.params["length"]
+    if op.kind == "loop" and length is not None and crop.mode == "append":
         shape = (length * crop.count,) if crop.is_flat else (length, *crop.shape)
         return dataclasses.replace(crop, shape=shape)
-    if name in ("cond", "while"):  # Shards that take different paths sow different things.
-        choosers = op.in_types[:1] if name == "cond" else [op.bodies[0].outputs[0].aval]
+    if op.kind == "branch" or length is None:  # Shards on different paths sow different things.
+        choosers = op.in_types[:1] if length else [op.bodies[0].outputs[0].aval]
         return dataclasses.replace(crop, varying=crop.varying | varying(choosers))
-    if name == "shard_map" and (axes := shard_axes(op, crop)):
+    if op.kind == "shard" and (axes := shard_axes(op, crop)):
         shards = math.prod(op.params["mesh"].shape[axis] for axis in axes)
         types = tuple(jax.ShapeDtypeStruct((shards, *t.shape), t.dtype) for t in crop.types)
         return dataclasses.replace(

@@ -15,8 +15,7 @@ from jaxform._common import trees
 from jaxform._common.functions import wrapping
 
 from . import rules
-from .cells import Cell, NonInvertibleError, is_real, is_whole
-from .custom import as_arrays
+from .cells import Cell, NonInvertibleError, as_arrays, is_real, is_whole
 from .failures import explain
 
 Function = Callable[..., Any]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxform import UnsupportedError
+from jaxform._common.trees import PyTree
 
 
 class NonInvertibleError(UnsupportedError, ValueError):
@@ -78,3 +79,7 @@ def join(old: Cell, new: Cell) -> Cell:
     has_shares = old.ildj is not None or new.ildj is not None
     ildj = jnp.where(old.known, old.shares, new.shares) if has_shares else None
     return Cell.of(jnp.where(old.known, old.value, new.value), known, ildj) or old
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, tree)

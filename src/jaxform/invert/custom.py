@@ -2,88 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxform import Op, walk
-from jaxform._common import markers, primitives, trees
+from jaxform import walk
+from jaxform._common import primitives, trees
 
-from .cells import Cell, NonInvertibleError, is_whole
+from .api import inverse
+from .cells import NonInvertibleError, as_arrays
+from .marked import Rule, custom_inverse_p
 
 Function = Callable[..., Any]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Rule:
-    """`solve(inputs, outputs, shares, ildj)` gives inputs and their shares, all as flat lists."""
-
-    name: str
-    solve: Function
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-def _batch(args: Sequence[Any], axes: Sequence[Any], *, count: int, rule: _Rule) -> tuple[Any, Any]:
-    def solve(*arrays: Any) -> Any:
-        return jax.vmap(lambda *lane: rule.solve(*lane, arrays[-1]))(*arrays[:-1])
-
-    lanes = markers.lanes_first(args, axes)
-    return custom_inverse_p.bind(*lanes, count=count, rule=_Rule(rule.name, solve)), [0] * count
-
-
-# Its operands are a call's results, then its arguments. Other transforms see the call as it is.
-custom_inverse_p = markers.marker("custom_inverse", _batch, lambda **_: set())
-
-
-def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
-    count = len(results)
-    if not all(map(is_whole, results)) or all(map(is_whole, operands[count:])):
-        return operands, operands[:count]
-    inputs = [cell.value if is_whole(cell) else None for cell in operands[count:]]
-    outputs, shares = [cell.value for cell in results], [cell.shares for cell in results]
-    try:
-        found = op.params["rule"].solve(inputs, outputs, shares, ildj)
-    except NonInvertibleError:
-        return None
-    except jax.errors.UnexpectedTracerError as error:
-        raise TypeError(
-            f"The custom inverse of {op.params['rule']}, called at {op.source}, closes over a "
-            "value that was computed in the function being inverted. Pass that value to the "
-            "function as a keyword: its inverse then gets it too."
-        ) from error
-    learnt: list[Any] = [None] * count
-    for value, share, type_ in zip(*found, op.in_types[count:], strict=True):
-        if value is not None and jnp.shape(value) != type_.shape:
-            raise TypeError(
-                f"The custom inverse of {op.params['rule']}, called at {op.source}, gave an array "
-                f"of shape {jnp.shape(value)} for an argument of shape {type_.shape}."
-            )
-        is_found = value is not None
-        learnt.append(
-            Cell(jnp.asarray(value, type_.dtype), None, _spread(share, type_)) if is_found else None
-        )
-    return learnt, results
-
-
-def _spread(share: Any, type_: Any) -> Any:
-    """Shares for each element, from those or from their total."""
-    if share is None or jnp.shape(share) == type_.shape:
-        return share
-    return jnp.full(type_.shape, jnp.sum(share) / max(type_.size, 1))
-
-
 def _log_determinant(f_inv: Function, y: Any) -> Any:
     """From the whole Jacobian, unless the function is seen to be elementwise."""
-    light = primitives.ELEMENTWISE | primitives.CALLS | primitives.CUSTOM_DERIVATIVES
+    is_light = lambda op: (
+        op.primitive.name in primitives.ELEMENTWISE or op.kind in primitives.RUN_ONCE
+    )
     ops = list(walk(f_inv, y))
-    is_reverse = any(op.primitive.name == "custom_vjp_call" for op in ops)  # It has no other mode.
-    if all(op.primitive.name in light or not any(t.ndim for t in op.in_types) for op in ops):
+    is_reverse = any(op.kind == "custom_vjp" for op in ops)  # It has no other mode.
+    if all(is_light(op) or not any(t.ndim for t in op.in_types) for op in ops):
         ones = jnp.ones_like(y)
         slope = jax.vjp(f_inv, y)[1](ones)[0] if is_reverse else jax.jvp(f_inv, (y,), (ones,))[1]
         return jnp.log(jnp.abs(slope))
@@ -121,7 +64,7 @@ class custom_inverse:
 
             def solve(kwargs: Any, inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
                 (y,), (before,) = outputs, shares
-                undo = functools.partial(f_inv or _automatic(self._f, args[0]), **kwargs)
+                undo = functools.partial(f_inv or inverse(self._f, args[0]), **kwargs)
                 if not ildj:
                     return [undo(y)], [None]
                 own = f_ildj(y, **kwargs) if f_ildj else _log_determinant(undo, y)
@@ -177,15 +120,5 @@ class custom_inverse:
             found = own(keywords(given[count:]), given[:count], *rest)
             return [[*part, *[None] * (len(given) - count)] for part in found]
 
-        operands, rule = (*outputs, *inputs, *known), _Rule(self._name, solve)
+        operands, rule = (*outputs, *inputs, *known), Rule(self._name, solve)
         return results(custom_inverse_p.bind(*operands, count=len(outputs), rule=rule))
-
-
-def as_arrays(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, tree)
-
-
-def _automatic(f: Function, example: Any) -> Function:
-    from .api import inverse  # It needs this module's rule.
-
-    return inverse(f, example)

@@ -50,7 +50,7 @@ def _culprit(node: Node) -> tuple[Op, int] | None:
             nodes = rules.solve(body, inputs, [*map(blank, body.outputs)], ildj=False).inputs
             found.extend(_culprit(n) for n in nodes if not is_whole(n.cell))
 
-    if op.primitive.name in ("scan", "cond"):
+    if op.kind in ("loop", "branch") and op.bodies[0].trips is not None:
         jax.eval_shape(look_inside)
     return next(filter(None, found), (op, known.count(False)))
 

@@ -15,7 +15,6 @@ from jaxform._common import primitives
 
 Rule = Callable[[Op, list[Any], list[Any]], "tuple[Sequence[Any], Sequence[Any]] | None"]
 
-_CALLS = primitives.CALLS | primitives.CUSTOM_DERIVATIVES
 _MOST_CHANGES = 10_000
 
 
@@ -141,7 +140,7 @@ def propagate(
             step.is_taken = True
             learn(step, step.operands, answer[0])
             learn(step, step.results, answer[1])
-        elif step.op and step.op.primitive.name in _CALLS and not step.is_entered:
+        elif step.op and step.op.kind in primitives.RUN_ONCE and not step.is_entered:
             step.is_entered = True
             enter(step.op.bodies[0], step.operands, step.results, step)
     return found

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 
 from jaxform import Body, Op
 from jaxform._common import primitives
 
-from . import cells, control, custom, elementwise, linear, rearranging
+from . import cells, control, elementwise, linear, marked, rearranging
 from .cells import Cell, is_whole
 from .propagation import Propagation, propagate
 
@@ -46,12 +47,12 @@ RULES = {
     **dict.fromkeys(primitives.IDENTITIES - {"pvary"}, _identity),
     **dict.fromkeys(primitives.REARRANGEMENTS | {"select_n"}, rearranging.rule),
     **dict.fromkeys(("scatter-add", "scatter-mul", "scatter-sub"), linear.accumulate),
-    "cond": _solving(control.cond),
+    lax.cond_p.name: _solving(control.cond),
     "cumsum": linear.cumsum,
-    "custom_inverse": custom.rule,
+    "custom_inverse": marked.rule,
     "custom_linear_solve": _solving(control.linear_solve),
     "dot_general": linear.dot_general,
-    "scan": _solving(control.scan),
+    lax.scan_p.name: _solving(control.scan),
     "triangular_solve": linear.triangular_solve,
 }
 
@@ -72,7 +73,7 @@ def _rule(ildj: bool, op: Op, operands: list[Any], results: list[Any]) -> Any:
 
 def _can_run_now(op: Op) -> bool:
     """Masks and permutations are made with these. Heavier work stays in the program."""
-    if op.primitive.name in ("jit", "custom_jvp_call"):
+    if op.kind in ("call", "custom_jvp"):
         return all(map(_can_run_now, op.bodies[0].ops))
     light = primitives.ELEMENTWISE | primitives.REARRANGEMENTS | primitives.IDENTITIES
     return not op.effects and (op.primitive.name in light or op.primitive.name in ("iota", "sort"))

@@ -42,9 +42,7 @@ class Counts:
     """
 
     def __init__(self, body: Body, split: Collection[int], shared: Collection[int]) -> None:
-        self.graph = graph = Graph(
-            body, through=lambda op: op.primitive.name == "jit" or is_jaxs(op)
-        )
+        self.graph = graph = Graph(body, through=lambda op: op.kind == "call" or is_jaxs(op))
         self.varies = {graph.inputs[i] for i in split}
         self.size: int = next((v.type.shape[0] for v in self.varies), 1)
         self.made_of: dict[Value, frozenset[Value]] = {}
@@ -196,7 +194,7 @@ def _is_plain_sum(value: Value) -> bool:
 
 def _divides_by_a_sum(holder: Op) -> bool:
     """Whether its code divides by a scalar that it has added up. A solver's norms do not count."""
-    for body in () if holder.primitive.name == "while" else holder.bodies:
+    for body in (body for body in holder.bodies if body.trips is not None):
         sums: set[Var] = set()
         for op in body.ops:
             are_sums = [type(v) is not Literal and v in sums for v in op.inputs]
@@ -209,4 +207,4 @@ def _divides_by_a_sum(holder: Op) -> bool:
 
 def _is_sum(op: Op) -> bool:
     inner = (each for body in op.bodies for each in body.ops)
-    return op.primitive.name in _SUMS or (op.primitive.name == "jit" and any(map(_is_sum, inner)))
+    return op.primitive.name in _SUMS or (op.kind == "call" and any(map(_is_sum, inner)))

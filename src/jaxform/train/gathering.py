@@ -23,7 +23,6 @@ from .batches import Axes
 from .placement import without
 
 Specs = Sequence[PartitionSpec | None]
-_ENTERED = primitives.CALLS | primitives.LOOPS | {"cond"}
 
 
 class Gather(Transform):
@@ -55,7 +54,7 @@ class Gather(Transform):
             found = [s if s and s != without(self.axes, s) else None for s in found]
             if not any(found):
                 rules |= {op: unchanged} if op.bodies or op.has_lazy_rules else {}
-            elif op.primitive.name in _ENTERED:
+            elif op.kind in primitives.OPEN - {"shard"}:
                 rules[op] = functools.partial(_inside, Gather(self.axes, tuple(found)))
             elif (spec := _still_split(op, found)) is not None:
                 specs[op.outputs[0]] = spec

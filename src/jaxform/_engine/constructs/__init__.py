@@ -1,7 +1,7 @@
 """JAX's higher-order primitives. Each is opened in one place, for every transform."""
 
-from ..construct import BUILTIN
-from ..lookup import FOREIGN, UNRECOGNISED
+from ..model.construct import BUILTIN
+from ..run.lookup import FOREIGN, UNRECOGNISED
 from . import (
     calls,
     combiners,

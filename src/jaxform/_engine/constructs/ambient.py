@@ -15,13 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxform._compat import jaxprs, values
 
-from .. import tracing
-from ..errors import UnsupportedError
-from ..forms import Form
-from ..op import Op
-from ..rules import any_primitive, rule
-from ..tracing import select
-from ..transform import Transform
+from ..calls.transform import Transform
+from ..model.errors import UnsupportedError
+from ..model.forms import Form
+from ..model.program import Op
+from ..model.rules import any_primitive, rule
+from ..run import tracing
+from ..run.tracing import select
 
 
 class _Silent(Transform):

@@ -5,10 +5,9 @@ from typing import Any
 
 from jaxform._compat import constructs, jaxprs
 
-from ..body import Body
-from ..box import Box
-from ..construct import Builtin
-from ..op import Op
+from ..model.box import Box
+from ..model.construct import Builtin
+from ..model.program import Body, Op
 
 BODY = constructs.CALL_BODY_PARAM
 
@@ -20,6 +19,8 @@ def called(op: Op, jaxpr: Any) -> Body:
 
 
 class Call(Builtin):
+    kind = "call"
+
     def __init__(self, body: str) -> None:
         self.params = (body,)
 
@@ -32,6 +33,7 @@ class Call(Builtin):
 
 
 class Jit(Builtin):
+    kind = "call"
     params = (
         *("jaxpr", "name", "donated_invars"),
         *("in_shardings", "out_shardings", "in_layouts", "out_layouts"),
@@ -64,6 +66,7 @@ class Jit(Builtin):
 
 
 class Remat(Builtin):
+    kind = "checkpoint"
     params = ("jaxpr", "policy", "prevent_cse")
 
     def bodies(self, op: Op) -> Sequence[Body]:

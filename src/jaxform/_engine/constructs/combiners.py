@@ -8,10 +8,9 @@ from jax import lax
 
 from jaxform._compat import constructs, equations, jaxprs
 
-from ..body import Body
-from ..construct import Builtin, Construct
-from ..errors import UnsupportedError
-from ..op import Op
+from ..model.construct import Builtin, Construct
+from ..model.errors import UnsupportedError
+from ..model.program import Body, Op
 
 SCATTER_KINDS = ("", "-add", "-sub", "-mul", "-min", "-max")
 

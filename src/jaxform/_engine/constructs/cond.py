@@ -8,13 +8,13 @@ import jax
 
 from jaxform._compat import jaxprs, values
 
-from .. import forms, joins, tracing
-from ..body import Body
-from ..construct import Builtin
-from ..forms import Form
-from ..op import Op
-from ..state import unify_states
-from ..tracing import Record, select
+from ..model import forms
+from ..model.construct import Builtin
+from ..model.forms import Form
+from ..model.program import Body, Op
+from ..model.state import unify_states
+from ..run import joins, tracing
+from ..run.tracing import Record, select
 
 _IN_BRANCHES = "after one branch and {} after another"
 
@@ -39,6 +39,7 @@ def _agreeing(op: Op, inputs: tuple[Form, ...]) -> list[Record]:
 
 
 class Cond(Builtin):
+    kind = "branch"
     params = ("branches",)
 
     def bodies(self, op: Op) -> Sequence[Body]:

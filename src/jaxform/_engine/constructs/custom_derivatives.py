@@ -13,10 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxform._compat import derivatives, jaxprs, values
 from jaxform._compat.derivatives import CustomCall, Flat
 
-from ..body import Body
-from ..construct import Builtin
-from ..deferred import Deferred
-from ..op import Op
+from ..model.construct import Builtin
+from ..model.program import Body, Op
+from ..run.deferred import Deferred
 from .ambient import Primal
 from .calls import called
 
@@ -52,6 +51,7 @@ class _CustomDerivative(Builtin):
 
 
 class CustomJvp(_CustomDerivative):
+    kind = "custom_jvp"
     params = ("call_jaxpr", "jvp_jaxpr_fun", "num_consts", "symbolic_zeros")
 
     def rules(self, call: CustomCall, later: Deferred, count: int, state: NewState) -> list[Flat]:
@@ -75,6 +75,7 @@ class CustomJvp(_CustomDerivative):
 
 
 class CustomVjp(_CustomDerivative):
+    kind = "custom_vjp"
     params = ("call_jaxpr", "fwd_jaxpr_thunk", "bwd", "out_trees", "num_consts", "symbolic_zeros")
 
     def rules(self, call: CustomCall, later: Deferred, count: int, state: NewState) -> list[Flat]:

@@ -5,11 +5,10 @@ from typing import Any
 
 from jaxform._compat import derivatives, jaxprs
 
-from ..body import Body
-from ..box import Box
-from ..construct import Builtin
-from ..deferred import Deferred
-from ..op import Op
+from ..model.box import Box
+from ..model.construct import Builtin
+from ..model.program import Body, Op
+from ..run.deferred import Deferred
 from .calls import called
 
 
@@ -31,6 +30,7 @@ class CustomLin(Builtin):
 class RematOpt(Builtin):
     """A forward rule, with the function to use in its place if its residuals go unused."""
 
+    kind = "custom_vjp"
     params = ("fwd_jaxpr", "fun_jaxpr_thunk", "num_consts")
     lazy = True
 

@@ -14,11 +14,10 @@ import jax
 
 from jaxform._compat import constructs, jaxprs
 
-from .. import lookup, reach
-from ..body import Body
-from ..construct import Builtin, Construct
-from ..errors import UnsupportedError
-from ..op import Op
+from ..model.construct import Builtin, Construct
+from ..model.errors import UnsupportedError
+from ..model.program import Body, Op
+from ..run import lookup, reach
 
 
 def _map_jaxprs(change: Callable[[Any], Any], value: Any) -> Any:

@@ -6,11 +6,10 @@ from typing import Any
 
 from jaxform._compat import hijax, jaxprs
 
-from ..body import Body
-from ..construct import Builtin, Construct
-from ..deferred import Deferred
-from ..errors import UnsupportedError
-from ..op import Op
+from ..model.construct import Builtin, Construct
+from ..model.errors import UnsupportedError
+from ..model.program import Body, Op
+from ..run.deferred import Deferred
 from .calls import called
 
 
@@ -49,6 +48,8 @@ class Hijax(Builtin):
 
 class _Checkpoint(Construct):
     """`jax.checkpoint` under `jax_remat3`. All its rules are derived from its jaxpr."""
+
+    kind = "checkpoint"
 
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["_prim"].jaxpr)]

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ..body import Body
-from ..construct import Builtin
-from ..op import Op
+from ..model.construct import Builtin
+from ..model.program import Body, Op
 
 
 class PallasCall(Builtin):
+    kind = "kernel"
     params = ("jaxpr", "grid_mapping")
     optional = ("interpret", "compiler_params", "mesh")
 

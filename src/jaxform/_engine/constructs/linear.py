@@ -5,11 +5,10 @@ from typing import Any
 
 from jaxform._compat import jaxprs
 
-from .. import sealing
-from ..body import Body
-from ..construct import Builtin
-from ..deferred import Deferred
-from ..op import Op
+from ..model.construct import Builtin
+from ..model.program import Body, Op
+from ..run import sealing
+from ..run.deferred import Deferred
 from .calls import called
 
 
@@ -35,6 +34,7 @@ class LinearCall(Builtin):
 class LinearSolve(Builtin):
     """The operands are the constants of each body in turn, then the right-hand side."""
 
+    kind = "solver"
     params = ("jaxprs", "const_lengths")
 
     def bodies(self, op: Op) -> Sequence[Body]:

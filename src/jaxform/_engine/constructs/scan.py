@@ -9,14 +9,14 @@ from jax.extend.core import mapped_aval
 
 from jaxform._compat import constructs, jaxprs, values
 
-from .. import forms, joins, tracing
-from ..body import Body
-from ..box import Box, is_leafwise
-from ..construct import Builtin
-from ..dispatch import conform
-from ..forms import Form
-from ..op import Op
-from ..tracing import Runner, select
+from ..model import forms
+from ..model.box import Box, is_leafwise
+from ..model.construct import Builtin
+from ..model.forms import Form
+from ..model.program import Body, Op
+from ..run import joins, tracing
+from ..run.dispatch import conform
+from ..run.tracing import Runner, select
 
 
 class _Row(Box):
@@ -66,6 +66,7 @@ def _stacked(op: Op, y: Any, step: Form, type_: Any) -> Any:
 
 
 class Scan(Builtin):
+    kind = "loop"
     params = ("jaxpr", "length", *constructs.SCAN_LAYOUT_PARAMS)
 
     def bodies(self, op: Op) -> Sequence[Body]:
@@ -78,6 +79,7 @@ class Scan(Builtin):
             operands=range(len(parts.inputs)),
             results=outputs,
             carries=[num_consts + i if i < num_carry else None for i in outputs],
+            trips=op.params["length"],
         )
         return [body]
 

@@ -9,14 +9,13 @@ from jax.sharding import PartitionSpec
 
 from jaxform._compat import constructs, values
 
-from .. import forms
-from ..body import Body
-from ..box import Box, is_leafwise
-from ..construct import Builtin
-from ..errors import UnsupportedError
-from ..forms import Form
-from ..frame import Frame
-from ..op import Op
+from ..model import forms
+from ..model.box import Box, is_leafwise
+from ..model.construct import Builtin
+from ..model.errors import UnsupportedError
+from ..model.forms import Form
+from ..model.frame import Frame
+from ..model.program import Body, Op
 
 _WHOLE = PartitionSpec()
 
@@ -59,6 +58,7 @@ def _merge(frame: Frame, leaves: list[Any], form: Form, axes: tuple[Any, ...]) -
 
 
 class ShardMap(Builtin):
+    kind = "shard"
     params = ("jaxpr", "mesh", "in_specs", "out_specs", "check_vma", "newly_manual_axes")
 
     def bodies(self, op: Op) -> Sequence[Body]:

@@ -9,16 +9,17 @@ from jax import lax
 
 from jaxform._compat import jaxprs, values
 
-from .. import forms, joins, tracing
-from ..body import Body
-from ..box import Box, is_leafwise
-from ..construct import Builtin
-from ..forms import Form
-from ..op import Op
-from ..tracing import Record, Runner, select
+from ..model import forms
+from ..model.box import Box, is_leafwise
+from ..model.construct import Builtin
+from ..model.forms import Form
+from ..model.program import Body, Op
+from ..run import joins, tracing
+from ..run.tracing import Record, Runner, select
 
 
 class While(Builtin):
+    kind = "loop"
     params = ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")
 
     def bodies(self, op: Op) -> Sequence[Body]:
@@ -26,13 +27,14 @@ class While(Builtin):
         total = len(op.inputs)
         carry = range(first + count, total)
         return [
-            Body(op, op.params["cond_jaxpr"], "test", operands=[*range(first), *carry]),
+            Body(op, op.params["cond_jaxpr"], "test", operands=[*range(first), *carry], trips=None),
             Body(
                 op,
                 op.params["body_jaxpr"],
                 operands=range(first, total),
                 results=range(len(carry)),
                 carries=range(count, total - first),
+                trips=None,
             ),
         ]
 

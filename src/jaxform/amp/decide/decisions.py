@@ -13,7 +13,7 @@ from jax.extend.core import Literal, Var
 from jaxform import Body, Op
 from jaxform._common.products import contracted_size, is_inner, is_product, size
 
-from .. import contents, kinds
+from .. import contents
 from ..kernels import eight
 from ..kernels.spelling import Spelling
 from ..policy import REQUESTS, Half, Policy, Reason, has_precision, requested
@@ -124,12 +124,11 @@ class Decisions:
     def place_of(self, op: Op, *, checkpointed: bool = False) -> Place:
         facts = ANALYSIS.through(op, self.facts_of(op.inputs))[0]
         demands = ANALYSIS.back_through(op, facts, read(self.demands, op.outputs))[1]
-        name = op.primitive.name
-        may_checkpoint = (
-            self.place.may_checkpoint and not checkpointed and name in kinds.DIFFERENTIATED_THROUGH
-        )
+        # JAX differentiates these bodies itself, and they have no checkpoint policy of their own.
+        is_plain = op.kind in ("branch", "call", "loop", "shard") and op.bodies[0].trips is not None
+        may_checkpoint = self.place.may_checkpoint and not checkpointed and is_plain
         return Place(
-            facts, demands, self._inherited(op), may_checkpoint, checkpointed, name == "jit"
+            facts, demands, self._inherited(op), may_checkpoint, checkpointed, op.kind == "call"
         )
 
     def inside(self, op: Op) -> Iterator[Decisions]:
@@ -140,9 +139,9 @@ class Decisions:
     def _inherited(self, op: Op) -> Reason | None:
         if reason := requested(op.local_scope):
             return reason
-        if op.primitive.name in kinds.SOLVERS:
+        if op.kind == "solver":
             return Reason.SOLVER
-        return Reason.KERNEL if op.primitive.name in kinds.KERNELS else self.place.reason
+        return Reason.KERNEL if op.kind == "kernel" else self.place.reason
 
     def _narrowed(self, op: Op, half: Decision) -> Decision:
         if not (self.policy.fp8 and is_product(op)) or half.reason or half.is_tangent:

@@ -74,7 +74,7 @@ def _is_wired(op: Op) -> bool:
 def _exact_operands(op: Op) -> Sequence[int]:
     """The operands that an operation uses as exact numbers."""
     name = op.primitive.name
-    if name == "custom_linear_solve":  # The operator, but not the right-hand side.
+    if op.kind == "solver":  # The operator, but not the right-hand side.
         return range(sum(op.params["const_lengths"]))
     if name in kinds.LINEAR_ALGEBRA or op.name in ("det", "_det"):
         return range(1 if name == "triangular_solve" else len(op.inputs))

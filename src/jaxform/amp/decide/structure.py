@@ -19,7 +19,7 @@ class Structure:
     """
 
     def __init__(self, body: Body) -> None:
-        chosen = (op.inputs[0] for op in body.ops if op.primitive.name == "cond")
+        chosen = (op.inputs[0] for op in body.ops if op.kind == "branch")
         self.branch_indices = {v for v in chosen if type(v) is not Literal}
         # For each variable, the first product that it reaches other than through a softmax.
         self._feeds: dict[Var, int] = {}

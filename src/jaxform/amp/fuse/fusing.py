@@ -16,7 +16,7 @@ from jaxform._common.functions import is_jaxs, unchanged
 from jaxform._common.tables import place
 from jaxform.graph import Graph, Node, Replacement
 
-from .. import contents, kinds
+from .. import contents
 from ..kernels import fused
 from ..policy import Policy
 from . import attention, cross_entropy, sites
@@ -49,7 +49,7 @@ class Fuse(Transform):
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         if not may_fuse(contents.of_body(body)):
             return body.run(*args, rules={op: unchanged for op in body.ops if _has_code(op)})
-        graph = Graph(body, through=lambda op: op.primitive.name == "jit" or is_jaxs(op))
+        graph = Graph(body, through=lambda op: op.kind == "call" or is_jaxs(op))
         constants = Constants(dict(zip(graph.inputs, self._inputs(body), strict=True)))
         matches: list[Match] = []
         misses: dict[Node, str] = {}
@@ -72,7 +72,7 @@ class Fuse(Transform):
                     matches.append(match)
                 else:
                     misses[match.nodes[0]] = f"{match.kind}: an operand has to wait for a result"
-        rules = {
+        rules: dict[Node, Callable[..., Array | Sequence[Array]]] = {
             node: functools.partial(self._enter, [*node.inputs], constants)
             for node in (*graph.nodes, *graph.calls)
             if _has_code(node.op)
@@ -95,8 +95,10 @@ class Fuse(Transform):
             known = self.operands[operand] if is_fixed and operand is not None else None
             yield known if known and known.shape == var.aval.shape else None
 
-    def _enter(self, inputs: Sequence, constants: Constants, op: Op, *args: Array) -> object:
-        is_closed = op.primitive.name in kinds.SOLVERS | kinds.KERNELS
+    def _enter(
+        self, inputs: Sequence, constants: Constants, op: Op, *args: Array
+    ) -> Array | Sequence[Array]:
+        is_closed = op.kind in ("solver", "kernel")
         if is_closed or not any(may_fuse(contents.of_body(body)) for body in op.bodies):
             return unchanged(op, *args)
         return op.using(Fuse(self.policy, tuple(map(constants.portable, inputs))))(*args)
@@ -111,8 +113,12 @@ def _has_code(op: Op) -> bool:
 
 
 def _noted(
-    text: str, product: Op, rule: Callable[..., object] | None, op: Op, *args: Array
-) -> object:
+    text: str,
+    product: Op,
+    rule: Callable[..., Array | Sequence[Array]] | None,
+    op: Op,
+    *args: Array,
+) -> Array | Sequence[Array]:
     with product.at_source():
         checkpoint_name(jnp.zeros((), jnp.float32), text)
     return rule(op, *args) if rule else op(*args)

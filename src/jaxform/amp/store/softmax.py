@@ -54,7 +54,7 @@ class _Uses:
 
     def _through(self, op: Op, given: list[_Step | None]) -> Sequence[_Step | None]:
         name, first = op.primitive.name, given[0]
-        if name in ("jit", "custom_jvp_call"):
+        if op.kind in ("call", "custom_jvp"):
             (body,) = op.bodies
             inputs = {v: s for v, s in zip(body.inputs, given, strict=True) if s}
             steps = self.follow(body.ops, inputs)

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Literal, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.extend.core import Primitive
 from jax.typing import DTypeLike
 
-from jaxform import Box
+from jaxform import Box, markers
 from jaxform._common.products import PRODUCTS
 
 from .. import kinds
@@ -179,37 +178,4 @@ def _softmax_logits_jvp(axes: tuple[int, ...], dtype: Any, primals: Any, tangent
     peak = jnp.max(lax.stop_gradient(logits), axes, keepdims=True, initial=-jnp.inf)
     peak = stored(jnp.where(jnp.isfinite(peak), peak, 0.0))
     offsets = stored(jnp.maximum(logits - peak, float(jnp.finfo(dtype).min)).astype(dtype))
-    return stand_in_p.bind(logits, peak + offsets.astype(logits.dtype)), tangent
-
-
-# `stand_in(exact, rebuilt)` is `exact`, except where a checkpoint computes it a second time.
-stand_in_p = Primitive("stand_in")
-stand_in_p.def_impl(lambda exact, rebuilt: exact)
-stand_in_p.def_abstract_eval(lambda exact, rebuilt: exact)
-mlir.register_lowering(stand_in_p, lambda context, exact, rebuilt: [exact])
-
-
-def _stand_in_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return stand_in_p.bind(*primals), tangents[0]
-
-
-def _stand_in_batch(args: Any, axes: Any) -> tuple[Any, Any]:
-    """Both operands come from the same logits, so both are batched."""
-    return stand_in_p.bind(args[0], jnp.moveaxis(args[1], axes[1], axes[0])), axes[0]
-
-
-def _stand_in_split(
-    saveable: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: Any
-) -> tuple[Any, ...]:
-    """Split into an equation for the forward pass and one for the backward pass."""
-    pairs = zip(eqn.invars, available, strict=True)
-    missing = [v for v, has in pairs if not has and type(v) is not Literal]
-    if any(unknown):
-        return None, eqn, [True], [True], missing
-    forward, backward = (eqn.replace(primitive=lax.copy_p, invars=[v]) for v in eqn.invars)
-    return forward, backward, [False], [True], [v for v in missing if v is eqn.invars[1]]
-
-
-ad.primitive_jvps[stand_in_p] = _stand_in_jvp
-batching.primitive_batchers[stand_in_p] = _stand_in_batch
-partial_eval.partial_eval_jaxpr_custom_rules[stand_in_p] = _stand_in_split
+    return markers.stand_in(logits, peak + offsets.astype(logits.dtype)), tangent

@@ -70,7 +70,7 @@ class _Rules(Rules):
             return functools.partial(kept, decision)
         if not self._decided.contents[index].undecided:
             return unchanged if op.bodies or op.has_lazy_rules else None
-        is_opened = op.primitive.name in CUSTOM_DERIVATIVES
+        is_opened = op.kind in CUSTOM_DERIVATIVES
         return functools.partial(self._open if is_opened else self._enter, index)
 
     def _inside(self, index: int, op: Op) -> Op:

@@ -12,9 +12,6 @@ from jaxform import Body, Op, Transform
 from jaxform._common import primitives
 from jaxform._common.functions import unchanged
 
-# State can pass through these.
-_OPEN = primitives.CALLS | primitives.CUSTOM_DERIVATIVES | primitives.LOOPS | {"cond", "shard_map"}
-
 
 class Trips(Transform):
     """Its state is the number of steps that are left. At none, every loop's test fails."""
@@ -35,6 +32,7 @@ class Trips(Transform):
 
 
 def _has_loop(op: Op) -> bool:
-    name = op.primitive.name
+    if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:  # No state can pass.
+        return False
     inner = (each for body in op.bodies for each in body.ops)
-    return name == "while" or (name in _OPEN and any(map(_has_loop, inner)))
+    return op.bodies[0].trips is None or any(map(_has_loop, inner))

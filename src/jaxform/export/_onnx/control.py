@@ -25,10 +25,8 @@ def body_of_call(op: Op) -> Body | None:
     """The body that does all that an operation does, if there is one."""
     whole = tuple(range(len(op.outputs)))
     bodies = [body for body in op.bodies if body.results == whole and None not in body.operands]
-    is_call = len(bodies) == 1 and op.primitive.name not in (
-        "shard_map",
-        "run_state",
-        "pallas_call",
+    is_call = (
+        len(bodies) == 1 and op.kind not in ("kernel", "shard") and op.primitive.name != "run_state"
     )
     return bodies[0] if is_call else None
 
@@ -116,8 +114,8 @@ def _cond(g: Graph, op: Op, *inputs: str) -> list[str]:
 
 
 RULES: dict[str, Rule] = {
-    "cond": _cond,
+    lax.cond_p.name: _cond,
     "platform_index": lambda g, op: g.constant(0, op.out_types[0].dtype),
-    "scan": _scan,
-    "while": _while,
+    lax.scan_p.name: _scan,
+    lax.while_p.name: _while,
 }

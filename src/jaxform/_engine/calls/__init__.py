@@ -1,0 +1,1 @@
+"""The edge of a transformed function: pytrees, modules and the two front ends."""

@@ -1,0 +1,172 @@
+"""`Fused`: one operation that stands for a formula, and may be computed another way."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxform._compat import jaxprs, primitives, sources, values
+from jaxform._compat.primitives import Arrays, Axes, Some
+
+from ..model.box import Operand
+from ..model.construct import Construct, register_construct
+from ..model.frozen import Frozen, make_dataclass
+from ..model.program import Body, Op
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Fused(Frozen, abc.ABC):
+    """An operation that is defined by a formula in plain JAX, and may have faster forms.
+
+    A subclass is a frozen dataclass with hashable fields. An instance is called with arrays, or
+    None for an operand that is absent, and gives a list of arrays. Every transform and exporter
+    sees the formula as its body. If one changes it, the changed code takes the operation's place.
+
+    Only `formula` is required. The other methods must compute what their defaults do.
+    """
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        make_dataclass(cls, eq=True)
+
+    @abc.abstractmethod
+    def formula(self, *args: jax.Array) -> Arrays:
+        """The results. It has no effects, and closes over no traced value."""
+
+    def lower(self, platform: str, *args: jax.Array) -> Arrays:
+        """The results, as they are compiled for a platform such as "cuda". No export uses it."""
+        return self.formula(*args)
+
+    def jvp(self, primals: Some, tangents: Some) -> tuple[Arrays, Some]:
+        """The results and their tangents. A tangent that is zero is None, here and below."""
+        varied = {i: t for i, t in enumerate(tangents) if t is not None}
+        point = {i: primals[i] for i in varied}
+        return jax.jvp(_of_some(self.formula, primals), (point,), (varied,))
+
+    def transpose(
+        self, cotangents: Some, args: Sequence[jax.Array | jax.ShapeDtypeStruct | None]
+    ) -> Some:
+        """A cotangent for each operand. Those in which it is linear are given as their types."""
+        linear = {i: x for i, x in enumerate(args) if isinstance(x, jax.ShapeDtypeStruct)}
+        zeros = {i: jnp.zeros_like(x) for i, x in linear.items()}
+        results, pull = jax.vjp(_of_some(self.formula, args), zeros)
+        pairs = zip(results, cotangents, strict=True)
+        (found,) = pull([values.zero_tangent(x) if ct is None else ct for x, ct in pairs])
+        return [found.get(i) for i in range(len(args))]
+
+    def batch(self, args: Some, axes: Axes) -> Arrays:
+        """The results under `vmap`, each with the new axis first."""
+        return jax.vmap(self.formula, tuple(axes))(*args)
+
+    def __call__(self, *args: jax.Array | None) -> list[jax.Array]:
+        arrays = values.vary_together([values.as_array(x) for x in args if x is not None])
+        return fused_p.bind(*arrays, operation=self, given=tuple(x is not None for x in args))
+
+
+def _of_some(fn: Callable[..., Arrays], args: Sequence[object]) -> Callable[..., Arrays]:
+    """`fn` as a function of a dict that holds some of its arguments, by position."""
+    return lambda some: list(fn(*(some.get(i, x) for i, x in enumerate(args))))
+
+
+def _spread(items: Sequence[object], given: Sequence[bool]) -> list:
+    remaining = iter(items)
+    return [next(remaining) if is_given else None for is_given in given]
+
+
+@functools.lru_cache(256)
+def _traced(
+    operation: Fused, given: tuple[bool, ...], types: tuple[values.Type, ...], *context: object
+) -> jaxprs.Jaxpr:
+    def flat(*arrays: jax.Array) -> Arrays:
+        return list(operation.formula(*_spread(arrays, given)))
+
+    name = type(operation).__name__
+    jaxpr, consts = jaxprs.trace(flat, types, jaxprs.describe_function(name))
+    if jaxprs.has_side_effects(jaxpr) or any(isinstance(x, values.Tracer) for x in consts):
+        raise TypeError(
+            f"{name}.formula has a side effect or closes over a traced value. Make the value an "
+            "operand, and move the effect out."
+        )
+    return jaxprs.attach(jaxpr, consts)
+
+
+def _types(
+    types: tuple[values.Type, ...], *, operation: Fused, given: tuple[bool, ...]
+) -> list[values.Type]:
+    jaxpr = _traced(operation, given, types, jaxprs.trace_context())
+    return [v.aval for v in jaxprs.parts(jaxpr).outputs]
+
+
+def _lower(
+    platform: str | None, arrays: Arrays, *, operation: Fused, given: tuple[bool, ...]
+) -> Arrays:
+    args = _spread(arrays, given)
+    return list(operation.formula(*args) if platform is None else operation.lower(platform, *args))
+
+
+def _jvp(
+    primals: Arrays, tangents: Some, *, operation: Fused, given: tuple[bool, ...]
+) -> tuple[Arrays, Some]:
+    if all(t is None for t in tangents):
+        results = operation(*_spread(primals, given))
+        return results, [None] * len(results)
+    return operation.jvp(_spread(primals, given), _spread(tangents, given))
+
+
+def _transpose(
+    cotangents: Some,
+    known: Some,
+    types: Sequence[values.Type],
+    *,
+    operation: Fused,
+    given: tuple[bool, ...],
+) -> Some:
+    if all(ct is None for ct in cotangents):
+        return [None] * len(known)
+    args = [values.as_struct(t) if x is None else x for x, t in zip(known, types, strict=True)]
+    found = operation.transpose(cotangents, _spread(args, given))
+    present = (ct for ct, is_given in zip(found, given, strict=True) if is_given)
+    return [ct if x is None else None for ct, x in zip(present, known, strict=True)]
+
+
+def _batch(
+    arrays: Arrays, axes: Axes, *, operation: Fused, given: tuple[bool, ...]
+) -> tuple[Arrays, Axes]:
+    results = list(operation.batch(_spread(arrays, given), _spread(axes, given)))
+    return results, [0] * len(results)
+
+
+fused_p = primitives.define(
+    "fused_operation", types=_types, lower=_lower, jvp=_jvp, transpose=_transpose, batch=_batch
+)
+
+
+class _FusedConstruct(Construct):
+    def name(self, op: Op) -> str:
+        return type(op.params["operation"]).__name__
+
+    def bodies(self, op: Op) -> Sequence[Body]:
+        """The formula's operations have the line of the call, so each line has its own jaxpr."""
+        info = op._eqn.source_info
+        with op._frame.site.restored(), op._eqn.ctx.manager, sources.attributed_to(info):
+            key = op.params["operation"], op.params["given"], op.in_types
+            jaxpr = _traced(*key, jaxprs.trace_context(), info.traceback)
+        operands, results = range(len(op.inputs)), range(len(op.outputs))
+        return [Body(op, jaxpr, "formula", operands=operands, results=results)]
+
+    def apply(self, op: Op, *args: Operand) -> Sequence[Operand]:
+        (body,) = op.bodies
+        traced = body.trace(*args)
+        is_plain = [*map(id, traced.operands[-len(args) :])] == [*map(id, args)]
+        if is_plain and jaxprs.same_code(traced.jaxpr, body.jaxpr):
+            return op.bind(*args)
+        return traced.results(jaxprs.evaluate(traced.jaxpr, *traced.operands))
+
+
+register_construct(fused_p, _FusedConstruct())

@@ -1,0 +1,1 @@
+"""What a program is. This package imports only `_compat`."""

@@ -1,0 +1,438 @@
+"""`Op` and `Body`: one operation, and a jaxpr in its place in a program. Each holds the other."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import MappingProxyType
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from jaxform._compat import equations, jaxprs, sources, values
+
+from .box import Box, materialize
+from .cache import Blueprint
+from .frame import Frame
+from .protocols import Handler, Kind, Opener, Rules, TracedCode, Wrapper
+from .site import UNKNOWN, Context, Source, innermost, is_users
+
+Wiring = Sequence[int | None]
+
+
+class Op:
+    """One operation of a program. Calling it does what would have happened without a rule."""
+
+    __slots__ = (
+        *("_eqn", "_frame", "_construct", "_bodies"),
+        *("_claimed", "_unwraps", "_replaced", "_bound"),
+    )
+
+    def __init__(self, eqn: Any, frame: Frame, construct: Opener[Op, Body] | None) -> None:
+        self._eqn, self._frame, self._construct = eqn, frame, construct
+        self._bodies: tuple[Body, ...] | None = None
+        self._claimed = False  # A rule has taken this call.
+        self._unwraps = False  # That rule matched by name.
+        self._replaced = False  # `replace` made it.
+        self._bound: Any = None  # The operands, parameters and results of the latest `bind`.
+
+    def _but(self, eqn: Any = None, frame: Frame | None = None) -> Op:
+        op = Op(eqn or self._eqn, frame or self._frame, self._construct)
+        op._claimed, op._unwraps = self._claimed, self._unwraps
+        op._replaced = self._replaced or eqn is not None
+        return op
+
+    @property
+    def primitive(self) -> Primitive:
+        return self._eqn.primitive
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The primitive's parameters, as JAX prints them in a jaxpr."""
+        return MappingProxyType(self._eqn.params)
+
+    @property
+    def in_types(self) -> tuple[Any, ...]:
+        """The type of each operand, with `shape` and `dtype`."""
+        return tuple(v.aval for v in self._eqn.invars)
+
+    @property
+    def out_types(self) -> tuple[Any, ...]:
+        """The type of each result."""
+        if self._replaced and self._construct is None:
+            return tuple(equations.infer(self.primitive, self.in_types, self.params)[0])
+        return tuple(v.aval for v in self._eqn.outvars)
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The jaxpr variables and literals that it reads, for following dataflow in a `Body`."""
+        return self._eqn.invars
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        """The jaxpr variables that it defines."""
+        return self._eqn.outvars
+
+    @property
+    def effects(self) -> frozenset[Any]:
+        """Its JAX effects, and those of its bodies: callbacks, Refs and collectives."""
+        return frozenset(self._eqn.effects)
+
+    @property
+    def settings(self) -> Hashable:
+        """Stands for the JAX settings that it runs under. It can only be compared and hashed."""
+        return self._eqn.ctx
+
+    @property
+    def kind(self) -> Kind | None:
+        """The `Body.kind` of its bodies, or None for a first-order primitive."""
+        return None if self._construct is None else self._construct.kind
+
+    @property
+    def name(self) -> str | None:
+        """The function's name, for a jitted or custom-derivative call."""
+        return None if self._construct is None else self._construct.name(self)
+
+    @property
+    def source(self) -> Source:
+        """The `file`, `line` and `function` in the user's code."""
+        traceback = self._eqn.source_info.traceback
+        if traceback is not self._frame.site.stale and is_users(own := innermost(traceback)):
+            return own
+        self._frame.observed.add("source")
+        around = self._frame.site.enter(self._eqn).source
+        within = (op.source for body in self.bodies for op in body.ops[:1])
+        return next(within, around) if around is UNKNOWN else around
+
+    @property
+    def scope(self) -> str:
+        """The `jax.named_scope`s around it and around the enclosing calls, joined by "/"."""
+        self._frame.observed.add("scope")
+        return "/".join(self._frame.site.scope + sources.scopes(self._eqn.source_info))
+
+    @property
+    def local_scope(self) -> str:
+        """The part of `scope` that was entered in its own body.
+
+        A body whose rules read only this is transformed once, whatever scopes it is called in.
+        """
+        return "/".join(sources.scopes(self._eqn.source_info))
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        """The names of the enclosing higher-order primitives, outermost first."""
+        self._frame.observed.add("inside")
+        return self._frame.site.inside
+
+    @property
+    def inside_kinds(self) -> tuple[Kind, ...]:
+        """The kind of each."""
+        self._frame.observed.add("inside")
+        return self._frame.site.kinds
+
+    @property
+    def backward(self) -> bool:
+        """Whether it belongs to the transposed part of a gradient that the function takes."""
+        self._frame.observed.add("backward")
+        return sources.is_backward(self._eqn.source_info, self._frame.site.backward)
+
+    @property
+    def state(self) -> Any:
+        """The pytree given to `Transform.with_state`, as it stands when this operation runs."""
+        return self._frame.state.get()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._frame.state.set(state)
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        """The code that it holds, apart from lazy rules. Empty for a first-order primitive."""
+        if self._bodies is None:
+            self._bodies = () if self._construct is None else tuple(self._construct.bodies(self))
+        return self._bodies
+
+    @property
+    def has_lazy_rules(self) -> bool:
+        """Whether it holds derivative or batching rules that JAX has yet to trace."""
+        return self._construct is not None and self._construct.lazy
+
+    def __call__(self, *args: Any) -> Any:
+        """Apply the primitive. The bodies of a higher-order one are transformed.
+
+        The result is what `primitive.bind` gives: a list if the primitive has multiple
+        results. In a `named` rule, a call with one result gives that result.
+        """
+        if self._construct is None:
+            return equations.bind(self.primitive, self.unbox(*args), self._eqn.params)
+        self._frame.interpreter.check_operands(self, args)
+        if any(isinstance(x, Box) for x in args) or self._frame.interpreter.enters(self):
+            apply = type(self._construct).apply  # Unbound: see `depth`.
+            results = list(apply(self._construct, self, *args))
+        else:
+            results = self.bind(*args)
+        unwrap = not self.primitive.multiple_results or (self._unwraps and len(results) == 1)
+        return results[0] if unwrap else results
+
+    def run(self, *args: Any) -> list[Any]:
+        """For a loop of your own over `Body.ops`: apply its rule if it has one, or else itself.
+
+        What it computes has its source line, scopes and settings. The results are always a list.
+        """
+        with equations.Restored(self._eqn):
+            return self._frame.interpreter.dispatch(self, args)
+
+    def at_source(self) -> AbstractContextManager[Any]:
+        """What is computed in this `with` block has its source line, in reports and errors."""
+        return sources.attributed_to(self._eqn.source_info)
+
+    def stepwise(self, step: Callable[..., Any], xs: Any, *args: Any) -> tuple[list[Any], Any]:
+        """Apply a `scan`, with more inputs sliced for each step and more outputs collected.
+
+        Args:
+            step: Called in place of the body, as `step(body, x, *inputs) -> (outputs, y)`. It
+                should call `body(*inputs)`, and may use `body.state` before and after.
+            xs: A pytree of arrays with a row for each step. `x` is that row.
+            *args: The operands.
+
+        Returns:
+            The results, and the pytree `y` with its leaves stacked.
+        """
+        if not hasattr(self._construct, "stepwise"):
+            raise TypeError(f"Only a scan has steps, and this is {self.primitive.name}.")
+        self._frame.interpreter.check_operands(self, args)
+        return self._construct.stepwise(self, step, xs, args)  # type: ignore[union-attr]
+
+    def replace(self, **params: Any) -> Op:
+        """This operation with some parameters changed."""
+        if unknown := sorted(params.keys() - self._eqn.params.keys()):
+            raise TypeError(
+                f"{self.primitive.name} has no parameter {unknown[0]!r}. "
+                f"It has {sorted(self._eqn.params)}."
+            )
+        return self._but(eqn=self._eqn.replace(params={**self._eqn.params, **params}))
+
+    def using(self, transform: Rules[Op, Body]) -> Op:
+        """This operation with another transform for its bodies, and the same state.
+
+        With a plain `Transform()`, which has no rules, the bodies are left as they are.
+        """
+        return self._but(frame=self._frame.but(transform=transform, blueprint=Blueprint(transform)))
+
+    def unbox(self, *args: Any) -> list[Any]:
+        """Turn the boxes among `args` into arrays, through `Transform.unbox_operand`."""
+        unbox = self._frame.transform.unbox_operand
+        return [materialize(unbox(self, x)) if isinstance(x, Box) else x for x in args]
+
+    def bind(self, *args: Any, **params: Any) -> list[Any]:
+        """For a `Construct`: apply the bare primitive, with some parameters changed.
+
+        Nothing is transformed or unboxed, and the results are always a list.
+        """
+        params = {**self._eqn.params, **params}
+        results = equations.bind(self.primitive, args, params)
+        results = list(results) if self.primitive.multiple_results else [results]
+        self._bound = args, params, results
+        return results
+
+    def defer(self, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
+        """For a `Construct`: the transformed version of a Python rule that JAX will run later.
+
+        Its arguments and results are pytrees of arrays and static values. It cannot change the
+        state.
+        """
+        return self._frame.interpreter.defer(self, fn, role)
+
+    def __repr__(self) -> str:
+        ins, outs = map(values.format_types, (self.in_types, self.out_types))
+        return f"Op({self.primitive.name}: {ins} -> {outs})"
+
+
+class Body:
+    """A whole function, or one piece of code that a higher-order operation holds.
+
+    A transform that needs more than one operation at a time receives bodies in
+    `Transform.evaluate`. A `Construct` creates them.
+
+    Args:
+        op: The operation that holds the code.
+        jaxpr: The code.
+        role: What the code is to the operation, such as "body", "test" or "branch".
+        operands: For each input, the index of the operand that supplies it, or None.
+        results: For each output, the index of the result that it becomes, or None.
+        carries: For each output, the input that it becomes in the next iteration, or None.
+        context: Makes the context manager in which the code must be traced.
+        trips: How often the operation runs the code, or None if that is known only at run time.
+
+    Attributes:
+        kind: What holds it: "call", "checkpoint", "loop", "branch", "shard", "custom_jvp",
+            "custom_vjp", "kernel", "solver" or "other". A traced Python function is a "function".
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        jaxpr: Any,
+        role: str = "body",
+        *,
+        operands: Wiring | None = None,
+        results: Wiring | None = None,
+        carries: Wiring | None = None,
+        context: Context | None = None,
+        trips: int | None = 1,
+    ) -> None:
+        frame = op._frame
+        frame = frame.but(
+            site=frame.site.enter(op._eqn, context, op.kind), claimed=_claim(op, jaxpr)
+        )
+        self._setup(frame, jaxpr, role, operands, results, carries)
+        self._holder, self.trips = op._but(), trips
+        self.kind: Kind = op.kind or "other"
+
+    def _setup(self, frame: Frame, jaxpr: Any, role: str, *wiring: Wiring | None) -> None:
+        self._frame, self.jaxpr, self.role = frame, jaxpr, role
+        self._parts = jaxprs.parts(jaxpr)
+        self._ops: list[Op] | None = None
+        sizes = len(self.inputs), len(self.outputs), len(self.outputs)
+        self.operands, self.results, self.carries = (
+            (None,) * size if given is None else tuple(given)
+            for given, size in zip(wiring, sizes, strict=True)
+        )
+        if tuple(map(len, (self.operands, self.results, self.carries))) != sizes:
+            raise ValueError(
+                f"The jaxpr has {sizes[0]} input(s) and {sizes[1]} output(s), so operands, "
+                "results and carries need an entry for each."
+            )
+
+    @classmethod
+    def _of_function(
+        cls, frame: Frame, jaxpr: Any, role: str, operands: Wiring | None, results: Wiring | None
+    ) -> Body:
+        """The body of a Python function that has just been traced."""
+        body = cls.__new__(cls)
+        body._setup(frame, jaxpr, role, operands, results, None)
+        body.kind, body.trips = "function", 1
+        return body
+
+    def _under(self, frame: Frame, consts: Sequence[Any] | None = None) -> Body:
+        """This body with the transform and state of `frame`."""
+        body = copy.copy(self)
+        body._frame = frame.but(site=self._frame.site, claimed=self._frame.claimed)
+        body._ops = None
+        if consts is not None:
+            body._parts = self._parts._replace(consts=consts)
+        return body
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The jaxpr variables that hold its arguments."""
+        return self._parts.inputs
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        """The jaxpr variables and literals that it returns."""
+        return self._parts.outputs
+
+    @property
+    def constants(self) -> Mapping[Any, Any]:
+        """The value of each jaxpr variable that holds an array which the code closes over."""
+        return dict(zip(self._parts.constvars, self._parts.consts, strict=True))
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """A name for each input, such as `params['w']`, or "" where it has none."""
+        names = jaxprs.debug_info(self.jaxpr).arg_names
+        return names if names and len(names) == len(self.inputs) else ("",) * len(self.inputs)
+
+    @property
+    def ops(self) -> Sequence[Op]:
+        """Its operations in order, without those nested inside them."""
+        if self._ops is None:
+            frame = self._frame
+            self._ops = [
+                Op(eqn, frame, frame.interpreter.construct_for(eqn)) for eqn in self._parts.eqns
+            ]
+        return self._ops
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        """The names of the constructs around it. The last one holds it."""
+        self._frame.observed.add("inside")
+        return self._frame.site.inside
+
+    @property
+    def inside_kinds(self) -> tuple[Kind, ...]:
+        """The kind of each."""
+        self._frame.observed.add("inside")
+        return self._frame.site.kinds
+
+    @property
+    def state(self) -> Any:
+        """For `Transform.evaluate`: the same as `op.state`."""
+        return self._frame.state.get()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._frame.state.set(state)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        """Run the transformed code in the current trace. Arguments and results may be boxes."""
+        return self._frame.interpreter.evaluate(self, args)
+
+    def run(
+        self,
+        *args: Any,
+        rules: Mapping[Op, Handler] | None = None,
+        regions: Mapping[range, Wrapper] | None = None,
+        share: bool = False,
+    ) -> list[Any]:
+        """For `Transform.evaluate`: run the operations in order, each through its rule.
+
+        Args:
+            *args: One array or box for each input.
+            rules: Rules for single members of `ops`, called as `rule(op, *operands)`. They
+                take the place of the transform's own.
+            regions: Disjoint ranges of `ops`, each with a transformation such as
+                `jax.checkpoint`. It is applied to the range, as a function of arrays.
+            share: Trace each region first, and give the same function to the transformation for
+                regions that come out the same, so that JAX differentiates them only once.
+        """
+        return self._frame.interpreter.run(self, args, rules or {}, regions or {}, share)
+
+    def pruned(self) -> Body:
+        """This body without its dead code, at any depth. Inputs and outputs stay as they are."""
+        body = self._under(self._frame)
+        body.jaxpr = jaxprs.without_dead_code(self.jaxpr)
+        body._parts = jaxprs.parts(body.jaxpr)._replace(consts=self._parts.consts)
+        return body
+
+    def trace(self, *args: Any) -> TracedCode:
+        """For a `Construct` that has room for more operands and results: transform the code.
+
+        State and boxes pass through, as extra inputs and outputs of the new jaxpr.
+        """
+        return self._frame.interpreter.trace(self, args)
+
+    def rewrite(self) -> Any:
+        """For a `Construct` that has no such room: a transformed jaxpr of the same type.
+
+        Raises:
+            UnsupportedError: If a rule inside changes the state, or uses a traced value.
+        """
+        return self._frame.interpreter.rewrite(self)
+
+    def __repr__(self) -> str:
+        return f"Body({self.role}, {len(self._parts.eqns)} operations)"
+
+
+def _claim(op: Op, jaxpr: Any) -> str | None:
+    """The name under which a body merely wraps the call that a rule has already taken.
+
+    `jax.nn.relu`, for one, is a custom derivative around a `jit`, and both have its name.
+    """
+    if op._claimed or op._frame.claimed:
+        name = op.name
+        if (op._claimed or name == op._frame.claimed) and len(jaxprs.parts(jaxpr).eqns) == 1:
+            return name
+    return None

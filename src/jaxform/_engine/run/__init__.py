@@ -1,0 +1,1 @@
+"""Interpreting a body, and tracing it again."""
