@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxform import Box, Op, Transform
+from jaxform._common.trees import PyTree
 
 _UNCHANGED = Transform()
 
@@ -22,7 +23,7 @@ def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) 
         return jax.tree_util.Partial(call, fn)
 
     @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> Any:
         return call(fn, *args, **kwargs)
 
     if not same_signature:

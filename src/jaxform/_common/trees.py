@@ -11,7 +11,7 @@ import numpy as np
 PyTree: TypeAlias = Any
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSUMm" and x.dtype != jax.dtypes.float0
     return isinstance(x, jax.Array)
@@ -30,14 +30,14 @@ def is_key(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_nnx(x: Any) -> bool:
+def is_nnx(x: object) -> bool:
     """Whether `x` is a Flax NNX object. Mapping over one unties it and loses its updates."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 def partition(
-    tree: Any,
+    tree: PyTree,
     is_chosen: Callable[[Any], bool] = is_array,
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -48,7 +48,7 @@ def partition(
     for i in positions:
         leaves[i] = None
 
-    def combine(new: Sequence[Any]) -> Any:
+    def combine(new: Sequence[Any]) -> PyTree:
         filled = dict(zip(positions, new, strict=True))
         return structure.unflatten([filled.get(i, leaf) for i, leaf in enumerate(leaves)])
 

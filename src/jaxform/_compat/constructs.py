@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jax import Array
 from jax._src import config, core, linear_util, shard_map, sharding_impls
 from jax._src import mesh as mesh_lib
+from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
 from .version import SINCE_0_11
 
@@ -71,15 +74,15 @@ def inside_shard_map(mesh: Any, axes: frozenset[Any], check_vma: bool) -> Iterat
 
 
 def bind_shard_map(
-    primitive: Any,
+    primitive: Primitive,
     body: Callable[..., tuple[Sequence[Any], Sequence[Any]]],
-    args: Sequence[Any],
+    args: Sequence[Array],
     in_specs: Sequence[Any],
-    params: Mapping[str, Any],
+    params: Mapping[str, object],
 ) -> list[Any]:
     """Apply a `shard_map` like the one with `params`. `body` returns its outputs and specs."""
 
-    def flat_body(*shards: Any) -> Any:
+    def flat_body(*shards: Array) -> Any:
         outputs, specs = body(*shards)
         return _flatten(list(outputs)).with_aux(tuple(specs))
 
@@ -92,7 +95,7 @@ def bind_shard_map(
     return list(primitive.bind(*args, **bound))
 
 
-def select_jaxpr(primitive: Any, dtype: Any) -> Any:
+def select_jaxpr(primitive: Primitive, dtype: DTypeLike) -> Any:
     """A scalar comparison, as the jaxpr that `select_and_scatter_add` does not spell out."""
     operands = [core.Var(core.ShapedArray((), dtype)) for _ in range(2)]
     result = core.Var(core.ShapedArray((), bool))
@@ -101,7 +104,7 @@ def select_jaxpr(primitive: Any, dtype: Any) -> Any:
     return core.Jaxpr((), operands, [result], [eqn], debug_info=info)
 
 
-def vary_as_spec(x: Any, spec: Any) -> Any:
+def vary_as_spec(x: Array, spec: Any) -> Any:
     """Mark a shard's output as varying along the axes that it is concatenated over."""
     if not config._check_vma.value or not isinstance(spec, sharding_impls.PartitionSpec):
         return x

@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 from jax._src import ad_util, linear_util
+from jax.core import ShapedArray
 
+from .values import PyTree
 from .version import SINCE_0_11
 
 Flat = Callable[..., Sequence[Any]]
 
 
-def zero_cotangent(type_: Any) -> Any:
+def zero_cotangent(type_: ShapedArray) -> Any:
     return ad_util.Zero(type_.to_ct_aval())
 
 
@@ -32,19 +35,19 @@ def forget_run(thunk: Any) -> None:
 def rerunnable(thunk: Any) -> Callable[..., Any]:
     """A function that calls one of JAX's wrapped functions, which by themselves run once."""
 
-    def call(*args: Any) -> Any:
+    def call(*args: Array) -> Any:
         forget_run(thunk)
         return thunk.call_wrapped(*args)
 
     return call
 
 
-def like_thunk(thunk: Any, fn: Callable[..., Any]) -> Any:
+def like_thunk(thunk: Any, fn: Callable[..., PyTree]) -> Any:
     """Wrap `fn` to take the place of `thunk`, under the same name."""
     return linear_util.wrap_init(fn, debug_info=thunk.debug_info.with_unknown_names())
 
 
-def with_cotangents(result: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
+def with_cotangents(result: Any, change: Callable[[list[Array]], list[Array]]) -> Any:
     """Change the cotangents in what a flat backward rule returned."""
     if SINCE_0_11:
         cotangents, logs = result

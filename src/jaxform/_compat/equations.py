@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax import Array
 from jax._src import config, core, source_info_util, util
 from jax._src.interpreters import partial_eval as pe
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
 
 from . import jaxprs, version
 
@@ -21,7 +24,7 @@ class Restored:
 
     __slots__ = ("settings", "source")
 
-    def __init__(self, eqn: Any, *, source: bool = True) -> None:
+    def __init__(self, eqn: JaxprEqn, *, source: bool = True) -> None:
         info = eqn.source_info
         stack = source_info_util.current_name_stack()
         if info.name_stack.stack:
@@ -39,7 +42,7 @@ class Restored:
         self.source.__exit__(*exception)
 
 
-def _rebind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+def _rebind(eqn: JaxprEqn, args: Sequence[Array]) -> Sequence[Any]:
     with Restored(eqn):
         results = bind(eqn.primitive, args, eqn.params)
     return list(results) if eqn.primitive.multiple_results else [results]
@@ -94,7 +97,9 @@ def replayer(jaxpr: jaxprs.Jaxpr) -> Replay:
     return copy
 
 
-def infer(primitive: Any, types: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Any], Any]:
+def infer(
+    primitive: Primitive, types: Sequence[ShapedArray], params: Mapping[str, object]
+) -> tuple[list[Any], Any]:
     """The result types and effects of applying a primitive."""
     is_simple = all(value is None for value in params.values())
     infer = _infer_elementwise if is_simple else _infer
@@ -102,7 +107,7 @@ def infer(primitive: Any, types: Sequence[Any], params: Mapping[str, Any]) -> tu
     return list(results) if primitive.multiple_results else [results], effects
 
 
-def _infer(primitive: Any, /, *types: Any, **params: Any) -> Any:
+def _infer(primitive: Primitive, /, *types: ShapedArray, **params: object) -> Any:
     return primitive.abstract_eval(*types, **params)
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax._src import ad_checkpoint, ad_util, hijax, stages
 from jax._src.interpreters import ad
+from jax.core import ShapedArray
 
 from . import jaxprs
 from .version import SINCE_0_11
@@ -36,15 +38,15 @@ def is_checkpoint(prim: Any) -> bool:
     return type(prim) is ad_checkpoint.RematTraced
 
 
-def replace_params(prim: Any, **changes: Any) -> Any:
+def replace_params(prim: Any, **changes: object) -> Any:
     return type(prim)(**{**prim.params, **changes})
 
 
-def _lower(types: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+def _lower(types: Sequence[ShapedArray], values: Sequence[Any]) -> list[Any]:
     return [low for type_, x in zip(types, values, strict=True) for low in type_.lower_val(x)]
 
 
-def _raise(types: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+def _raise(types: Sequence[ShapedArray], values: Sequence[Any]) -> list[Any]:
     remaining = iter(values)
     return [type_.raise_val(*(next(remaining) for _ in type_.lo_ty())) for type_ in types]
 
@@ -61,7 +63,7 @@ def has_mutable_types(prim: Any) -> bool:
 def trace_expansion(prim: Any) -> jaxprs.Jaxpr:
     """What a primitive lowers to, as a jaxpr over ordinary arrays."""
 
-    def expand(*arrays: Any) -> list[Any]:
+    def expand(*arrays: Array) -> list[Any]:
         args = prim.in_tree.unflatten(_raise(prim.in_avals_flat, arrays))
         return _lower(prim.out_avals_flat, prim.out_tree.flatten_up_to(prim.expand(*args)))
 
@@ -69,7 +71,7 @@ def trace_expansion(prim: Any) -> jaxprs.Jaxpr:
     return jaxprs.attach(*jaxprs.trace(expand, types, jaxprs.describe_function("expand")))
 
 
-def _is_accumulator(x: Any) -> bool:
+def _is_accumulator(x: object) -> bool:
     return isinstance(x, ad.GradAccum)
 
 
@@ -88,32 +90,32 @@ class Transformed(_Base):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def expand(self, *args: Any) -> Any:
+    def expand(self, *args: Array) -> Any:
         arrays = self._expanded(*_lower(self.in_avals_flat, self.in_tree.flatten_up_to(args)))
         return self.out_tree.unflatten(_raise(self.out_avals_flat, arrays))
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         return self._defer("jvp", self.inner.jvp)(primals, tangents)
 
-    def vjp_fwd(self, nonzeros: Any, /, *args: Any) -> Any:
+    def vjp_fwd(self, nonzeros: Any, /, *args: Array) -> Any:
         return self._defer("fwd", self.inner.vjp_fwd)(nonzeros, *args)
 
-    def lin(self, nonzeros: Any, *args: Any) -> Any:
+    def lin(self, nonzeros: Any, *args: Array) -> Any:
         return self._defer("fwd", self.inner.lin)(nonzeros, *args)
 
-    def linearized(self, *args: Any) -> Any:
+    def linearized(self, *args: Array) -> Any:
         return self._defer("jvp", self.inner.linearized)(*args)
 
-    def vjp_bwd(self, *args: Any) -> Any:
+    def vjp_bwd(self, *args: Array) -> Any:
         return self._accumulate(self.inner.vjp_bwd, args)
 
-    def transpose(self, *args: Any) -> Any:
+    def transpose(self, *args: Array) -> Any:
         return self._accumulate(self.inner.transpose, args)
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(self, axis_data: Any, args: Sequence[Array], dims: Any) -> Any:
         return self._defer("vmap", lambda args: self.inner.batch(axis_data, args, dims))(args)
 
-    def _accumulate(self, rule: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _accumulate(self, rule: Callable[..., Any], args: tuple[Array, ...]) -> Any:
         """Run a rule that adds to mutable accumulators, as one that returns what it adds."""
         leaves, tree = jax.tree.flatten(args)
         live = {
@@ -122,7 +124,7 @@ class Transformed(_Base):
             if _is_accumulator(x) and not isinstance(x, ad.NullAccum)
         }
 
-        def pure(leaves: list[Any]) -> Any:
+        def pure(leaves: list[Array]) -> Any:
             fresh = {i: ad.ValAccum(x.aval) for i, x in live.items()}
             logs = rule(*tree.unflatten([fresh.get(i, x) for i, x in enumerate(leaves)]))
             return {i: x.freeze() for i, x in fresh.items()}, logs

@@ -3,16 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax import Array
 from jax._src import api, core, source_info_util
+from jax._src.source_info_util import SourceInfo
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
 
 from . import constructs, derivatives, equations, jaxprs
+from .values import PyTree
 from .version import SINCE_0_11
 
 current = core.set_current_trace
 
 
 def _of_array(name: str) -> Callable[..., Any]:
-    def method(self: "Holder", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "Holder", *args: Array, **kwargs: PyTree) -> Any:
         with core.set_current_trace(self._trace.parent_trace):
             return getattr(self.to_array(self.held), name)(*args, **kwargs)
 
@@ -28,7 +33,9 @@ class Holder(core.Tracer):
 
     __slots__ = ("held", "to_array")
 
-    def __init__(self, trace: Any, type_: Any, held: Any, to_array: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, trace: Any, type_: ShapedArray, held: Any, to_array: Callable[[Any], Any]
+    ) -> None:
         super().__init__(trace, type_)
         self.held, self.to_array = held, to_array
 
@@ -51,7 +58,13 @@ class Equation:
     cannot infer them.
     """
 
-    def __init__(self, primitive: Any, types: Sequence[Any], params: Any, source_info: Any) -> None:
+    def __init__(
+        self,
+        primitive: Primitive,
+        types: Sequence[ShapedArray],
+        params: Any,
+        source_info: SourceInfo,
+    ) -> None:
         self.primitive, self.params, self.source_info = primitive, params, source_info
         self.invars = [core.Var(type_) for type_ in types]
 
@@ -68,7 +81,7 @@ class Equation:
             self.outvars, self.effects = None, core.no_effects  # type: ignore[assignment]
         return getattr(self, name)
 
-    def replace(self, params: Mapping[str, Any]) -> "Equation":
+    def replace(self, params: Mapping[str, object]) -> "Equation":
         return Equation(self.primitive, [v.aval for v in self.invars], params, self.source_info)
 
 
@@ -102,34 +115,47 @@ class Interceptor(core.Trace):
     def cur_qdd(self, value: Any) -> Any:
         return self.parent_trace.cur_qdd(value)
 
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+    def process_primitive(self, primitive: Primitive, args: Sequence[Array], params: Any, /) -> Any:
         with core.set_current_trace(self.parent_trace):
             return self._handle(primitive, args, params)
 
     def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
+        self, primitive: Primitive, fun: Any, jvp: Any, args: Sequence[Array], /, **params: object
     ) -> Any:
         return self._process_custom(primitive, (fun, jvp), args, params)
 
     def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+        self,
+        primitive: Primitive,
+        fun: Any,
+        fwd: Any,
+        bwd: Any,
+        args: Sequence[Array],
+        /,
+        **params: object,
     ) -> Any:
         return self._process_custom(primitive, (fun, fwd, bwd), args, params)
 
-    def _process_custom(self, primitive: Any, subfuns: Any, args: Any, params: Any) -> Any:
+    def _process_custom(
+        self, primitive: Primitive, subfuns: Any, args: Sequence[Array], params: Any
+    ) -> Any:
         results = self.process_primitive(primitive, args, {**params, "subfuns": subfuns})
         # JAX expects either the function or its rule to have run, and both may have.
         if derivatives.has_run(subfuns[1]):
             derivatives.forget_run(subfuns[0])
         return results
 
-    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+    def process_call(
+        self, primitive: Primitive, fun: Any, args: Sequence[Array], params: Any, /
+    ) -> Any:
         return self.process_primitive(primitive, args, {**params, "subfuns": (fun,)})
 
-    def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
+    def process_shard_map(
+        self, primitive: Primitive, fun: Any, args: Sequence[Array], **params: object
+    ) -> Any:
         returned = []
 
-        def remember(*shards: Any) -> Any:
+        def remember(*shards: Array) -> Any:
             outputs = fun(*shards)
             returned.append(outputs.unpack_aux()[0].map(lambda _: None))
             return outputs
@@ -148,7 +174,7 @@ def to_equation(eqn: Equation) -> tuple[jaxprs.Jaxpr, list[Any]]:
         )
 
 
-def is_inlined(primitive: Any, params: Mapping[str, Any]) -> bool:
+def is_inlined(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     """Whether this is a `jit` that tracing would leave no sign of, as for most of `jax.numpy`."""
     if primitive.name != "jit":
         return False

@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from jax import Array
 from jax._src import config, core, linear_util, util
 from jax._src.interpreters import partial_eval as pe
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from .version import SINCE_0_11
 
@@ -21,11 +23,11 @@ JAXPR_TYPES: tuple[type, ...] = (core.Jaxpr,) if SINCE_0_11 else (core.Jaxpr, co
 class Parts(NamedTuple):
     """The contents of a jaxpr. `constvars` lists only binders whose value is in `consts`."""
 
-    constvars: Sequence[Any]
-    consts: Sequence[Any]
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-    eqns: Sequence[Any]
+    constvars: Sequence[Var]
+    consts: Sequence[Array]
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    eqns: Sequence[JaxprEqn]
 
 
 def _is_closed(jaxpr: Jaxpr) -> bool:
@@ -68,7 +70,7 @@ def trace(
     return jaxpr, list(consts)
 
 
-def attach(plain: Jaxpr, consts: Sequence[Any]) -> Jaxpr:
+def attach(plain: Jaxpr, consts: Sequence[Array]) -> Jaxpr:
     """Make `consts` the values of the leading inputs."""
     if SINCE_0_11:
         return plain.with_consts(consts)
@@ -104,7 +106,7 @@ def embed(plain: Jaxpr, values: Sequence[Any]) -> Jaxpr:
         return plain
     literals = {v: core.Literal(x, v.aval) for v, x in zip(plain.invars, values, strict=False)}
 
-    def substitute(atoms: Sequence[Any]) -> list[Any]:
+    def substitute(atoms: Sequence[Var | Literal]) -> list[Any]:
         return [v if isinstance(v, core.Literal) else literals.get(v, v) for v in atoms]
 
     return plain.replace(
@@ -126,7 +128,7 @@ def rewire(plain: Jaxpr, inputs: Sequence[Any], outputs: Sequence[int]) -> Jaxpr
 
 
 @util.weakref_lru_cache
-def _rewire(plain: Jaxpr, inputs: tuple[Any, ...], outputs: tuple[int, ...]) -> Jaxpr:
+def _rewire(plain: Jaxpr, inputs: tuple[Array, ...], outputs: tuple[int, ...]) -> Jaxpr:
     binders = plain.invars
     return plain.replace(
         invars=[binders[i] if isinstance(i, int) else core.Var(i) for i in inputs],
@@ -164,7 +166,7 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return core.ClosedJaxpr(pruned, jaxpr.consts) if inner is not jaxpr else pruned
 
 
-def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     """Run a jaxpr as it is."""
     return list(core.eval_jaxpr(_open(jaxpr), parts(jaxpr).consts, *args))
 
@@ -193,7 +195,7 @@ def same_code(a: Jaxpr, b: Jaxpr) -> bool:
         return False
     renamed = dict(zip(*binders, strict=True))
 
-    def same_atoms(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+    def same_atoms(xs: Sequence[Array], ys: Sequence[Array]) -> bool:
         return len(xs) == len(ys) and all(map(same_atom, xs, ys))
 
     def same_atom(x: Any, y: Any) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import Literal, Primitive
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 
@@ -24,7 +24,7 @@ def marker(name: str, batch: Callable[..., Any], effects: Callable[..., set[Any]
     def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
         return primitive.bind(*primals, **params), list(tangents[: params["count"]])
 
-    def transpose(cotangents: Any, *args: Any, count: int, **_: Any) -> list[Any]:
+    def transpose(cotangents: Sequence[Array], *args: Array, count: int, **_: object) -> list[Any]:
         padded = [*cotangents, *[None] * (len(args) - count)]
         return [
             ct if ad.is_undefined_primal(x) else None for ct, x in zip(padded, args, strict=True)
@@ -35,7 +35,7 @@ def marker(name: str, batch: Callable[..., Any], effects: Callable[..., set[Any]
     return primitive
 
 
-def lanes_first(args: Sequence[Any], axes: Sequence[int | None]) -> list[jax.Array]:
+def lanes_first(args: Sequence[Array], axes: Sequence[int | None]) -> list[jax.Array]:
     """For a batching rule: every operand with the lanes as its leading axis."""
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     return [
@@ -55,17 +55,17 @@ stand_in_p.def_abstract_eval(lambda exact, rebuilt: exact)
 mlir.register_lowering(stand_in_p, lambda context, exact, rebuilt: [exact])
 
 
-def _stand_in_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _stand_in_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
     return stand_in_p.bind(*primals), tangents[0]
 
 
-def _stand_in_batch(args: Any, axes: Any) -> tuple[Any, Any]:
+def _stand_in_batch(args: Sequence[Array], axes: Any) -> tuple[Any, Any]:
     """Both operands come from the same logits, so both are batched."""
     return stand_in_p.bind(args[0], jnp.moveaxis(args[1], axes[1], axes[0])), axes[0]
 
 
 def _stand_in_split(
-    saveable: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: Any
+    saveable: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[Any, ...]:
     """Split into an equation for the forward pass and one for the backward pass."""
     pairs = zip(eqn.invars, available, strict=True)

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 from jax._src import source_info_util
+from jax._src.source_info_util import SourceInfo
+from jax.extend.core import Jaxpr, JaxprEqn
 
 _CACHED_BODIES = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -21,14 +23,14 @@ def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
         yield frame.file_name, frame.start_line, frame.function_name
 
 
-def stale_traceback(eqn: Any) -> Any:
+def stale_traceback(eqn: JaxprEqn) -> Any:
     """The traceback that the equations in a call to one of JAX's functions share, if they do.
 
     A function that is first traced by a rule gets the line of the rule's operation, and JAX's
     cache then gives that jaxpr to every later caller.
     """
     name = eqn.primitive.name
-    jaxpr: Any = eqn.params.get(_CACHED_BODIES[name]) if name in _CACHED_BODIES else None
+    jaxpr: Jaxpr = eqn.params.get(_CACHED_BODIES[name]) if name in _CACHED_BODIES else None
     if not getattr(jaxpr, "eqns", None):
         return None
     first, last = (jaxpr.eqns[i].source_info.traceback for i in (0, -1))
@@ -36,13 +38,13 @@ def stale_traceback(eqn: Any) -> Any:
     return first if first is last and f" at {jax.__path__[0]}{os.sep}" in origin else None
 
 
-def scopes(source_info: Any) -> tuple[str, ...]:
+def scopes(source_info: SourceInfo) -> tuple[str, ...]:
     """The `jax.named_scope`s, without the marks that `grad` and `vmap` leave among them."""
     stack = source_info.name_stack.stack
     return tuple(entry.name for entry in stack if isinstance(entry, source_info_util.Scope))
 
 
-def attributed_to(source_info: Any) -> Any:
+def attributed_to(source_info: SourceInfo) -> Any:
     return source_info_util.user_context(source_info.traceback)
 
 
@@ -50,13 +52,13 @@ def current_traceback() -> Any:
     return source_info_util.current().traceback
 
 
-def is_differentiated(source_info: Any) -> bool:
+def is_differentiated(source_info: SourceInfo) -> bool:
     """Whether JAX made an equation while it was differentiating."""
     stack = source_info.name_stack.stack
     return any(e.name == "jvp" and not isinstance(e, source_info_util.Scope) for e in stack)
 
 
-def is_backward(source_info: Any, around: bool) -> bool:
+def is_backward(source_info: SourceInfo, around: bool) -> bool:
     """Whether JAX made an equation by transposing, given whether it made the enclosing one so.
 
     What a checkpoint repeats in the backward pass is forward computation.

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax import Array
 from jax._src import ad_util, core, dtypes
 from jax._src.lax import lax as lax_internal
 
@@ -13,7 +14,7 @@ PyTree: TypeAlias = Any
 Tracer = core.Tracer
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     """Whether `x` is traced when it is passed to a transformed function."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype != dtypes.float0 and core.valid_jaxtype(x)
@@ -47,7 +48,7 @@ def same_shape_and_dtype(a: Type, b: Type) -> bool:
     return all(getattr(a, key, None) == getattr(b, key, None) for key in ("shape", "dtype"))
 
 
-def as_array(x: Any) -> Any:
+def as_array(x: Array) -> Any:
     """Turn a Python scalar or a NumPy array into a JAX array, keeping a weak type."""
     if isinstance(x, core.Tracer | jax.Array) or not is_array_type(type_of(x)):
         return x
@@ -110,12 +111,12 @@ def format_types(types: Sequence[Type]) -> str:
     return ", ".join(type_.str_short(short_dtypes=True) for type_ in types)
 
 
-def is_of_current_trace(x: Any) -> bool:
+def is_of_current_trace(x: object) -> bool:
     """Whether `x` is a tracer that will be invalid once the innermost transformation ends."""
     return isinstance(x, core.Tracer) and x._trace is core.trace_ctx.trace
 
 
-def zero_tangent(x: Any) -> Any:
+def zero_tangent(x: Array) -> Any:
     return zeros(type_of(x).to_tangent_aval())
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.core import ShapedArray
 
 from jaxform import Op
 
@@ -27,7 +29,7 @@ _ARITHMETIC = frozenset(
 )
 
 
-def is_small(type_: Any) -> bool:
+def is_small(type_: ShapedArray) -> bool:
     """Whether a value of this type can be held in the program as a constant."""
     return (
         isinstance(type_, jax.core.ShapedArray)
@@ -38,12 +40,12 @@ def is_small(type_: Any) -> bool:
     )
 
 
-def key_of(value: Any, type_: Any) -> Hashable:
+def key_of(value: Any, type_: ShapedArray) -> Hashable:
     """Equal keys mean equal bits: `0.0` is not `-0.0`."""
     return type_, np.asarray(value, type_.dtype).tobytes()
 
 
-def fold(op: Op, operands: Sequence[Any]) -> list[Any] | None:
+def fold(op: Op, operands: Sequence[Array]) -> list[Any] | None:
     """The results of `op`, unless computing them now could change a bit."""
     name = op.primitive.name
     if not (name in _EXACT or name in _ARITHMETIC) or not all(map(is_small, op.out_types)):
@@ -60,5 +62,5 @@ def _rounds(op: Op) -> bool:
     return any(jnp.issubdtype(t.dtype, jnp.inexact) for t in (*op.in_types, *op.out_types))
 
 
-def _bits(results: Any) -> list[bytes]:
+def _bits(results: Sequence[Array]) -> list[bytes]:
     return [np.asarray(x).tobytes() for x in jax.tree.leaves(results)]

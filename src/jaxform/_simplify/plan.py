@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
 from jaxform._common.products import is_product
@@ -68,8 +68,8 @@ class Plan:
 
     def __init__(self, body: Body) -> None:
         self.values = dict(body.constants)
-        self._same: dict[Any, Any] = {}  # The earlier atom that each replaced variable equals.
-        self._casts: dict[Any, Any] = {}  # The operand of each lossless cast.
+        self._same: dict[Var, Any] = {}  # The earlier atom that each replaced variable equals.
+        self._casts: dict[Var, Any] = {}  # The operand of each lossless cast.
         self._seen: dict[Hashable, Op] = {}
         # A donated array is deleted, so it must not be one that something else reads.
         self._donated = {
@@ -87,10 +87,10 @@ class Plan:
                 live.update(v for v in map(self.resolve, op.inputs) if type(v) is not Literal)
         self.ops.reverse()
 
-    def resolve(self, atom: Any) -> Any:
+    def resolve(self, atom: Var | Literal) -> Any:
         return atom if type(atom) is Literal else self._same.get(atom, atom)
 
-    def _constant(self, atom: Any) -> Any:
+    def _constant(self, atom: Var | Literal) -> Any:
         """The value of a small constant, or None."""
         value = atom.val if type(atom) is Literal else self.values.get(atom)
         is_known = value is not None and not isinstance(value, jax.core.Tracer)

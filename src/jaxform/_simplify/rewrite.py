@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-from jax.extend.core import Literal
+from jax import Array
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Transform
 
@@ -15,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _as_it_is(op: Op, *args: Any) -> Any:
+def _as_it_is(op: Op, *args: Array) -> Any:
     return op.using(Transform())(*args)
 
 
@@ -23,14 +24,14 @@ class Simplify(Transform):
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
-    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Any]:
         if body.role == "formula":  # To change it would be to lose its faster forms.
             return body.run(*args, rules=dict.fromkeys(body.ops, _as_it_is))
         body = body.pruned()
         plan = Plan(body)
         values = plan.values | dict(zip(body.inputs, args, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
+        def read(atoms: Sequence[Var | Literal]) -> list[Array]:
             return [v.val if type(v) is Literal else values[v] for v in map(plan.resolve, atoms)]
 
         for op in plan.ops:

@@ -10,19 +10,21 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxform._common import trees
+from jaxform._common.trees import PyTree
 
 T = TypeVar("T")
 
 _FIELDS = ("value", "finite_steps", "growth_interval", "minimum", "maximum")
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     return isinstance(x, float | complex) or trees.is_inexact(x)
 
 
-def all_finite(tree: Any, axis_name: Hashable | Sequence[Hashable] = None) -> jax.Array:
+def all_finite(tree: PyTree, axis_name: Hashable | Sequence[Hashable] = None) -> jax.Array:
     """Whether every floating-point leaf of `tree` is free of infinities and NaNs.
 
     Args:
@@ -101,7 +103,7 @@ class LossScale:
         Call it on the scale that scaled the loss, before `update`.
         """
 
-        def divide(x: Any) -> Any:
+        def divide(x: Array) -> Any:
             return (_widen(x) / self.value).astype(jnp.result_type(x)) if _is_float(x) else x
 
         return jax.tree.map(divide, grads)
@@ -130,7 +132,7 @@ class LossScale:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, leaves: Any) -> LossScale:
+    def tree_unflatten(cls, _: None, leaves: Sequence[Array]) -> LossScale:
         scale = cls.__new__(cls)
         vars(scale).update(zip(_FIELDS, leaves, strict=True))
         return scale
@@ -149,6 +151,6 @@ def _register_with_flax() -> None:
         )
 
 
-def _widen(x: Any) -> jax.Array:
+def _widen(x: Array) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x

@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxform import Op
 from jaxform._common import globs
+from jaxform._common.trees import PyTree
 
 from .kernels import eight
 from .kernels.widening import HALVES
@@ -26,7 +28,7 @@ Patterns = Pattern | Iterable[Pattern]
 FULL_PRECISION, CHOSEN = "full_precision", "keep[chosen]"
 
 
-def full_precision(fn: Callable[..., Any] | None = None, /) -> Any:
+def full_precision(fn: Callable[..., PyTree] | None = None, /) -> Any:
     """Keep the matmuls and convolutions in a block of code in float32 under `autocast`.
 
     Use it in a `with` statement, or as a decorator. Outside `autocast` it is only a
@@ -127,7 +129,7 @@ class Policy:
 
     @classmethod
     def checked(
-        cls, dtype: Any, keep: Patterns, force: Patterns, recompute: bool, fuse: bool
+        cls, dtype: DTypeLike, keep: Patterns, force: Patterns, recompute: bool, fuse: bool
     ) -> Policy:
         try:
             parsed = None if dtype is None else jnp.dtype(dtype)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Source, UnsupportedError, stage
 from jaxform._common import globs
@@ -189,7 +190,7 @@ def explain(
     return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None, fusions, tests)
 
 
-def _as_struct(type_: Any) -> jax.ShapeDtypeStruct:
+def _as_struct(type_: ShapedArray) -> jax.ShapeDtypeStruct:
     sharding = type_.sharding if type_.sharding.mesh.explicit_axes else None
     return jax.ShapeDtypeStruct(
         type_.shape, type_.dtype, weak_type=type_.weak_type, sharding=sharding
@@ -269,9 +270,9 @@ def _flops(body: Body) -> dict[str, int]:
     return dict(totals)
 
 
-def _makers(body: Body) -> dict[Any, Op]:
+def _makers(body: Body) -> dict[Var, Op]:
     """The innermost operation that computes each variable."""
-    makers: dict[Any, Op] = {}
+    makers: dict[Var, Op] = {}
     for op in body.ops:
         makers.update(dict.fromkeys(op.outputs, op))
         for inner in op.bodies:
@@ -292,7 +293,7 @@ def _stored(body: Body) -> tuple[Stored, ...]:
 
 
 def _recomputed(body: Body) -> tuple[Recomputed, ...]:
-    names: dict[Any, dict[str, None]] = collections.defaultdict(dict)
+    names: dict[Var, dict[str, None]] = collections.defaultdict(dict)
     for op, _, _ in _operations(body):
         if not op.bodies and _REPEATED in op.scope.split("/"):
             names[_where(op)][op.primitive.name] = None

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxform._common.trees import PyTree
+
 
 class _Mapped(NamedTuple):
     path: str
@@ -21,7 +23,7 @@ class _Mapped(NamedTuple):
         return self.shape[self.axis]
 
 
-def check_axes(in_axes: Any, *args: Any) -> None:
+def check_axes(in_axes: PyTree, *args: Any) -> None:
     """Check that `jax.vmap(fn, in_axes)(*args)` can map these arguments.
 
     Raises:
@@ -38,7 +40,7 @@ def check_axes(in_axes: Any, *args: Any) -> None:
     raise ValueError("\n  - ".join([f"in_axes does not fit the arguments ({count}):", *problems]))
 
 
-def _problems(in_axes: Any, args: tuple[Any, ...]) -> Iterator[str]:
+def _problems(in_axes: PyTree, args: tuple[Any, ...]) -> Iterator[str]:
     if type(in_axes) is list:
         in_axes = tuple(in_axes)
     if not isinstance(in_axes, np.generic) and type(in_axes) not in (int, tuple, type(None)):
@@ -74,7 +76,7 @@ def _children(node: Any) -> tuple[Any, dict[str, Any]]:
     return structure.node_data(), {keystr(path): child for path, child in pairs}
 
 
-def _compare(axes: Any, value: Any, path: str, mapped: list[_Mapped]) -> Iterator[str]:
+def _compare(axes: Any, value: object, path: str, mapped: list[_Mapped]) -> Iterator[str]:
     if axes is None:
         return
     kind, wanted = _children(axes)
@@ -108,12 +110,12 @@ def _compare(axes: Any, value: Any, path: str, mapped: list[_Mapped]) -> Iterato
             yield from _compare(wanted[key], present[key], path + key, mapped)
 
 
-def _named(value: Any) -> str:
+def _named(value: object) -> str:
     name = type(value).__name__
     return "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 
-def _check_leaf(axis: int, leaf: Any, path: str, mapped: list[_Mapped]) -> Iterator[str]:
+def _check_leaf(axis: int, leaf: object, path: str, mapped: list[_Mapped]) -> Iterator[str]:
     if isinstance(leaf, type) or not (
         hasattr(leaf, "shape") or isinstance(leaf, int | float | complex)
     ):

@@ -11,14 +11,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxform._common import trees
+from jaxform._common.trees import PyTree
 
 # For each function, the hashes of the kinds of call that have left their arguments intact.
 _NOT_DONATING: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
 
-def _flatten(tree: Any) -> tuple[list[Any], Any, Callable[[Sequence[Any]], Any]]:
+def _flatten(tree: PyTree) -> tuple[list[Any], Any, Callable[[Sequence[Any]], Any]]:
     """The leaves, the structure, and a way to build a copy. Shared NNX variables stay shared."""
     nodes, with_nodes = trees.partition(tree, trees.is_nnx, is_leaf=trees.is_nnx)
     if not nodes:
@@ -39,11 +41,11 @@ def _flatten(tree: Any) -> tuple[list[Any], Any, Callable[[Sequence[Any]], Any]]
     return leaves, (structure, graph), build
 
 
-def _own(leaf: Any) -> Any:
+def _own(leaf: object) -> Any:
     return jax.new_ref(leaf[...]) if isinstance(leaf, jax.Ref) else leaf
 
 
-def independent(tree: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+def independent(tree: PyTree, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
     """A copy of a pytree that changing its containers, modules or Refs leaves as it is."""
     leaves, _, build = _flatten(tree)
     return build([convert(_own(leaf)) for leaf in leaves])
@@ -55,7 +57,7 @@ def exposed(fn: Any) -> Any:
     return jax.tree_util.Partial(fn.__func__, fn.__self__) if is_bound else fn
 
 
-def call(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+def call(fn: Callable[..., PyTree], args: Sequence[Array]) -> Any:
     """Call `fn` on copies. Arrays are copied until such a call has been seen to donate none."""
     keywords: dict[str, Any] = {}
     while isinstance(fn, functools.partial):

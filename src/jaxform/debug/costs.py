@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import ShapedArray
 
 from jaxform import Body, Op, Source, stage
 from jaxform._common import primitives
 from jaxform._common.products import PRODUCTS, is_product, product_flops
 from jaxform._common.tables import Printable, Table, place, quantity
+from jaxform._common.trees import PyTree
 
 _KEYS = ("line", "scope", "primitive", "dtype")
 _SHOWN = 8
@@ -122,7 +124,7 @@ def _rank(work: Work) -> tuple[int, ...]:
     return tuple(x if isinstance(x, int) else 2**127 for x in work)
 
 
-def cost(fn: Callable[..., Any], *args: Any) -> Cost:
+def cost(fn: Callable[..., PyTree], *args: PyTree) -> Cost:
     """Count the FLOPs and bytes of `fn(*args)`. Nothing runs, and arguments may be only shapes.
 
     A multiply-add counts as 2, and any elementwise function as 1. Bytes are what each operation
@@ -168,7 +170,7 @@ def _times(op: Op) -> Any:
     return 1 if trips is None else trips
 
 
-def _size(type_: Any) -> Any:
+def _size(type_: ShapedArray) -> Any:
     return math.prod(type_.shape) if isinstance(type_, jax.core.ShapedArray) else 0
 
 

@@ -9,9 +9,9 @@ import pathlib
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from jaxform import stage
+from jaxform._common.trees import PyTree
 
 from . import graphs
 from .graphs import Node
@@ -83,7 +83,7 @@ class Drawing:
         return svg[svg.index("<svg") :]
 
 
-def draw(fn: Callable[..., Any], *args: Any, depth: int | None = None) -> Drawing:
+def draw(fn: Callable[..., PyTree], *args: PyTree, depth: int | None = None) -> Drawing:
     """Draw the program of `fn(*args)`. Nothing runs, and arguments may be only shapes.
 
     Constructs and named scopes are nested clusters. A node's colour is its dtype, and its tooltip

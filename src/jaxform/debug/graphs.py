@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Program, Source
 from jaxform._common.tables import place
@@ -30,7 +31,7 @@ class Node:
 
     role: str
     label: str
-    types: Sequence[Any]
+    types: Sequence[ShapedArray]
     groups: tuple[Group, ...] = ()
     sources: Sequence[Source] = ()
     # For each node that it reads, whether it does so only from the iteration before.
@@ -50,7 +51,7 @@ def build(program: Program) -> list[Node]:
         makers = dict(zip(body.inputs, inputs, strict=True))
         scopes: tuple[Group, ...] = ()
 
-        def read(atoms: Sequence[Any]) -> list[list[Node]]:
+        def read(atoms: Sequence[Var | Literal]) -> list[list[Node]]:
             return [[] if type(v) is Literal else makers.get(v, []) for v in atoms]
 
         for op in body.ops:

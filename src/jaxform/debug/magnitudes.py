@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Literal
+from jax.typing import DTypeLike
 
 from jaxform import Body, Op, Program, Source, stage, walk
 from jaxform._common import primitives
 from jaxform._common.tables import Printable, Table, place
+from jaxform._common.trees import PyTree
 
 from . import copies, observer, tags
 from .observer import Observer, Register, is_float
@@ -62,7 +64,7 @@ class Ranges(Printable):
     lines: tuple[Line, ...]
     sealed: tuple[tuple[str, Source], ...]
 
-    def unsafe(self, dtype: Any = jnp.float16) -> tuple[Line, ...]:
+    def unsafe(self, dtype: DTypeLike = jnp.float16) -> tuple[Line, ...]:
         """The lines that would overflow if all of the function ran in `dtype`."""
         name = jnp.dtype(dtype).name
         if name not in _HALVES:
@@ -142,7 +144,7 @@ class _Measure(Observer):
     rows: Register
     sealed: Register
 
-    def observe(self, op: Op, *args: Any) -> Sequence[Any]:
+    def observe(self, op: Op, *args: Array) -> Sequence[Array]:
         results = self.apply(op, *args)
         if observer.is_sealed(op):
             self.sealed.number((op.primitive.name, op.source))
@@ -157,11 +159,11 @@ class _Measure(Observer):
             op.state = extremes.at[row].max(new_extremes), counts.at[row].add(new_counts)
         return results
 
-    def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> Any:
+    def merge_shards(self, before: PyTree, after: PyTree, axes: tuple[Hashable, ...]) -> PyTree:
         return lax.pmax(after[0], axes), before[1] + lax.psum(after[1] - before[1], axes)
 
 
-def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
+def ranges(fn: Callable[..., PyTree], *args: PyTree) -> Ranges:
     """Run `fn(*args)` once, and report the magnitudes that each source line computes.
 
     It answers whether the function would be safe in float16, and which line would not, even where

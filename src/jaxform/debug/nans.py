@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxform import Program, Source, UnsupportedError, all_finite, stage
 from jaxform._common import primitives, trees
 from jaxform._common.tables import Printable, Table
+from jaxform._common.trees import PyTree
 
 from . import copies, replay, tags
 
@@ -124,8 +126,8 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
     return Origin(result, summary, site.primitive, sealed=site.is_sealed, **place, **shared)
 
 
-def _stage(fn: Callable[..., Any], args: Sequence[Any], result: str) -> Program:
-    def traced(x: Any) -> Any:
+def _stage(fn: Callable[..., PyTree], args: Sequence[Array], result: str) -> Program:
+    def traced(x: Array) -> Any:
         """A Python float is static, but one that may be to blame needs a path."""
         return jax.numpy.asarray(x) if type(x) is float and not x < math.inf else x
 
@@ -138,7 +140,7 @@ def _stage(fn: Callable[..., Any], args: Sequence[Any], result: str) -> Program:
         ) from error
 
 
-def _first_non_finite(results: Any) -> str | None:
+def _first_non_finite(results: Sequence[Array]) -> str | None:
     arrays = trees.partition(results, lambda x: isinstance(x, jax.Array))[0]
     is_uniform = len({frozenset(x.devices()) for x in arrays}) == 1
     if is_uniform and len(arrays) == len(jax.tree.leaves(results)) and _all_finite(arrays):

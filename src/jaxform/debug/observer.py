@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 
 from jaxform import Body, Op, Program, Transform
 from jaxform._common import primitives
@@ -36,7 +38,7 @@ def is_sealed(op: Op) -> bool:
     return bool(op.bodies) and op.primitive.name not in primitives.SCATTERS
 
 
-def is_float(type_: Any) -> bool:
+def is_float(type_: ShapedArray) -> bool:
     return isinstance(type_, jax.core.ShapedArray) and jnp.issubdtype(type_.dtype, jnp.inexact)
 
 
@@ -45,15 +47,15 @@ class Observer(Transform):
 
     traces_floats: ClassVar[bool] = False
 
-    def observe(self, op: Op, *args: Any) -> Sequence[Any]:
+    def observe(self, op: Op, *args: Array) -> Sequence[Array]:
         """The rule for a first-order operation, or a sealed one."""
         raise NotImplementedError
 
-    def enter(self, op: Op, *args: Any) -> Sequence[Any]:
+    def enter(self, op: Op, *args: Array) -> Sequence[Array]:
         """The rule for any other construct."""
         return op(*args)
 
-    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Any]:
         return body.run(*args, rules={op: self._rule(op.kind) for op in body.ops})
 
     def _rule(self, kind: str | None) -> Callable[..., Any]:
@@ -62,12 +64,12 @@ class Observer(Transform):
         return self.enter if kind in primitives.OPEN else self.observe
 
     @staticmethod
-    def apply(op: Op, *arrays: Any) -> list[Any]:
+    def apply(op: Op, *arrays: Any) -> list[Array]:
         results = (op.using(_UNCHANGED) if op.bodies or op.has_lazy_rules else op)(*arrays)
         return results if op.primitive.multiple_results else [results]
 
 
-def whole(x: Any) -> Any:
+def whole(x: Array) -> Any:
     """An array with no explicit sharding, which any operation accepts."""
     sharding = getattr(jax.typeof(x), "sharding", None) if x is not None else None
     if sharding is None or not any(sharding.spec):
@@ -75,12 +77,12 @@ def whole(x: Any) -> Any:
     return jax.sharding.reshard(x, sharding.update(spec=jax.P()))
 
 
-def sharded_like(x: Any, model: Any) -> Any:
+def sharded_like(x: Array, model: Any) -> Any:
     sharding = jax.typeof(model).sharding
     return jax.sharding.reshard(x, sharding) if any(sharding.spec) else whole(x)
 
 
-def as_function(program: Program) -> Callable[..., list[Any]]:
+def as_function(program: Program) -> Callable[..., list[Array]]:
     """The program under `jit`, which gives it one jaxpr and ignores donations inside it."""
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in program.arguments):
         raise TypeError("This tool runs the function, so it needs arrays and not only shapes.")

@@ -10,16 +10,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxform import Body, Box, Op, Program, Source, materialize, walk
 from jaxform._common import primitives
+from jaxform._common.trees import PyTree
 
 from . import copies, observer, tags
 from .observer import Observer, Register, is_float, sharded_like, whole
@@ -70,7 +72,7 @@ class Tagged(Box):
         return self, Tagged(other, _tag_of(other))
 
 
-def _tag_of(x: Any) -> Any:
+def _tag_of(x: Array) -> Any:
     if isinstance(x, Tagged):
         return x.tag
     return tags.of_constant(x) if is_float(jax.typeof(x)) else None
@@ -83,7 +85,7 @@ def _payload(shape: tuple[int, ...], shards: int, shard: Any, time: Any, target:
     return jnp.where(time == target, position, jnp.uint32(timed))
 
 
-def _varying(x: Any) -> frozenset[Any]:
+def _varying(x: Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
@@ -105,11 +107,13 @@ def _depth(place: Op | Body | Site) -> int:
 class _Clock(Observer):
     """Keeps the time and the iteration of each loop, in the same way for every run."""
 
-    def note(self, op: Op, args: Sequence[Any], results: list[Any], floats: list[int]) -> list[Any]:
+    def note(
+        self, op: Op, args: Sequence[Array], results: list[Array], floats: list[int]
+    ) -> list[Array]:
         """`floats` lists the floating-point results. Each has its own tick, unless `op` moves."""
         raise NotImplementedError
 
-    def observe(self, op: Op, *args: Any) -> Sequence[Any]:
+    def observe(self, op: Op, *args: Any) -> Sequence[Array]:
         if op.primitive.name in primitives.CALLBACKS and not op.outputs:
             return []
         results = self.apply(op, *op.unbox(*args))
@@ -120,13 +124,13 @@ class _Clock(Observer):
                 op.state["time"] += len(floats)
         return results
 
-    def enter(self, op: Op, *args: Any) -> Sequence[Any]:
+    def enter(self, op: Op, *args: Array) -> Sequence[Array]:
         if op.kind == "loop":
             start = (op.bodies[0].trips, -1) if op.params.get("reverse") else (-1, 1)
             op.state["loops"] = op.state["loops"].at[_depth(op)].set(jnp.array(start, jnp.int32))
         return op(*args)
 
-    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         if body.kind != "loop":
             return super().evaluate(body, *args)
         before, depth = body.state["loops"], _depth(body) - 1
@@ -136,14 +140,14 @@ class _Clock(Observer):
             body.state["loops"] = before
         return outputs
 
-    def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> Any:
+    def merge_shards(self, before: PyTree, after: PyTree, axes: tuple[Hashable, ...]) -> PyTree:
         seen = jax.tree.map(lambda x: lax.psum(x, axes), after["seen"])
         # Only the shard that was looked for has changed what was seen, which starts at zero.
         found = before["seen"]["count"] > 0
         seen = jax.tree.map(lambda old, new: jnp.where(found, old, new), before["seen"], seen)
         return {**before, "time": lax.pmax(after["time"], axes), "seen": seen}
 
-    def record(self, op: Op, tick: int, **values: Any) -> None:
+    def record(self, op: Op, tick: int, **values: object) -> None:
         """Keep `values`, if this is the time and the shard that are looked for."""
         state, (shard, shards) = op.state, _shard()
         hit = (state["time"] + tick == state["target"]) & (shard == state["place"] % shards)
@@ -159,7 +163,7 @@ class _Follow(_Clock):
         is_cast = op.primitive.name == "convert_element_type" and is_float(op.in_types[0])
         if (is_move or is_cast) and not any(isinstance(x, Tagged) for x in args):
             return results  # A constant is claimed by the first operation that uses it.
-        parts = op.unbox(*args), map(_tag_of, args), results
+        parts = op.unbox(*args), [*map(_tag_of, args)], results
         inherited = tags.inherit(op, *([*map(whole, part)] for part in parts))
         for tick, i in enumerate(floats):
             tag = inherited[i]
@@ -195,7 +199,9 @@ class _Read(_Clock):
     var: Any
     index: tuple[int, ...]
 
-    def note(self, op: Op, args: Sequence[Any], results: list[Any], floats: list[int]) -> list[Any]:
+    def note(
+        self, op: Op, args: Sequence[Array], results: list[Array], floats: list[int]
+    ) -> list[Array]:
         for tick, i in enumerate(floats):
             if op.outputs[i] is self.var:
                 values = [whole(results[i])[self.index]]
@@ -205,7 +211,7 @@ class _Read(_Clock):
                 self.record(op, tick, values=stacked, loops=op.state["loops"][:, 0])
         return results
 
-    def _there(self, op: Op, x: Any) -> Any:
+    def _there(self, op: Op, x: Array) -> Any:
         if not isinstance(jax.typeof(x), jax.core.ShapedArray) or not x.size:
             return 0
         if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
@@ -220,13 +226,13 @@ def locate(program: Program, wanted: Sequence[int]) -> Found | None:
     run, sites, inputs = observer.as_function(program), Register(), program.arguments
     depth = 1 + max(map(_depth, walk(run, *inputs)), default=0)
 
-    def state(target: Any, place: Any, **seen: Any) -> dict[str, Any]:
+    def state(target: Any, place: Any, **seen: object) -> dict[str, Any]:
         clock = {"time": jnp.int32(len(inputs)), "loops": jnp.zeros((depth, 2), jnp.int32)}
         return {**clock, "target": target, "place": place, "seen": {"count": jnp.int32(0), **seen}}
 
     @jax.jit
     def follow(target: Any, place: Any, inputs: Sequence[Any]) -> tuple[Any, Any]:
-        def tagged(time: int, x: Any) -> Any:
+        def tagged(time: int, x: Array) -> Any:
             if not is_float(jax.typeof(x)):
                 return x
             tag = tags.of_argument(whole(x), _payload(x.shape, 1, 0, time, target))
@@ -236,7 +242,7 @@ def locate(program: Program, wanted: Sequence[int]) -> Found | None:
         outputs, end = _Follow(sites).with_state(run)(
             start, *map(tagged, range(len(inputs)), inputs)
         )
-        boxes = {i: outputs[i] for i in wanted if isinstance(outputs[i], Tagged)}
+        boxes = {i: x for i in wanted if isinstance(x := outputs[i], Tagged)}
         each = {i: jnp.min(x.tag, initial=tags.FINITE) for i, x in boxes.items()}
         return each, end["seen"]["site"]
 
@@ -276,7 +282,7 @@ def _unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(position, shape)))
 
 
-def _as_python(value: Any, type_: Any) -> Any:
+def _as_python(value: Any, type_: ShapedArray) -> Any:
     dtype = getattr(type_, "dtype", None)
     for kind, convert in ((jnp.floating, float), (jnp.integer, int), (jnp.bool_, bool)):
         if dtype is not None and jnp.issubdtype(dtype, kind):

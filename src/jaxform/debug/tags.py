@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxform import Op
 from jaxform._common import primitives
@@ -67,7 +67,9 @@ def is_move(op: Op) -> bool:
 _MOVES = primitives.IDENTITIES | primitives.REARRANGEMENTS | primitives.EXCHANGES
 
 
-def inherit(op: Op, args: Sequence[Any], tags: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def inherit(
+    op: Op, args: Sequence[Array], tags: Sequence[Any], results: Sequence[Array]
+) -> list[Any]:
     """For each element of each result, the least tag among the elements that it came from.
 
     An operand that is not floating-point has None for its tags. Each answer broadcasts against
@@ -91,7 +93,7 @@ _LOSERS = {
 
 
 def _gather_tags(
-    op: Op, args: Sequence[Any], tags: Sequence[Any], results: Sequence[Any]
+    op: Op, args: Sequence[Array], tags: Sequence[Any], results: Sequence[Array]
 ) -> list[Any]:
     name, params = op.primitive.name, op.params
     given = [tag for tag in tags if tag is not None]
@@ -132,7 +134,7 @@ def _least(tag: jax.Array, axes: Any = None, keepdims: bool = False) -> jax.Arra
     return jnp.min(tag, axes, keepdims=keepdims, initial=FINITE)
 
 
-def _dot(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
+def _dot(op: Op, args: Sequence[Array], tags: Sequence[Any]) -> list[Any]:
     contracted, batch = op.params["dimension_numbers"]
     count, sides = len(batch[0]), []
     for tag, summed, shared in zip(tags, contracted, batch, strict=True):
@@ -143,7 +145,7 @@ def _dot(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
     return [jnp.minimum(widened, jnp.expand_dims(right, tuple(range(count, left.ndim))))]
 
 
-def _conv(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
+def _conv(op: Op, args: Sequence[Array], tags: Sequence[Any]) -> list[Any]:
     params = op.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     image, kernel = tags[0].transpose(lhs_spec), tags[1].transpose(rhs_spec)
@@ -164,16 +166,16 @@ def _conv(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
     return [jnp.minimum(windows, features).transpose(np.argsort(out_spec))]
 
 
-def _sort(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
+def _sort(op: Op, args: Sequence[Array], tags: Sequence[Any]) -> list[Any]:
     keys = op.params["num_keys"]
     return list(lax.sort((*args[:keys], *tags), op.params["dimension"], True, keys)[keys:])
 
 
-def _top_k(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
+def _top_k(op: Op, args: Sequence[Array], tags: Sequence[Any]) -> list[Any]:
     return [jnp.take_along_axis(tags[0], op(*args)[1], op.params.get("axis", -1)), None]
 
 
-def _reduce_scatter(op: Op, args: Sequence[Any], tags: Sequence[Any]) -> list[Any]:
+def _reduce_scatter(op: Op, args: Sequence[Array], tags: Sequence[Any]) -> list[Any]:
     return [lax.pmin(_least(tags[0]), op.params["axis_name"])]
 
 

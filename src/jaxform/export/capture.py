@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 from jax.tree_util import keystr
 
 from jaxform import Program, UnsupportedError, stage
 from jaxform._common import trees
+from jaxform._common.trees import PyTree
 
 
 class Captured(NamedTuple):
@@ -23,11 +25,11 @@ class Captured(NamedTuple):
     weights: list[Any]
     parameters: Sequence[str]
     names: list[str]
-    args: tuple[Any, ...]
-    results: Any
+    args: tuple[Array, ...]
+    results: Sequence[Array]
 
 
-def is_spec(x: Any) -> bool:
+def is_spec(x: object) -> bool:
     return isinstance(x, jax.ShapeDtypeStruct)
 
 
@@ -41,7 +43,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
     (weights, module), (inputs, arguments) = trees.partition(fn), trees.partition(specs, is_spec)
     returned = []
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: Array) -> list[Any]:
         given = module(arrays[: len(weights)]), *arguments(arrays[len(weights) :])
         results = jax.tree.map(_size_as_array, given[0](*given[1:]))
         _refuse_hidden_arrays(results, "result")
@@ -57,11 +59,11 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
     return Captured(program, weights, parameters, names, specs, returned[0])
 
 
-def _size_as_array(x: Any) -> Any:
+def _size_as_array(x: Array) -> Array:
     return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else x
 
 
-def _refuse_hidden_arrays(tree: Any, name: str) -> None:
+def _refuse_hidden_arrays(tree: PyTree, name: str) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if callable(leaf) or trees.is_array(leaf):
             continue
@@ -83,13 +85,13 @@ def _refuse_lost_updates(given: tuple[Any, ...], known: set[int]) -> None:
             )
 
 
-def _parameter_names(fn: Callable[..., Any], count: int) -> Sequence[str]:
+def _parameter_names(fn: Callable[..., PyTree], count: int) -> Sequence[str]:
     """As the engine names them, by staging a function that only has the signature of `fn`."""
     hollow = functools.wraps(fn, (), ())(lambda *_: None)
     return stage(hollow, *[jax.ShapeDtypeStruct((), bool)] * count).paths
 
 
-def _as_spec(x: Any) -> Any:
+def _as_spec(x: Array) -> Any:
     if not trees.is_array(x):
         return x
     type_ = jax.typeof(x)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxform import UnsupportedError
 from jaxform._common import extras
@@ -27,7 +28,7 @@ class Loaded:
             exported.call if exported.has_vjp() else _without_gradients(exported.call)
         )
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Array) -> Any:
         if len(args) != len(self._parameters):
             raise TypeError(
                 f"{self!r} takes {len(self._parameters)} argument(s), but got {len(args)}."
@@ -39,7 +40,7 @@ class Loaded:
         ]
         return structures.build(self._results, iter(self._call(self._weights, self._place(inputs))))
 
-    def _place(self, inputs: list[Any]) -> list[Any]:
+    def _place(self, inputs: list[Array]) -> list[Any]:
         """A program for several devices takes the first ones, unless its caller has chosen."""
         count, devices = self._device_count, jax.devices()
         if count == 1 or not jax.sharding.get_abstract_mesh().empty or any(map(_is_placed, inputs)):
@@ -53,7 +54,7 @@ class Loaded:
         return f"<loaded function of ({', '.join(name for name, _ in self._parameters)})>"
 
 
-def _is_placed(x: Any) -> bool:
+def _is_placed(x: object) -> bool:
     return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.devices()) > 1)
 
 

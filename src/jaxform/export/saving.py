@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxform import Body, UnsupportedError, stage
 from jaxform._common import extras, primitives, trees
+from jaxform._common.trees import PyTree
 
 from . import files, structures, weights
 from .capture import Captured, capture
@@ -19,8 +21,8 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 def save(
     path: files.Path,
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., PyTree],
+    *args: PyTree,
     batch_axes: Any = None,
     gradients: bool = False,
     platforms: Sequence[str] | None = None,
@@ -77,12 +79,12 @@ def _serialise(captured: Captured, gradients: bool, platforms: Any) -> tuple[dic
         )
     held = [*hoisted.values(), *captured.weights]
 
-    def run(held: list[Any], inputs: list[Any]) -> Sequence[Any]:
+    def run(held: list[Any], inputs: list[Array]) -> Sequence[Any]:
         given = [*jax.lax.stop_gradient(held), *inputs]
         substitute = weights.Substitute(dict(zip(hoisted, given, strict=False)))
         return substitute.evaluate(body, *given[len(hoisted) :])
 
-    def pull_back(held: list[Any], inputs: list[Any]) -> Any:
+    def pull_back(held: list[Any], inputs: list[Array]) -> Any:
         results, pull = jax.vjp(lambda xs: [*filter(trees.is_inexact, run(held, xs))], inputs)
         return pull(results)
 

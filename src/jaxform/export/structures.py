@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.tree_util import FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from jaxform._common import trees
+from jaxform._common.trees import PyTree
 
 from .capture import is_spec
 
@@ -25,7 +26,7 @@ Node = dict[str, Any]
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def _children(tree: Any) -> tuple[bool, dict[Any, Any]] | None:
+def _children(tree: PyTree) -> tuple[bool, dict[Any, Any]] | None:
     """Whether a container is a sequence, and its children by key. None for a leaf."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     if tree is None or structure.node_data() is None:
@@ -42,7 +43,7 @@ def _children(tree: Any) -> tuple[bool, dict[Any, Any]] | None:
     return is_sequence, dict(zip(names, (child for _, child in pairs), strict=True))
 
 
-def describe(tree: Any, path: str) -> Node:
+def describe(tree: PyTree, path: str) -> Node:
     if is_spec(tree):
         shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
         return {"array": [shape, str(tree.dtype)]}
@@ -60,14 +61,14 @@ def describe(tree: Any, path: str) -> Node:
     return {"dict": list(nodes.items())} | ({"settings": settings} if settings else {})
 
 
-def _name(leaf: Any) -> str:
+def _name(leaf: object) -> str:
     """What tells a function or a member of an enum from others, in any process."""
     return (
         str(leaf) if isinstance(leaf, enum.Enum) else getattr(leaf, "__name__", type(leaf).__name__)
     )
 
 
-def _settings(tree: Any, children: Any) -> dict[str, str]:
+def _settings(tree: PyTree, children: Any) -> dict[str, str]:
     """The static fields of a dataclass that hold numbers or strings."""
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
     values = {f.name: getattr(tree, f.name, None) for f in fields if f.name not in children}
@@ -102,7 +103,7 @@ def build(node: Node, arrays: Iterator[Any]) -> Any:
     return node.get("value") if kind is None else kind(children.values())
 
 
-def match(node: Node, tree: Any, path: str, sizes: dict[str, tuple[Any, str]]) -> Iterator[Any]:
+def match(node: Node, tree: PyTree, path: str, sizes: dict[str, tuple[Any, str]]) -> Iterator[Any]:
     """The arrays of `tree`, in the saved order. `sizes` gathers the symbolic dimensions."""
     if "array" in node:
         shape, dtype = node["array"]
@@ -137,7 +138,7 @@ def match(node: Node, tree: Any, path: str, sizes: dict[str, tuple[Any, str]]) -
                 raise TypeError(f"{path}[{key!r}] is missing.")
 
 
-def _checked(x: Any, shape: list[Any], dtype: str, path: str, sizes: dict[str, Any]) -> Any:
+def _checked(x: object, shape: list[Any], dtype: str, path: str, sizes: dict[str, Any]) -> Any:
     wanted = f"{dtype}[{','.join(map(str, shape))}]"
     if not (trees.is_array(x) or isinstance(x, bool | int | float | complex)):
         raise TypeError(f"{path} must be an array, {wanted}, not {type(x).__name__}.")

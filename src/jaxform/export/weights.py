@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax import Array
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Transform, UnsupportedError
 from jaxform._common import primitives, trees
@@ -43,10 +44,10 @@ class Substitute(Transform):
 
     values: dict[int, Any]
 
-    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         values = {**body.constants, **dict(zip(body.inputs, args, strict=True))}
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
+        def read(atoms: Sequence[Var | Literal]) -> list[Array]:
             found = (v.val if type(v) is Literal else values[v] for v in atoms)
             return [self.values.get(id(x), x) for x in found]
 
@@ -56,7 +57,7 @@ class Substitute(Transform):
         return read(body.outputs)
 
 
-def store(x: Any) -> tuple[dict[str, Any], Any]:
+def store(x: Array) -> tuple[dict[str, Any], Any]:
     impl = str(jax.random.key_impl(x)) if trees.is_key(x) else None
     data = np.asarray(jax.random.key_data(x) if impl else x, None if impl else jax.typeof(x).dtype)
     entry = {"shape": data.shape, "dtype": data.dtype.name, "key": impl}

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar
 
+from jax import Array
+
 from jaxform import Op, Transform, rule
 from jaxform._common.functions import wrapping
+from jaxform._common.trees import PyTree
 
 from . import plants as nesting
 from .rules import Harvest
 from .sowing import harvesting, sow_p
 from .survey import Filter
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 Names = Iterable[str]
 
 
@@ -26,7 +29,9 @@ def _harvester(
     allowed = None if allowlist is None else names(allowlist)
     blocked = names(blocklist)
 
-    def run(fn: Function, plants: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def run(
+        fn: Function, plants: PyTree, /, *args: PyTree, **kwargs: PyTree
+    ) -> tuple[Any, dict[str, Any]]:
         if not isinstance(plants, Mapping):
             raise TypeError(f"The first argument must be a dictionary of plants, not {plants!r}.")
         transform = Harvest(Filter(tag, allowed, blocked, exclusive, not harvesting.value), reaps)
@@ -111,7 +116,7 @@ class _Nest(Transform):
     scope: str
 
     @rule(sow_p)
-    def sow(self, op: Op, *args: Any) -> Any:
+    def sow(self, op: Op, *args: Array) -> Any:
         return op.replace(path=(self.scope, *op.params["path"]))(*args)
 
 

@@ -8,6 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxform._common.trees import PyTree
 
 from .sowing import Structure
 from .survey import Crop, Path, show
@@ -24,7 +28,7 @@ def check_paths(crops: Mapping[Path, Crop]) -> None:
 
 
 def flatten(
-    plants: Any, crops: Mapping[Path, Crop], scope: Path = ()
+    plants: PyTree, crops: Mapping[Path, Crop], scope: Path = ()
 ) -> Iterator[tuple[Path, Any]]:
     """Each plant's arrays, checked against what is sown. Those to append have one leading axis."""
     if not isinstance(plants, Mapping):
@@ -44,10 +48,10 @@ def flatten(
             )
 
 
-def _conform(path: Path, value: Any, crop: Crop) -> list[Any]:
+def _conform(path: Path, value: Any, crop: Crop) -> list[Array]:
     leaves, structure = Structure.split(value)
 
-    def fits(x: Any, type_: Any) -> bool:
+    def fits(x: Array, type_: ShapedArray) -> bool:
         adapts = jax.typeof(x).weak_type and jnp.result_type(x, type_.dtype) == type_.dtype
         return x.shape == crop.stacked + type_.shape and (x.dtype == type_.dtype or adapts)
 

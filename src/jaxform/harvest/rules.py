@@ -14,14 +14,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxform import Body, Op, Transform, UnsupportedError
+from jaxform._common.trees import PyTree
 
 from . import plants, selections, survey
 from .selections import Selection
@@ -41,7 +43,7 @@ class Found:
 
 
 def _zeros(crop: Crop, *rows: int) -> list[jax.Array]:
-    def zeros(type_: Any) -> jax.Array:
+    def zeros(type_: ShapedArray) -> jax.Array:
         where = type_.sharding and type_.sharding.update(
             spec=jax.P(*[None] * len(rows), *type_.sharding.spec)
         )
@@ -69,13 +71,13 @@ class _Lanes:
         self._crops = crops
         self._states: list[Any] = []
 
-    def start(self, op: Op, index: Any, number: Any) -> Any:
+    def start(self, op: Op, index: Array, number: Any) -> Any:
         self._index = index
         self._states.append(op.state)
         op.state = jax.tree.map(lambda x: x, self._states[0])
         return op(index, number)
 
-    def end(self, op: Op, *args: Any) -> Any:
+    def end(self, op: Op, *args: Array) -> Any:
         for number, earlier in enumerate(self._states[1:]):
             for path in self._crops.keys() & op.state["last"].keys():
                 pair = earlier["last"][path], op.state["last"][path]
@@ -103,7 +105,7 @@ class Harvest(Transform):
     gathered: tuple[tuple[Path, tuple[Any, ...]], ...] = ()
     planted: frozenset[Path] = frozenset()
 
-    def evaluate(self, body: Body, *args: Any) -> Sequence[Any]:
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         if body.role == "function":
             return self._function(body, args)
         if self.gathered:
@@ -119,10 +121,10 @@ class Harvest(Transform):
             body.state["going"] = outputs[0]
         return outputs
 
-    def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> Any:
+    def merge_shards(self, before: PyTree, after: PyTree, axes: tuple[Hashable, ...]) -> PyTree:
         return after  # `_shard` has gathered it.
 
-    def _function(self, body: Body, args: Sequence[Any]) -> list[Any]:
+    def _function(self, body: Body, args: Sequence[Array]) -> list[Any]:
         """The state comes in as the user's plants, and goes out as what was reaped."""
         crops = survey.of_body(body, self.wanted).crops
         plants.check_paths(crops)
@@ -139,7 +141,7 @@ class Harvest(Transform):
         body.state = Found(crops), body.state["last"] | body.state["rows"]
         return outputs
 
-    def _run(self, body: Body, args: Sequence[Any]) -> list[Any]:
+    def _run(self, body: Body, args: Sequence[Array]) -> list[Any]:
         rules: dict[Op, Callable[..., Any]] = {}
         for op in body.ops:
             if op.primitive is sow_p:
@@ -159,7 +161,7 @@ class Harvest(Transform):
                 rules |= self._selecting([x for branch in item.branches for x in branch])
         return rules
 
-    def _sow(self, op: Op, *args: Any) -> Sequence[Any]:
+    def _sow(self, op: Op, *args: Array) -> Sequence[Any]:
         path, state = op.params["path"], op.state
         values, conditions = list(args[: len(op.outputs)]), list(args[len(op.outputs) :])
         conditions = conditions if op.params["mode"] == "cond_clobber" else []  # Or it is a key.
@@ -183,7 +185,7 @@ class Harvest(Transform):
             state["last"][path] = self._latest(op, values, conditions)
         return values if self.reaps else self._leave(op, args)
 
-    def _leave(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    def _leave(self, op: Op, args: Sequence[Array]) -> Sequence[Any]:
         """With no harvest further out, a sow that stays in the program costs nothing again."""
         return op.replace(kept=not self.wanted.is_outermost)(*args)
 
@@ -205,7 +207,7 @@ class Harvest(Transform):
         old = old if _types(old) == _types(values) else [*map(jnp.zeros_like, values)]
         return _where(functools.reduce(jnp.logical_and, conditions), values, old)
 
-    def _construct(self, found: survey.Survey, op: Op, *args: Any) -> Any:
+    def _construct(self, found: survey.Survey, op: Op, *args: Array) -> Any:
         planted = found.crops.keys() & {*op.state["plants"], *op.state["feeds"]}
         inner = dataclasses.replace(self, planted=frozenset(planted if op.has_lazy_rules else ()))
         op = op.using(inner if found.has_work else _UNCHANGED)
@@ -244,7 +246,7 @@ class Harvest(Transform):
             for p, n in counts.items()
         }
 
-        def step(body: Body, x: Any, *inputs: Any) -> tuple[Any, Any]:
+        def step(body: Body, x: Array, *inputs: Array) -> tuple[Any, Any]:
             body.state |= {"feeds": x, "rows": {path: _zeros(each[path], 0) for path in collected}}
             outputs, y = body(*inputs), body.state["rows"]
             body.state |= {"feeds": {}, "rows": {}}
@@ -259,7 +261,7 @@ class Harvest(Transform):
         }
         return results
 
-    def _shard(self, body: Body, args: Sequence[Any]) -> list[Any]:
+    def _shard(self, body: Body, args: Sequence[Array]) -> list[Any]:
         """Each shard works on its own row of a stacked value, and the rows are gathered after."""
         whole = jax.tree.map(lambda x: x, body.state)
         stacked = [(p, *pair) for p in _PARTS for pair in self.gathered if pair[0] in whole[p]]
@@ -280,12 +282,12 @@ class Harvest(Transform):
         return outputs
 
 
-def _gather(x: jax.Array, axes: tuple[Any, ...], axis: int) -> jax.Array:
+def _gather(x: jax.Array, axes: tuple[Hashable, ...], axis: int) -> jax.Array:
     tracked = jax.typeof(lax.axis_index(axes)).manual_axis_type.varying
     if missing := tuple(tracked - jax.typeof(x).manual_axis_type.varying):
         x = lax.pcast(x, missing, to="varying")
     return lax.all_gather(x, axes, axis=axis, to="invarying" if tracked else "varying")
 
 
-def _types(items: Sequence[Any]) -> list[Any]:
+def _types(items: Sequence[Array]) -> list[Any]:
     return [(x.shape, x.dtype) for x in items]

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxform import markers
 from jaxform._common import trees
+from jaxform._common.trees import PyTree
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ _SOWN = _Sown()
 class Structure:
     """A sown pytree, less its arrays and numbers. `static` has None in their places."""
 
-    tree: Any
+    tree: PyTree
     static: tuple[Any, ...]
 
     @classmethod
@@ -41,7 +43,7 @@ class Structure:
         static = tuple(None if t else x for x, t in zip(leaves, traced, strict=True))
         return [x for x, t in zip(leaves, traced, strict=True) if t], cls(tree, static)
 
-    def build(self, arrays: Sequence[Any]) -> Any:
+    def build(self, arrays: Sequence[Array]) -> Any:
         given = iter(arrays)
         return self.tree.unflatten([next(given) if x is None else x for x in self.static])
 
@@ -59,7 +61,7 @@ def _batch(args: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any
 sow_p = markers.marker("sow", _batch, lambda kept, **_: {_SOWN} if kept else set())
 
 
-def _bind(value: T, extra: Sequence[Any], tag: Hashable, name: str, mode: str) -> T:
+def _bind(value: T, extra: Sequence[Array], tag: Hashable, name: str, mode: str) -> T:
     if not isinstance(name, str):
         raise TypeError(f"The name of a sown value must be a string, not {name!r}.")
     arrays, structure = Structure.split(value)
@@ -97,7 +99,7 @@ def sow(value: T, *, tag: Hashable, name: str, mode: str = "strict", key: Any = 
     return _bind(value, trees.partition(key)[0], tag, name, mode)
 
 
-def sow_cond(value: T, pred: Any, *, tag: Hashable, name: str, mode: str = "cond_clobber") -> T:
+def sow_cond(value: T, pred: Array, *, tag: Hashable, name: str, mode: str = "cond_clobber") -> T:
     """Like `sow`, but only where the scalar `pred` holds.
 
     A harvest reaps the last value whose predicate held, or zeros if none did, and a plant takes

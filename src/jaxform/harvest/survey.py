@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 
 from jaxform import Body, Op, Source, UnsupportedError
 
@@ -83,11 +84,11 @@ class Survey:
     has_work: bool = False
 
 
-def _explicit(type_: Any) -> Any:
+def _explicit(type_: ShapedArray) -> Any:
     return type_.sharding if any(type_.sharding.spec) else None
 
 
-def varying(types: Iterable[Any]) -> frozenset[Any]:
+def varying(types: Iterable[ShapedArray]) -> frozenset[Any]:
     return frozenset().union(*(t.manual_axis_type.varying for t in types))
 
 

@@ -13,15 +13,16 @@ import jax.numpy as jnp
 from jaxform import Program, stage
 from jaxform._common import trees
 from jaxform._common.functions import wrapping
+from jaxform._common.trees import PyTree
 
 from . import rules
 from .cells import Cell, NonInvertibleError, as_arrays, is_real, is_whole
 from .failures import explain
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 
 
-def inverse(f: Function, *trace_args: Any) -> Function:
+def inverse(f: Function, *trace_args: PyTree) -> Function:
     """The function that takes the results of `f` back to its arguments.
 
     Args:
@@ -46,7 +47,7 @@ def ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) -> Function:
     return _inverting(f, trace_args, True, lambda values, shares: _reduced(shares, reduce_ildj))
 
 
-def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) -> Function:
+def inverse_and_ildj(f: Function, *trace_args: PyTree, reduce_ildj: bool = True) -> Function:
     """`inverse` and `ildj` together, in one pass."""
     return _inverting(f, trace_args, True, lambda xs, shares: (xs, _reduced(shares, reduce_ildj)))
 
@@ -55,12 +56,12 @@ def _reduced(shares: Any, reduce: bool) -> Any:
     return sum(map(jnp.sum, trees.partition(shares)[0]), jnp.float32(0)) if reduce else shares
 
 
-def _is_traced(x: Any) -> bool:
+def _is_traced(x: object) -> bool:
     return trees.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
 
 
 def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Function) -> Function:
-    def run(f: Function, /, *given: Any, **kwargs: Any) -> Any:
+    def run(f: Function, /, *given: Any, **kwargs: PyTree) -> Any:
         given = jax.tree.map(lambda y: jnp.asarray(y) if type(y) is int else y, as_arrays(given))
         args = as_arrays(tuple(examples)) or given
         # A plain function, so that the arrays of a module are constants and not inputs.
@@ -104,7 +105,7 @@ def _widened(given: Any, program: Program) -> Any:
     return combine(new) if any(map(operator.is_not, new, arrays)) else None
 
 
-def _keys(tree: Any) -> list[list[Any]]:
+def _keys(tree: PyTree) -> list[list[Any]]:
     """The dictionary keys that lead to each array."""
     paths = (path for path, x in jax.tree.leaves_with_path(tree) if _is_traced(x))
     return [[k.key for k in path if isinstance(k, jax.tree_util.DictKey)] for path in paths]

@@ -51,7 +51,7 @@ class Cell:
         return jnp.broadcast_to(jnp.asarray(given, dtype), jnp.shape(self.value))
 
 
-def is_real(x: Any) -> bool:
+def is_real(x: object) -> bool:
     return jnp.issubdtype(x.dtype if hasattr(x, "dtype") else jnp.result_type(x), jnp.floating)
 
 

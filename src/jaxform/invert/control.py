@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxform import Body, Op, stage
 
@@ -35,7 +35,7 @@ def _only(known: Known, positions: Any) -> Known:
     return {i: known[i] for i in positions if i in known}
 
 
-def scan(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+def scan(solve: Solve, op: Op, operands: list[Any], results: list[Cell | None], ildj: bool) -> Any:
     """One pass runs with the loop, from the known initial carries. One runs back from the final."""
     (body,), length = op.bodies, op.params["length"]
     start_of = {j: i for j, i in enumerate(body.carries) if i is not None}
@@ -71,7 +71,7 @@ def scan(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bo
         while len(kept := _only(carry, jax.eval_shape(fn, carry, row)[0])) < len(carry):
             carry = kept
 
-        def narrowed(carry: Known, row: Any) -> tuple[Known, Known]:
+        def narrowed(carry: Known, row: Array) -> tuple[Known, Known]:
             new, found = fn(carry, row)
             return _only(new, carry), found
 
@@ -121,7 +121,9 @@ def cond(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bo
     return _cells(lax.switch(operands[0].value, narrowed), len(operands)), results
 
 
-def linear_solve(solve: Solve, op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+def linear_solve(
+    solve: Solve, op: Op, operands: list[Cell | None], results: list[Cell | None], ildj: bool
+) -> Any:
     """Its solver is what runs, so that is what to undo."""
     (body,) = (body for body in op.bodies if body.role == "solve")
     inputs = solve(body, [operands[i] for i in body.operands], results)[0]  # type: ignore[index]

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxform import walk
 from jaxform._common import primitives, trees
+from jaxform._common.trees import PyTree
 
 from .api import inverse
 from .cells import NonInvertibleError, as_arrays
 from .marked import Rule, custom_inverse_p
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 
 
-def _log_determinant(f_inv: Function, y: Any) -> Any:
+def _log_determinant(f_inv: Function, y: Array) -> Any:
     """From the whole Jacobian, unless the function is seen to be elementwise."""
     is_light = lambda op: (
         op.primitive.name in primitives.ELEMENTWISE or op.kind in primitives.RUN_ONCE
@@ -56,13 +58,19 @@ class custom_inverse:
                 By default it comes from differentiating the inverse.
         """
 
-        def make_rule(args: Any, arguments: Function, results: Function) -> Function:
+        def make_rule(args: Sequence[Array], arguments: Function, results: Function) -> Function:
             if len(args) != 1 or not hasattr(args[0], "shape"):
                 raise TypeError(
                     f"{self._name} takes more than one array, so use def_inverse_and_ildj."
                 )
 
-            def solve(kwargs: Any, inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
+            def solve(
+                kwargs: Any,
+                inputs: Sequence[Array],
+                outputs: Sequence[Array],
+                shares: Any,
+                ildj: bool,
+            ) -> Any:
                 (y,), (before,) = outputs, shares
                 undo = functools.partial(f_inv or inverse(self._f, args[0]), **kwargs)
                 if not ildj:
@@ -85,11 +93,17 @@ class custom_inverse:
         `NonInvertibleError`, and is then called again when more is known.
         """
 
-        def make_rule(args: Any, arguments: Function, results: Function) -> Function:
+        def make_rule(args: Sequence[Array], arguments: Function, results: Function) -> Function:
             structure = jax.tree.structure(args)
             arrays = [i for i, x in enumerate(jax.tree.leaves(args)) if hasattr(x, "shape")]
 
-            def solve(kwargs: Any, inputs: Any, outputs: Any, shares: Any, ildj: bool) -> Any:
+            def solve(
+                kwargs: Any,
+                inputs: Sequence[Array],
+                outputs: Sequence[Array],
+                shares: Any,
+                ildj: bool,
+            ) -> Any:
                 found = f_ildj(arguments(inputs), results(outputs), results(shares), **kwargs)
                 is_bare = lambda part: len(args) == 1 and not isinstance(part, tuple | list)
                 flat = (structure.flatten_up_to((p,) if is_bare(p) else tuple(p)) for p in found)
@@ -104,7 +118,7 @@ class custom_inverse:
     def _name(self) -> str:
         return getattr(self, "__name__", "the function")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Array, **kwargs: PyTree) -> Any:
         result = self._f(*args, **kwargs)
         if self._make_rule is None:
             return result

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.core import ShapedArray
 
 from jaxform import Op
 from jaxform._common.functions import is_jaxs
@@ -16,7 +18,7 @@ from . import formulas
 from .cells import Cell, is_real, is_whole, mask
 
 
-def _pick(x: Any, where: np.ndarray) -> Any:
+def _pick(x: Array, where: np.ndarray) -> Any:
     """Only the chosen elements are computed on, so that no others put a NaN in a gradient."""
     if not jnp.ndim(x):
         return x
@@ -102,10 +104,10 @@ def _first_of_each(where: np.ndarray, own: tuple[int, ...]) -> np.ndarray:
 
 def _undo(
     formula: Callable[..., Any],
-    extra: list[Any],
+    extra: list[Array],
     result: Cell,
     where: np.ndarray,
-    type_: Any,
+    type_: ShapedArray,
     ildj: bool,
 ) -> Cell | None:
     y, shares = _pick(jnp.asarray(result.value), where), None

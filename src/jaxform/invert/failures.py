@@ -7,16 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from jaxform import Op
 from jaxform._common import primitives
+from jaxform._common.trees import PyTree
 
 from . import rules
 from .cells import Cell, is_whole, mask
 from .propagation import Node, Step
 
 
-def explain(f: Callable[..., Any], node: Node, path: str, type_: Any) -> str:
+def explain(f: Callable[..., PyTree], node: Node, path: str, type_: ShapedArray) -> str:
     missing = int((~mask(node.cell, type_.shape)).sum())
     what = path if missing == type_.size else f"{missing} of the {type_.size} elements of {path}"
     start = f"Cannot invert {getattr(f, '__name__', type(f).__name__)}: {what} stayed unknown."

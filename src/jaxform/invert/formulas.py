@@ -7,32 +7,32 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.scipy import special
 
-Formula = Callable[..., Any]
+Formula = Callable[..., Array]
 
 
-def _root(y: Any, power: int) -> Any:
+def _root(y: Array, power: int) -> Any:
     if power in (1, -1, 2, 3):
         return {1: lambda y: y, -1: jnp.reciprocal, 2: jnp.sqrt, 3: jnp.cbrt}[power](y)
     return y ** (1 / power) if power % 2 == 0 else jnp.sign(y) * jnp.abs(y) ** (1 / power)
 
 
-def _unpower(y: Any, power: Any) -> Any:
+def _unpower(y: Array, power: Any) -> Any:
     sign = jnp.where((power % 2 == 1) & (y < 0), -1, 1).astype(y.dtype)
     return sign * (sign * y) ** (1 / jnp.asarray(power, y.dtype))
 
 
-def _unlogaddexp(y: Any, other: Any) -> Any:
+def _unlogaddexp(y: Array, other: Any) -> Any:
     return y + jnp.log(-jnp.expm1(other - y))
 
 
-def _unelu(y: Any, alpha: Any = 1.0) -> Any:
+def _unelu(y: Array, alpha: Any = 1.0) -> Any:
     return jnp.where(y > 0, y, jnp.log1p(jnp.where(y > 0, 0, y) / alpha))
 
 
-def _unleak(y: Any, slope: Any = 0.01) -> Any:
+def _unleak(y: Array, slope: Any = 0.01) -> Any:
     return jnp.where(y >= 0, y, y / slope)
 
 

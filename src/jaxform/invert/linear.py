@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxform import Op
 
@@ -41,12 +41,12 @@ def dot_general(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> 
     matrix = matrix.reshape(stack, terms, terms).astype(wide)
     order = (*batch[side], *contracted[side], *free[side])
 
-    def columns(y: Any) -> Any:
+    def columns(y: Array) -> Array:
         """`y` as `matrix @ x`, with a column for each vector."""
         y = jnp.reshape(y, (stack, size(0, free[0]), size(1, free[1]))).astype(wide)
         return y.mT if side == 0 else y
 
-    def as_operand(x: Any) -> Any:
+    def as_operand(x: Array) -> Array:
         return x.reshape([shapes[side][axis] for axis in order]).transpose(np.argsort(order))
 
     x, shares = jnp.linalg.solve(matrix, columns(result.value)), None

@@ -8,12 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 
 from jaxform import Op, markers
+from jaxform._common.trees import PyTree
 
 from .cells import Cell, NonInvertibleError, is_whole
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,8 +30,10 @@ class Rule:
         return self.name
 
 
-def _batch(args: Sequence[Any], axes: Sequence[Any], *, count: int, rule: Rule) -> tuple[Any, Any]:
-    def solve(*arrays: Any) -> Any:
+def _batch(
+    args: Sequence[Array], axes: Sequence[Any], *, count: int, rule: Rule
+) -> tuple[Any, Any]:
+    def solve(*arrays: Array) -> Any:
         return jax.vmap(lambda *lane: rule.solve(*lane, arrays[-1]))(*arrays[:-1])
 
     lanes = markers.lanes_first(args, axes)
@@ -69,7 +74,7 @@ def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
     return learnt, results
 
 
-def _spread(share: Any, type_: Any) -> Any:
+def _spread(share: Any, type_: ShapedArray) -> Any:
     """Shares for each element, from those or from their total."""
     if share is None or jnp.shape(share) == type_.shape:
         return share

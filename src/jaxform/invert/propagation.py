@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
 from jaxform._common import primitives
@@ -99,7 +99,7 @@ def propagate(
         nodes = {v: Node(constant(value)) for v, value in body.constants.items()}
         nodes.update(zip(body.inputs, operands, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Node]:
+        def read(atoms: Sequence[Var | Literal]) -> list[Node]:
             return [
                 Node(constant(v.val)) if type(v) is Literal else nodes.setdefault(v, Node())
                 for v in atoms

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxform import Op
 
@@ -34,7 +35,9 @@ def _data(op: Op) -> Sequence[int]:
     )
 
 
-def _apply(op: Op, operands: Sequence[Any], data: Sequence[Any], fill: Any = None) -> list[Any]:
+def _apply(
+    op: Op, operands: Sequence[Cell | None], data: Sequence[Any], fill: Any = None
+) -> list[Any]:
     given = {i: cell.value for i, cell in enumerate(operands) if cell}
     given.update(zip(_data(op), data, strict=True))
     moving = (
@@ -43,7 +46,7 @@ def _apply(op: Op, operands: Sequence[Any], data: Sequence[Any], fill: Any = Non
     return moving.run(*(given[i] for i in range(len(operands))))
 
 
-def _back(op: Op, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def _back(op: Op, operands: Sequence[Cell | None], results: Sequence[Any]) -> list[Any]:
     """Put elements back where they came from. That is the transpose."""
     dtype = results[0].dtype
     blanks = [jnp.zeros(op.in_types[i].shape, dtype) for i in _data(op)]
@@ -59,7 +62,7 @@ def _recover(op: Op, operands: Any, results: Any, taken: Any, ildj: bool) -> lis
         c or Cell(jnp.zeros(t.shape, t.dtype)) for c, t in zip(results, op.out_types, strict=True)
     ]
 
-    def back(arrays: list[Any]) -> list[Any]:
+    def back(arrays: list[Array]) -> list[Any]:
         pairs = zip(taken, map(jnp.asarray, arrays), strict=True)
         return _back(
             op, operands, [x if np.all(t) else jnp.where(t, x, jnp.zeros_like(x)) for t, x in pairs]

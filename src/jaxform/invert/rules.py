@@ -18,20 +18,26 @@ from .cells import Cell, is_whole
 from .propagation import Propagation, propagate
 
 
-def solve(body: Body, inputs: Sequence[Any], outputs: Sequence[Any], *, ildj: bool) -> Propagation:
+def solve(
+    body: Body, inputs: Sequence[Cell | None], outputs: Sequence[Cell | None], *, ildj: bool
+) -> Propagation:
     rule = functools.partial(_rule, ildj)
     return propagate(body, inputs, outputs, rule=rule, join=cells.join, constant=cells.constant)
 
 
-def _solve_cells(ildj: bool, body: Body, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+def _solve_cells(
+    ildj: bool, body: Body, inputs: Sequence[Cell | None], outputs: Sequence[Cell | None]
+) -> Any:
     return [[node.cell for node in nodes] for nodes in solve(body, inputs, outputs, ildj=ildj)]
 
 
-def _identity(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+def _identity(op: Op, operands: list[Cell | None], results: list[Cell | None], ildj: bool) -> Any:
     return [*results, *operands[len(results) :]], operands[: len(results)]
 
 
-def _elementwise(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
+def _elementwise(
+    op: Op, operands: list[Cell | None], results: list[Cell | None], ildj: bool
+) -> Any:
     (result,) = results
     learnt = elementwise.backward(op, operands, result, ildj) if result else [None] * len(operands)
     made = None if op.bodies else elementwise.forward(op, operands, result)
@@ -57,7 +63,7 @@ RULES = {
 }
 
 
-def _rule(ildj: bool, op: Op, operands: list[Any], results: list[Any]) -> Any:
+def _rule(ildj: bool, op: Op, operands: list[Any], results: list[Cell | None]) -> Any:
     if all(map(is_whole, operands)):
         if all(map(is_whole, results)):
             return operands, results

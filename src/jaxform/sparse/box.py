@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import sparse
 from jax.experimental.sparse import BCOO
+from jax.typing import DTypeLike
 
 from jaxform import Box
 
@@ -25,7 +27,7 @@ class Sparse(Box):
     is_unique: bool = _static(False)
 
     @classmethod
-    def of(cls, x: Any) -> Any:
+    def of(cls, x: Array | Box) -> Any:
         """A box for a `BCOO` array. Anything else is returned as it is."""
         if not isinstance(x, BCOO):
             return x
@@ -76,7 +78,7 @@ class Zeros(Box):
     """An array such as `jnp.zeros_like(x)`. It is sparse if it meets a sparse array."""
 
     shape: tuple[int, ...] = _static()
-    dtype: Any = _static()
+    dtype: DTypeLike = _static()
 
     def materialize(self) -> jax.Array:
         return jnp.zeros(self.shape, self.dtype)
@@ -108,7 +110,7 @@ def values_at(y: BCOO, x: BCOO) -> jax.Array:
     return look_up(*(jnp.broadcast_to(a, batch + a.shape[x.n_batch :]) for a in arrays))
 
 
-def unwrap(x: Any) -> Any:
+def unwrap(x: Array | Box) -> Any:
     return x.bcoo if isinstance(x, Sparse) else x
 
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import sparse
 
-from jaxform import Op, Transform, simplify
+from jaxform import Box, Op, Transform, simplify
+from jaxform._common.trees import PyTree
 
 from .box import Sparse, values_at
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 
 
 def _dense(op: Op) -> Function:
@@ -27,7 +29,7 @@ def _dense(op: Op) -> Function:
 
 
 def _part(
-    dense: Function, args: Sequence[Any], varied: Sequence[int], wanted: Sequence[int]
+    dense: Function, args: Sequence[Array | Box], varied: Sequence[int], wanted: Sequence[int]
 ) -> Function:
     """The `wanted` results as a function of the `varied` operands."""
 
@@ -39,15 +41,15 @@ def _part(
     return part
 
 
-def _values(x: Any) -> Any:
+def _values(x: Array | Box) -> Any:
     return x.data if isinstance(x, Sparse) else x
 
 
-def _like(x: Any, values: Any) -> Any:
+def _like(x: Array | Box, values: Any) -> Any:
     return x.with_data(values) if isinstance(x, Sparse) else values
 
 
-def _in_form(derivative: Any, x: Any) -> Any:
+def _in_form(derivative: Any, x: Array | Box) -> Any:
     """The derivative of `x` as that of its values: for a sparse `x`, at its stored entries."""
     if not isinstance(x, Sparse):
         return derivative.materialize() if isinstance(derivative, Sparse) else derivative
@@ -59,14 +61,14 @@ def _in_form(derivative: Any, x: Any) -> Any:
     return values_at(sparse.bcoo_update_layout(derivative.bcoo, **layout), x.bcoo)  # type: ignore[arg-type]
 
 
-def _blank(x: Any) -> Any:
+def _blank(x: Array | Box) -> Any:
     return x.with_data(None) if isinstance(x, Sparse) else None  # type: ignore[arg-type]
 
 
 def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
     dense = _dense(op)
 
-    def primal(args: Sequence[Any]) -> list[Any]:
+    def primal(args: Sequence[Array | Box]) -> list[Any]:
         """With no entry repeated, a derivative of the values is one of the array."""
         results = transform(lambda *args: op.using(Transform()).bodies[0](*args))(*args)
         return [y.summed() if isinstance(y, Sparse) else y for y in results]
@@ -86,7 +88,7 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
             (xs,), given = primals, [*map(_values, tangents[0])]
             varied = perturbed([not isinstance(t, SymbolicZero) for t in given])
 
-            def push(xs: Any, ts: Any) -> Any:
+            def push(xs: Sequence[Array | Box], ts: Any) -> Any:
                 return jax.jvp(_part(dense, xs, varied, wanted), [xs[i] for i in varied], ts)[1]
 
             pushed = transform(simplify(push))(xs, [_like(xs[i], given[i]) for i in varied])
@@ -107,10 +109,10 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
         varied = dict.fromkeys(perturbed([_values(x).perturbed for x in marked]))
         return ys, (xs, [*map(_blank, ys)], varied)
 
-    def bwd(residuals: Any, cotangents: Any) -> Any:
+    def bwd(residuals: Any, cotangents: Sequence[Array | Box]) -> Any:
         xs, patterns, varied = residuals
 
-        def pull(xs: Any, cts: Any) -> Any:
+        def pull(xs: Sequence[Array | Box], cts: Any) -> Any:
             return jax.vjp(_part(dense, xs, [*varied], wanted), *(xs[i] for i in varied))[1](cts)
 
         given = [_values(cotangents[i]) for i in wanted]

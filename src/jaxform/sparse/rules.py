@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import sparse
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
-from jaxform import Op
+from jaxform import Box, Op
 from jaxform._common.primitives import names
 
 from .box import Sparse, Zeros, aligned, cleaned, values_at, with_entries
@@ -68,7 +68,7 @@ def _broadcast(x: Sparse, shape: tuple[int, ...]) -> Sparse:
     return Sparse.of(sparse.bcoo_broadcast_in_dim(x.bcoo, shape=shape, broadcast_dimensions=axes))
 
 
-def is_zero(atom: Any) -> bool:
+def is_zero(atom: Var | Literal) -> bool:
     return type(atom) is Literal and not atom.aval.shape and bool(atom.val == 0)
 
 
@@ -123,7 +123,7 @@ def _div(op: Op, x: Any, y: Any) -> Sparse | None:
 
 
 def _dot_general(op: Op, x: Any, y: Any) -> Any:
-    def prepared(a: Any, contracted: Any) -> Any:
+    def prepared(a: Array, contracted: Any) -> Any:
         if not isinstance(a, Sparse):
             return a.astype(dtype)
         array = a.with_data(a.data.astype(dtype)).bcoo
@@ -187,7 +187,7 @@ def _reshape(op: Op, x: Sparse) -> Sparse:
 def _by(function: Rule, *params: str) -> Rule:
     """The rule that is one of JAX's operations, for a sparse first operand."""
 
-    def rule(op: Op, x: Any, *rest: Any) -> Any:
+    def rule(op: Op, x: Array | Box, *rest: Any) -> Any:
         if not isinstance(x, Sparse) or any(isinstance(a, Sparse) for a in rest):
             return None
         return Sparse.of(function(cleaned(x), *rest, **{name: op.params[name] for name in params}))
@@ -199,7 +199,7 @@ def _dynamic_slice(x: Any, *start: Any, slice_sizes: Any) -> Any:
     return sparse.bcoo_dynamic_slice(x, start, slice_sizes)
 
 
-def _conv(op: Op, x: Any, y: Any) -> Any:
+def _conv(op: Op, x: Array | Box, y: Array | Box) -> Any:
     operands = (cleaned(a) if isinstance(a, Sparse) else a for a in (x, y))
     return Sparse.of(sparse.bcoo_conv_general_dilated(*operands, **op.params))
 

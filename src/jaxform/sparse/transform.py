@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.experimental import sparse
 from jax.extend.core import primitives
 
-from jaxform import Op, Transform, UnsupportedError, any_primitive, rule
+from jaxform import Box, Op, Transform, UnsupportedError, any_primitive, rule
 from jaxform._common import trees
 from jaxform._common.functions import is_jaxs, wrapping
+from jaxform._common.trees import PyTree
 
 from . import derivatives
 from .box import Sparse, Zeros, unwrap
@@ -21,11 +22,11 @@ from .rules import RULES, is_zero
 _ASK = "To ask for a dense array, call jax.experimental.sparse.todense(x) in the function."
 
 
-def _has_sparse(args: Any) -> bool:
+def _has_sparse(args: Sequence[Array | Box]) -> bool:
     return any(isinstance(x, Sparse) for x in args)
 
 
-def _without_zeros(x: Any) -> Any:
+def _without_zeros(x: Array | Box) -> Any:
     return x.materialize() if isinstance(x, Zeros) else x
 
 
@@ -33,7 +34,7 @@ class Sparsify(Transform):
     traces_floats: ClassVar[bool] = False
 
     @rule(any_primitive)
-    def first_order(self, op: Op, *args: Any) -> Any:
+    def first_order(self, op: Op, *args: Array | Box) -> Any:
         if op.primitive is lax.broadcast_in_dim_p and is_zero(op.inputs[0]):
             (type_,) = op.out_types
             if type_.sharding.mesh.empty and not type_.weak_type:
@@ -60,7 +61,7 @@ class Sparsify(Transform):
         return derivatives.apply(self, op, [*map(_without_zeros, args)])
 
     @rule(lax.scan_p, lax.while_p)
-    def loop(self, op: Op, *args: Any) -> Any:
+    def loop(self, op: Op, *args: Array | Box) -> Any:
         try:
             return op(*args)
         except UnsupportedError as error:
@@ -83,15 +84,15 @@ class Sparsify(Transform):
         return _without_zeros(box)
 
 
-def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    def box(x: Any) -> Any:
+def _call(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Any:
+    def box(x: Array | Box) -> Any:
         if isinstance(x, sparse.JAXSparse) and not isinstance(x, sparse.BCOO):
             raise TypeError(
                 f"sparsify takes BCOO arrays, but got a {type(x).__name__}. Convert it first."
             )
         return Sparse.of(x)
 
-    def boxed(tree: Any) -> Any:
+    def boxed(tree: PyTree) -> Any:
         is_leaf = lambda x: isinstance(x, sparse.JAXSparse) or trees.is_nnx(x)
         return jax.tree.map(box, tree, is_leaf=is_leaf)
 
@@ -99,7 +100,7 @@ def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return jax.tree.map(unwrap, results, is_leaf=lambda x: isinstance(x, Sparse) or trees.is_nnx(x))
 
 
-def sparsify(fn: Callable[..., Any]) -> Callable[..., Any]:
+def sparsify(fn: Callable[..., PyTree]) -> Callable[..., Any]:
     """Let a function written for dense arrays take `jax.experimental.sparse.BCOO` arguments.
 
     Results that are still sparse come back as `BCOO`. An array becomes dense only where it meets

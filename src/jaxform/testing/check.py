@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxform import Box, Transform, UnsupportedError
 from jaxform._common import trees
 from jaxform._common.tables import Printable, Table
+from jaxform._common.trees import PyTree
 
 from .wrappers import OWN_DERIVATIVE, WRAPPERS
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 
 _REFUSALS = (UnsupportedError, NotImplementedError)
 
@@ -59,8 +61,8 @@ class Check(Printable):
 def check_transform(
     transform: Transform | Callable[[Function], Function],
     fn: Function,
-    *args: Any,
-    state: Any = None,
+    *args: PyTree,
+    state: PyTree = None,
     tolerance: float = 1e-4,
 ) -> Check:
     """Check that a transform agrees with itself, inside each construct and under JAX's own.
@@ -123,7 +125,7 @@ def check_transform(
     return report
 
 
-def _idle_shards(transform: Transform, state: Any, tolerance: float) -> list[Case]:
+def _idle_shards(transform: Transform, state: PyTree, tolerance: float) -> list[Case]:
     """Shards that change nothing must leave the state as it was. `vmap` stands in for devices."""
 
     def merge() -> Any:
@@ -138,7 +140,7 @@ def _idle_shards(transform: Transform, state: Any, tolerance: float) -> list[Cas
     return [Case("two idle shards", "both", "nothing", "disagrees" if detail else "agrees", detail)]
 
 
-def _front_ends(transform: Any, state: Any) -> dict[str, Callable[[Function], Function]]:
+def _front_ends(transform: Any, state: PyTree) -> dict[str, Callable[[Function], Function]]:
     if not isinstance(transform, Transform):
         if state is not None or isinstance(transform, type) or not callable(transform):
             raise TypeError(f"check_transform needs an instance of a Transform, not {transform!r}.")
@@ -148,7 +150,7 @@ def _front_ends(transform: Any, state: Any) -> dict[str, Callable[[Function], Fu
         if state is None:
             return transform.eager(fn) if eager else transform(fn)
 
-        def run(*args: Any) -> Any:
+        def run(*args: Array) -> Any:
             results, final = transform.with_state(fn, eager=eager)(state, *args)
             return results, jax.lax.stop_gradient(final)
 
@@ -161,7 +163,7 @@ def _front_ends(transform: Any, state: Any) -> dict[str, Callable[[Function], Fu
 def _materialising(fn: Function) -> Function:
     """`fn` with no transform, given an array of the right type for each box."""
 
-    def blank(x: Any) -> Any:
+    def blank(x: Array) -> Any:
         if not isinstance(x, Box):
             return x
         dependence = sum(map(jnp.sum, trees.partition(x, trees.is_inexact)[0]))
@@ -170,11 +172,11 @@ def _materialising(fn: Function) -> Function:
     return lambda *args: fn(*jax.tree.map(blank, args, is_leaf=lambda x: isinstance(x, Box)))
 
 
-def _wrapped(wrapper: Function, fn: Function, *args: Any) -> Any:
+def _wrapped(wrapper: Function, fn: Function, *args: PyTree) -> Any:
     inputs, arguments = trees.partition(args)
     returned = []
 
-    def flat(xs: list[Any]) -> list[Any]:
+    def flat(xs: list[Array]) -> list[Any]:
         outputs, results = trees.partition(fn(*arguments(xs)))
         returned.append(results)
         return outputs
@@ -183,12 +185,12 @@ def _wrapped(wrapper: Function, fn: Function, *args: Any) -> Any:
     return returned[-1](outputs)
 
 
-def _vmap(fn: Function, xs: list[Any]) -> dict[str, Any]:
+def _vmap(fn: Function, xs: list[Array]) -> dict[str, Any]:
     lanes = jax.vmap(fn, axis_size=2)([jnp.stack([x, x]) for x in xs])
     return {"value": [y[1] for y in lanes]}
 
 
-def _grad(fn: Function, xs: list[Any]) -> dict[str, Any]:
+def _grad(fn: Function, xs: list[Array]) -> dict[str, Any]:
     floats, combine = trees.partition(xs, trees.is_inexact)
 
     def loss(floats: list[Any]) -> tuple[Any, Any]:
@@ -208,7 +210,7 @@ _CONTEXTS: dict[str, Function] = {
 }
 
 
-def _runs(context: Function, fn: Function, xs: list[Any]) -> bool:
+def _runs(context: Function, fn: Function, xs: list[Array]) -> bool:
     try:
         jax.eval_shape(functools.partial(context, fn), xs)
     except Exception:

@@ -5,56 +5,56 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
 # Takes a list of arrays, and returns one.
-Flat = Callable[[list[Any]], list[Any]]
+Flat = Callable[[list[Array]], list[Array]]
 
 
-def _blank(fn: Flat, xs: list[Any]) -> list[Any]:
+def _blank(fn: Flat, xs: list[Array]) -> list[Any]:
     return [jnp.zeros(y.shape, y.dtype) for y in jax.eval_shape(fn, xs)]
 
 
-def _scan_outputs(fn: Flat, xs: list[Any]) -> list[Any]:
+def _scan_outputs(fn: Flat, xs: list[Array]) -> list[Any]:
     return [ys[0] for ys in lax.scan(lambda carry, _: (carry, fn(carry)), xs, length=1)[1]]
 
 
-def _scan_carry(fn: Flat, xs: list[Any]) -> list[Any]:
+def _scan_carry(fn: Flat, xs: list[Array]) -> list[Any]:
     return lax.scan(lambda *_: (fn(xs), None), _blank(fn, xs), length=1)[0]
 
 
-def _while(fn: Flat, xs: list[Any]) -> list[Any]:
+def _while(fn: Flat, xs: list[Array]) -> list[Any]:
     return lax.while_loop(lambda c: c[0], lambda _: (False, fn(xs)), (True, _blank(fn, xs)))[1]
 
 
-def _cond(fn: Flat, xs: list[Any]) -> list[Any]:
+def _cond(fn: Flat, xs: list[Array]) -> list[Any]:
     return lax.cond(True, fn, lambda xs: _blank(fn, xs), xs)
 
 
 # A rule that differentiated `fn` would show the transform other primitives, so these do not.
-def _custom_jvp(fn: Flat, xs: list[Any]) -> list[Any]:
+def _custom_jvp(fn: Flat, xs: list[Array]) -> list[Any]:
     call = jax.custom_jvp(fn)
     call.defjvp(lambda primals, _: _with_zero_tangents(call(*primals)))
     return call(xs)
 
 
-def _with_zero_tangents(ys: list[Any]) -> tuple[Any, Any]:
+def _with_zero_tangents(ys: list[Array]) -> tuple[Any, Any]:
     return ys, jax.custom_derivatives.zero_from_primal(ys)
 
 
-def _custom_vjp(fn: Flat, xs: list[Any]) -> list[Any]:
+def _custom_vjp(fn: Flat, xs: list[Array]) -> list[Any]:
     call = jax.custom_vjp(fn)
     call.defvjp(lambda xs: (fn(xs), None), lambda *_: (None,))
     return call(xs)
 
 
-def _cond_of_arrays(fn: Flat, xs: list[Any]) -> list[Any]:
+def _cond_of_arrays(fn: Flat, xs: list[Array]) -> list[Any]:
     """Boxes end at a custom derivative, so here arrays are joined with boxes."""
     return lax.cond(False, fn, lambda xs: _custom_vjp(fn, xs), xs)
 
 
-def _shard_map(fn: Flat, xs: list[Any]) -> list[Any]:
+def _shard_map(fn: Flat, xs: list[Array]) -> list[Any]:
     mesh = jax.make_mesh((1,), ("checked",), (AxisType.Auto,), devices=jax.local_devices()[:1])
     return jax.shard_map(fn, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(xs)
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxform._compat import values
+from jaxform._compat.values import PyTree
 
 from ..model.box import Box, is_box
 from ..run.splitting import split
@@ -35,7 +36,7 @@ class Call(contextlib.ExitStack):
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., PyTree],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         *,
@@ -45,10 +46,10 @@ class Call(contextlib.ExitStack):
     ) -> None:
         super().__init__()
 
-        def mark(x: Any) -> Any:
+        def mark(x: object) -> Any:
             return _Float(x) if floats and type(x) is float else x
 
-        def is_traced(x: Any) -> bool:
+        def is_traced(x: object) -> bool:
             return (
                 values.is_array(x)
                 or isinstance(x, _Float | Box)
@@ -89,16 +90,16 @@ class Call(contextlib.ExitStack):
             _refuse_hidden_tracers(leaf)
         return outputs
 
-    def results_only(self, outputs: Sequence[Any]) -> Any:
+    def results_only(self, outputs: Sequence[Any]) -> PyTree:
         """Like `finish`, but it updates no module, so it can be called at any time."""
         return self._graphs.results_only(self._results.combine(outputs))
 
-    def finish(self, outputs: Sequence[Any]) -> Any:
+    def finish(self, outputs: Sequence[Any]) -> PyTree:
         """Build the results from the values of what `__call__` returned."""
         return self._graphs.finish(self._results.combine(outputs))
 
 
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+def _parameter_names(fn: Callable[..., PyTree], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
@@ -108,7 +109,7 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     return [*names[:count], *(f"{rest}[{i}]" for i in range(count - len(names)))]
 
 
-def _refuse_hidden_tracers(leaf: Any) -> None:
+def _refuse_hidden_tracers(leaf: object) -> None:
     """A result that is not a pytree passes through as it is, so it cannot carry arrays out."""
     if isinstance(leaf, type) or not hasattr(leaf, "__dict__"):
         return

@@ -1,13 +1,11 @@
 """The two ways to run a call under a transform: trace it first, or intercept it as it runs."""
 
-from typing import Any
-
 import jax
 
 from jaxform._compat import jaxprs, values
 
 from ..model import errors
-from ..model.box import Box, type_of
+from ..model.box import Box, Operand, type_of
 from ..model.errors import UnsupportedError
 from ..model.frame import Frame
 from ..model.program import Body
@@ -38,14 +36,14 @@ def stage_call(frame: Frame, call: Call) -> Body:
         raise
 
 
-def staged(frame: Frame, call: Call) -> list[Any]:
+def staged(frame: Frame, call: Call) -> list[Operand]:
     body = stage_call(frame, call)
     if frame.transform._rules.by_name:
         frame.matched.update(reach.matched_names(body.ops))
     return frame.interpreter.evaluate(body, call.inputs)
 
 
-def eager(frame: Frame, call: Call) -> list[Any]:
+def eager(frame: Frame, call: Call) -> list[Operand]:
     if frame.transform._rules.evaluates:
         raise UnsupportedError(
             f"{type(frame.transform).__name__} overrides evaluate, so it needs the whole program, "

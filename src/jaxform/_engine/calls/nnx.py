@@ -15,13 +15,15 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
+from jaxform._compat.values import PyTree
 
-def _is_node(x: Any) -> bool:
+
+def _is_node(x: object) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:
+def as_pytree(fn: Callable[..., PyTree]) -> Callable[..., Any]:
     """Expose the module behind a bound method, so that updates to it are followed."""
     if inspect.ismethod(fn) and _is_node(fn.__self__):
         return jax.tree_util.Partial(fn.__func__, fn.__self__)
@@ -49,7 +51,7 @@ class _Argument:
     path: tuple[Hashable, ...]
 
 
-def _extract(tree: Any) -> tuple[Any, dict[int, Any], list[Any]]:
+def _extract(tree: PyTree) -> tuple[Any, dict[int, Any], list[Any]]:
     """Replace NNX objects by slots. Also returns the objects, and the path of each."""
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_node)
     found = [(path, x) for path, x in leaves if _is_node(x)]
@@ -58,11 +60,11 @@ def _extract(tree: Any) -> tuple[Any, dict[int, Any], list[Any]]:
     return skeleton, dict(enumerate(x for _, x in found)), [path for path, _ in found]
 
 
-def _has_slots(skeleton: Any) -> bool:
+def _has_slots(skeleton: PyTree) -> bool:
     return any(isinstance(x, _Slot) for x in jax.tree.leaves(skeleton))
 
 
-def _insert(skeleton: Any, nodes: dict[int, Any]) -> Any:
+def _insert(skeleton: PyTree, nodes: dict[int, Any]) -> Any:
     def filled(x: object) -> object:
         return nodes[x.index] if isinstance(x, _Slot) else x.value if isinstance(x, _Static) else x
 
@@ -73,19 +75,19 @@ class NoGraphs:
     """Arguments that hold no NNX object, and so need no care."""
 
     def __init__(self, given: list[Any]) -> None:
-        self.pure: Any = given
+        self.pure: PyTree = given
 
     def name(self, path: Sequence[Any], names: Sequence[str]) -> str:
         """Spell the path of a leaf of `pure`, given the names of the arguments."""
         return names[path[0].idx] + keystr(tuple(path[1:]))
 
-    def run(self, fn: Callable[[Any], Any], pure: Any) -> Any:
+    def run(self, fn: Callable[[Any], Any], pure: PyTree) -> Any:
         return fn(pure)
 
-    def finish(self, returned: Any) -> Any:
+    def finish(self, returned: PyTree) -> PyTree:
         return returned
 
-    def results_only(self, returned: Any) -> Any:
+    def results_only(self, returned: PyTree) -> PyTree:
         return returned
 
 
@@ -113,7 +115,7 @@ class Graphs(NoGraphs):
         inner = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
         return super().name(self._paths[path[1].key], names) + inner
 
-    def run(self, fn: Callable[[Any], Any], pure: Any) -> Any:
+    def run(self, fn: Callable[[Any], Any], pure: PyTree) -> Any:
         nnx = self._nnx
         skeleton, state = pure
         with nnx.merge_context(self, True) as context:
@@ -138,7 +140,7 @@ class Graphs(NoGraphs):
         graphdef, state = nnx.split(returned, graph=True)
         return skeleton, nnx.from_flat_state(changed), _Static(graphdef), state
 
-    def finish(self, returned: Any) -> Any:
+    def finish(self, returned: PyTree) -> PyTree:
         nnx = self._nnx
         skeleton, changed, graphdef, state = returned
         if any(isinstance(x, _Argument) for x in jax.tree.leaves(skeleton)):
@@ -153,7 +155,7 @@ class Graphs(NoGraphs):
             nnx.update(self._nodes, changed)
         return _insert(skeleton, nnx.merge(graphdef.value, state, copy=True))
 
-    def results_only(self, returned: Any) -> Any:
+    def results_only(self, returned: PyTree) -> PyTree:
         skeleton, changed, graphdef, state = returned
         nodes = self._nnx.merge(graphdef.value, state, copy=True) if _has_slots(skeleton) else {}
         return _insert(skeleton, nodes[1] if nodes and changed is None else nodes)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, dataclass_transform
 
 from jaxform._compat import values, version
+from jaxform._compat.values import PyTree
 
 from ..model.box import Box, materialize
 from ..model.cache import OWN_STORE
@@ -52,7 +53,7 @@ class Transform(Frozen):
 
     _rules: ClassVar[RuleTable]
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         cls._rules = RuleTable(cls, evaluates=cls.evaluate is not Transform.evaluate)
         if hidden := sorted(cls._rules.methods & _API):
@@ -84,7 +85,7 @@ class Transform(Frozen):
         """
         return wrapping.wrap(fn, self, _Application(eager, stateful=True), takes_state=True)
 
-    def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> Any:
+    def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> PyTree:
         """Combine the states that the shards of a `shard_map` end with.
 
         It runs inside the `shard_map`, and must return the same value on every shard: for a
@@ -130,7 +131,7 @@ class _Application:
     eager: bool = False
     stateful: bool = False
 
-    def __call__(self, transform: Transform, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, transform: Transform, fn: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
         version.warn_if_untested()
         state = Cell()
         if self.stateful:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxform._compat import version
+from jaxform._compat.values import PyTree
 
+from ..model.box import Operand
 from ..model.frame import Frame
 from ..model.program import Body, Op
 from ..model.state import Cell
@@ -25,7 +27,7 @@ class Program(Body):
     arguments: Sequence[Any]
     _rebuild: Callable[[Sequence[Any]], Any]
 
-    def unflatten(self, outputs: Sequence[Any]) -> Any:
+    def unflatten(self, outputs: Sequence[PyTree]) -> Any:
         """The function's results, with these leaves for the outputs.
 
         If the function changes a Flax NNX argument, the new values are outputs too, after
@@ -34,7 +36,7 @@ class Program(Body):
         return self._rebuild(outputs)
 
 
-def stage(fn: Callable[..., Any], *args: Any) -> Program:
+def stage(fn: Callable[..., PyTree], *args: PyTree) -> Program:
     """The program of `fn(*args)`, for a tool that analyses or translates it.
 
     Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. The inputs are the arrays in `fn`
@@ -43,7 +45,7 @@ def stage(fn: Callable[..., Any], *args: Any) -> Program:
     return _stage(fn, args, floats=False)
 
 
-def walk(fn: Callable[..., Any], *args: Any) -> Iterator[Op]:
+def walk(fn: Callable[..., PyTree], *args: PyTree) -> Iterator[Op]:
     """Yield every operation of `fn(*args)`, each followed by those nested in it.
 
     Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. A function that is called twice
@@ -53,7 +55,7 @@ def walk(fn: Callable[..., Any], *args: Any) -> Iterator[Op]:
     return _descend(_stage(fn, args, floats=True))
 
 
-def _stage(fn: Callable[..., Any], args: Sequence[Any], *, floats: bool) -> Program:
+def _stage(fn: Callable[..., PyTree], args: Sequence[Operand], *, floats: bool) -> Program:
     version.warn_if_untested()
     with headroom(), Call(fn, args, {}, floats=floats, boxes=floats, abstract=True) as call:
         body = front_ends.stage_call(Frame.start(interpreter, Transform(), Cell()), call)

@@ -9,13 +9,15 @@ from typing import Any
 
 import jax
 
+from jaxform._compat.values import PyTree
+
 from ..model.cache import Blueprint
 from ..model.protocols import Rules
 
-Apply = Callable[..., Any]
+Apply = Callable[..., PyTree]
 
 
-def _signature(fn: Callable[..., Any], takes_state: bool) -> inspect.Signature | None:
+def _signature(fn: Callable[..., PyTree], takes_state: bool) -> inspect.Signature | None:
     try:
         signature = inspect.signature(fn)
     except (TypeError, ValueError):
@@ -59,7 +61,7 @@ class Transformed:
     def _transform(self) -> Rules:
         return self._recipe.blueprint.fill(self._tracers)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         return self._recipe.apply(self._transform, self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -91,7 +93,7 @@ def wrap(fn: Any, transform: Rules, apply: Apply, *, takes_state: bool = False) 
 
     # The attributes of `fn` stay behind: the `lower` of a jitted function would skip the rules.
     @functools.wraps(fn, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: PyTree, **kwargs: PyTree) -> Any:
         return apply(transform, fn, *args, **kwargs)
 
     if takes_state:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxform._compat import jaxprs, values
@@ -28,7 +29,7 @@ class _Silent(Transform):
     """Drops prints and other callbacks that return nothing."""
 
     @rule(any_primitive)
-    def drop(self, op: Op, *args: Any) -> Any:
+    def drop(self, op: Op, *args: Array) -> Any:
         is_message = op.effects and not op.out_types and all(map(values.is_array_type, op.in_types))
         return [] if is_message else op(*args)
 
@@ -62,14 +63,14 @@ class Primal:
         )
         self._written, self._name, self._site = sum(record.writes), op.name, body._frame.site
 
-    def run(self, *args: Any) -> list[Any]:
+    def run(self, *args: Array) -> list[Any]:
         """The leaves of the state that the function writes, then its results."""
         return jaxprs.evaluate(self._jaxpr, *self._record.consts, *args)
 
-    def new_state(self, *args: Any) -> list[Any]:
+    def new_state(self, *args: Array) -> list[Array]:
         return self._again(range(self._written))(*args) if self._written else []
 
-    def _again(self, outputs: Sequence[int]) -> Callable[..., list[Any]]:
+    def _again(self, outputs: Sequence[int]) -> Callable[..., list[Array]]:
         """Some of the outputs of `run`, for use beside a rule that has had the side effects."""
         jaxpr, consts = self._jaxpr, list(self._record.consts)
         if jaxprs.has_side_effects(jaxpr):
@@ -112,7 +113,7 @@ class Primal:
                 continue
             again = self._again(wanted)
 
-            def of_varied(changed: dict[int, Any], again: Any = again) -> list[Any]:
+            def of_varied(changed: dict[int, Any], again: Any = again) -> list[Array]:
                 return again(*(changed.get(i, x) for i, x in enumerate(inputs)))
 
             point, direction = ({i: xs[i] for i in varied} for xs in (inputs, given))

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax.extend.core import Jaxpr
+
 from jaxform._compat import constructs, jaxprs
 
-from ..model.box import Box
+from ..model.box import Box, Operand
 from ..model.construct import Builtin
 from ..model.program import Body, Op
 
 BODY = constructs.CALL_BODY_PARAM
 
 
-def called(op: Op, jaxpr: Any) -> Body:
+def called(op: Op, jaxpr: Jaxpr) -> Body:
     """A body that takes the operation's operands and gives its results."""
     parts = jaxprs.parts(jaxpr)
     return Body(op, jaxpr, operands=range(len(parts.inputs)), results=range(len(parts.outputs)))
@@ -27,7 +29,7 @@ class Call(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params[self.params[0]])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         traced = op.bodies[0].trace(*args)
         return traced.results(op.bind(*traced.operands, **{self.params[0]: traced.jaxpr}))
 
@@ -45,7 +47,7 @@ class Jit(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["jaxpr"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         traced, params = op.bodies[0].trace(*args), op.params
         unspecified = constructs.UNSPECIFIED_SHARDING
         # The leaves of a box may be shared with other boxes, so they are not donated.
@@ -72,7 +74,7 @@ class Remat(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["jaxpr"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         traced, barrier = op.bodies[0].trace(*args), op.params["prevent_cse"]
         if isinstance(barrier, tuple):
             barrier = traced.per_operand(barrier, any(barrier))
@@ -87,5 +89,5 @@ class Composite(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params[BODY])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         return op.bind(*op.unbox(*args), **{BODY: op.bodies[0].rewrite()})

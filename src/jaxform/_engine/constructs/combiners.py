@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from jaxform._compat import constructs, equations, jaxprs
 
+from ..model.box import Operand
 from ..model.construct import Builtin, Construct
 from ..model.errors import UnsupportedError
 from ..model.program import Body, Op
@@ -15,7 +17,7 @@ from ..model.program import Body, Op
 SCATTER_KINDS = ("", "-add", "-sub", "-mul", "-min", "-max")
 
 
-def _only_primitive(jaxpr: Any) -> Any:
+def _only_primitive(jaxpr: Jaxpr) -> Any:
     """The primitive that a jaxpr applies to its inputs, if that is all it does."""
     parts = jaxprs.parts(jaxpr)
     if len(parts.eqns) != 1:
@@ -33,7 +35,7 @@ class Scatter(Builtin):
 
     params = ("update_jaxpr", "update_consts")
 
-    def select(self, params: Mapping[str, Any]) -> Construct | None:
+    def select(self, params: Mapping[str, object]) -> Construct | None:
         return None if params["update_jaxpr"] is None else self
 
     def is_first_order(self, op: Op) -> bool:
@@ -42,7 +44,7 @@ class Scatter(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [Body(op, op.params["update_jaxpr"], "combiner")]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         original, combiner = op.params["update_jaxpr"], op.bodies[0].rewrite()
         arrays = op.unbox(*args)
         if self.is_first_order(op) and _only_primitive(combiner) is _only_primitive(original):
@@ -57,10 +59,10 @@ class Reduce(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [Body(op, op.params["jaxpr"], "combiner")]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         jaxpr = op.bodies[0].rewrite()
 
-        def computation(xs: Any, ys: Any) -> Any:
+        def computation(xs: Sequence[Operand], ys: Sequence[Operand]) -> Any:
             results = jaxprs.evaluate(jaxpr, *jax.tree.leaves((xs, ys)))
             return jax.tree.structure(xs).unflatten(results)
 
@@ -79,7 +81,7 @@ class Selector(Builtin):
         jaxpr = constructs.select_jaxpr(op.params["select_prim"], op.in_types[1].dtype)
         return [Body(op, jaxpr, "combiner")]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         comparison = _only_primitive(op.bodies[0].rewrite())
         if comparison not in (lax.ge_p, lax.le_p):
             name = op.params["select_prim"].name

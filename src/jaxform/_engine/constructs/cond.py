@@ -9,6 +9,7 @@ import jax
 from jaxform._compat import jaxprs, values
 
 from ..model import forms
+from ..model.box import Operand
 from ..model.construct import Builtin
 from ..model.forms import Form
 from ..model.program import Body, Op
@@ -49,7 +50,7 @@ class Cond(Builtin):
             for branch in op.params["branches"]
         ]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         (index,), leaves = op.unbox(args[0]), jax.tree.leaves(list(args[1:]))
         records = _agreeing(op, forms.forms_of(args[1:], [v.aval for v in op.bodies[0].inputs]))
         ambient, before = op._frame.ambient()

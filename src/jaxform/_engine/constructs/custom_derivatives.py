@@ -8,6 +8,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxform._compat import derivatives, jaxprs, values
@@ -20,7 +21,7 @@ from .ambient import Primal
 from .calls import called
 
 # Given the ambient values and the operands, the leaves of the state that the function writes.
-NewState = Callable[..., list[Any]]
+NewState = Callable[..., list[Array]]
 
 
 class _CustomDerivative(Builtin):
@@ -34,7 +35,7 @@ class _CustomDerivative(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["call_jaxpr"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Array]:
         arrays, call = op.unbox(*args), CustomCall(op.primitive, op.params)
         if "subfuns" in op.params:  # From the eager front end, untraced and with no state.
             later = Deferred(op)
@@ -55,7 +56,7 @@ class CustomJvp(_CustomDerivative):
     params = ("call_jaxpr", "jvp_jaxpr_fun", "num_consts", "symbolic_zeros")
 
     def rules(self, call: CustomCall, later: Deferred, count: int, state: NewState) -> list[Flat]:
-        def jvp(*args: Any) -> list[Any]:
+        def jvp(*args: Array) -> list[Array]:
             primals, tangents = args[: len(args) // 2], args[len(args) // 2 :]
             size = len(primals) - count
             outputs = later.call(
@@ -85,7 +86,7 @@ class CustomVjp(_CustomDerivative):
             residuals = call.residuals().returned
             return [*[None] * residuals, *range(total - residuals)]
 
-        def fwd(*args: Any) -> list[Any]:
+        def fwd(*args: Array) -> list[Array]:
             """Each operand is followed by whether it is perturbed."""
             nonlocal written
             primals, own = args[::2], args[2 * count :]
@@ -101,7 +102,7 @@ class CustomVjp(_CustomDerivative):
             written = len(leaves)
             return [*outputs[:residuals], *leaves, *outputs[residuals:]]
 
-        def bwd(*args: Any) -> Any:
+        def bwd(*args: Array) -> Any:
             passed, stop = args[:count], count + len(call.residuals().operands)
             own = [*args[count:stop], *args[stop + written :]]
             zeros = [derivatives.zero_cotangent(values.type_of(x)) for x in passed]

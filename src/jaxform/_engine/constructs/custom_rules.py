@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxform._compat import derivatives, jaxprs
 
-from ..model.box import Box
+from ..model.box import Box, Operand
 from ..model.construct import Builtin
 from ..model.program import Body, Op
 from ..run.deferred import Deferred
@@ -21,7 +21,7 @@ class CustomLin(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return []
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         bwd = op.params["bwd"]
         transformed = op.defer(derivatives.rerunnable(bwd), "bwd")
         return op.bind(*op.unbox(*args), bwd=derivatives.like_thunk(bwd, transformed))
@@ -37,7 +37,7 @@ class RematOpt(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["fwd_jaxpr"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         if op._frame.ambient()[0] or any(isinstance(x, Box) for x in args):
             return op.bodies[0](*args)  # The same values, without the optimisation.
         thunk = Deferred(op).thunk(op.params["fun_jaxpr_thunk"], "fwd", lifted=False)
@@ -54,7 +54,7 @@ class CustomVmap(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["call"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         rule = op.defer(op.params["rule"], "vmap")
         return op.bind(*op.unbox(*args), call=op.bodies[0].rewrite(), rule=rule)
 
@@ -67,10 +67,10 @@ class CustomPartitioning(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["call"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         original, later = op.params["partition"], Deferred(op)
 
-        def partition(*args: Any) -> tuple[Any, ...]:
+        def partition(*args: Operand) -> tuple[Any, ...]:
             mesh, per_shard, *shardings = original(*args)
             return mesh, later.sealed(per_shard, "partition"), *shardings
 

@@ -45,7 +45,7 @@ def _map_jaxprs(change: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-def _code(params: Mapping[str, Any]) -> Iterator[Any]:
+def _code(params: Mapping[str, object]) -> Iterator[Any]:
     for value in params.values():
         yield from lookup.find_code(value)
 
@@ -56,7 +56,7 @@ class Foreign(Builtin):
     def __init__(self, *, lazy: bool = False) -> None:
         self.lazy = lazy
 
-    def select(self, params: Mapping[str, Any]) -> Construct:
+    def select(self, params: Mapping[str, object]) -> Construct:
         # Nothing says what one of JAX's lazily traced functions takes, so it cannot be looked at.
         has_thunks = any(isinstance(code, constructs.Thunk) for code in _code(params))
         return Unrecognised(lazy=True) if has_thunks else self
@@ -82,7 +82,7 @@ class Foreign(Builtin):
 class Unrecognised(Foreign):
     """A construct whose parameters are not those of any JAX release that jaxform knows."""
 
-    def select(self, params: Mapping[str, Any]) -> Construct:
+    def select(self, params: Mapping[str, object]) -> Construct:
         has_functions = any(map(callable, params.values()))
         return Unrecognised(lazy=True) if has_functions else super().select(params)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxform._compat import hijax, jaxprs
 
+from ..model.box import Operand
 from ..model.construct import Builtin, Construct
 from ..model.errors import UnsupportedError
 from ..model.program import Body, Op
@@ -22,7 +23,7 @@ class Hijax(Builtin):
     params = ("_prim",)
     lazy = True
 
-    def select(self, params: Mapping[str, Any]) -> Construct | None:
+    def select(self, params: Mapping[str, object]) -> Construct | None:
         if hijax.is_checkpoint_name(params["_prim"]):
             return None
         return _Checkpoint() if hijax.is_checkpoint(params["_prim"]) else self
@@ -41,7 +42,7 @@ class Hijax(Builtin):
             jaxpr = hijax.trace_expansion(prim)
         return [called(op, jaxpr) if hijax.has_plain_types(prim) else Body(op, jaxpr)]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         expanded = functools.partial(jaxprs.evaluate, op.bodies[0].rewrite())
         return op.bind(*op.unbox(*args), _prim=_wrap(op, expanded))
 
@@ -54,7 +55,7 @@ class _Checkpoint(Construct):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["_prim"].jaxpr)]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         prim, traced = op.params["_prim"], op.bodies[0].trace(*args)
         changes = {"jaxpr": traced.jaxpr}
         if isinstance(barrier := prim.params.get("prevent_cse"), tuple):
@@ -74,5 +75,5 @@ class Linearized(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return []
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         return op.bind(*op.unbox(*args), _prim=_wrap(op, None))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from ..model.box import Operand
 from ..model.construct import Builtin
 from ..model.program import Body, Op
 
@@ -21,7 +22,7 @@ class PallasCall(Builtin):
             *(Body(op, jaxpr, "index_map", context=grid.trace_env) for jaxpr in maps),
         ]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         grid = op.params["grid_mapping"]
         kernel, *maps = (body.rewrite() for body in op.bodies)
         mappings = tuple(

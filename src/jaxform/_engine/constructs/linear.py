@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxform._compat import jaxprs
 
+from ..model.box import Operand
 from ..model.construct import Builtin
 from ..model.program import Body, Op
 from ..run import sealing
@@ -19,7 +20,7 @@ class LinearCall(Builtin):
     def bodies(self, op: Op) -> Sequence[Body]:
         return [called(op, op.params["callee"])]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         callee, extra = sealing.rewrite_with_operands(op.bodies[0])
         thunk = Deferred(op).thunk(op.params["transpose_thunk"], "transpose", lifted=True)
         return op.bind(
@@ -48,7 +49,7 @@ class LinearSolve(Builtin):
             start += length
         return bodies
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         held, lengths = op.params["jaxprs"], op.params["const_lengths"]
         rewritten = {body.role: sealing.rewrite_with_operands(body) for body in op.bodies}
         remaining = iter(op.unbox(*args))

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import mapped_aval
 
 from jaxform._compat import constructs, jaxprs, values
 
 from ..model import forms
-from ..model.box import Box, is_leafwise
+from ..model.box import Box, Operand, is_leafwise
 from ..model.construct import Builtin
 from ..model.forms import Form
 from ..model.program import Body, Op
@@ -26,8 +27,8 @@ class _Row(Box):
     whole: Any
 
 
-def _rows(body: Body, args: Sequence[Any]) -> list[Any]:
-    def resolve(x: Any, type_: Any) -> Any:
+def _rows(body: Body, args: Sequence[Operand]) -> list[Operand]:
+    def resolve(x: Operand, type_: ShapedArray) -> Any:
         if not isinstance(x, _Row):
             return x
         return conform([x.whole.slice(x.index)], [type_], f"{type(x.whole).__name__}.slice")[0]
@@ -35,17 +36,17 @@ def _rows(body: Body, args: Sequence[Any]) -> list[Any]:
     return [resolve(x, v.aval) for x, v in zip(args, body.inputs, strict=True)]
 
 
-def _run_on_rows(body: Body, *args: Any) -> list[Any]:
+def _run_on_rows(body: Body, *args: Operand) -> list[Operand]:
     return body(*_rows(body, args))
 
 
-def _sliceable(op: Op, x: Any) -> Any:
+def _sliceable(op: Op, x: Operand) -> Any:
     if isinstance(x, Box) and type(x).slice is not Box.slice:
         return _Row(jax.lax.iota(int, op.params["length"]), x)
     return x if isinstance(x, Box) and is_leafwise(x) else op.unbox(x)[0]
 
 
-def _step_form(x: Any, type_: Any, length: Any) -> tuple[Form, list[bool]]:
+def _step_form(x: Operand, type_: ShapedArray, length: Any) -> tuple[Form, list[bool]]:
     """The form that the body sees for one of the `xs`, and which leaves are sliced to get it."""
     if not isinstance(x, Box):
         return Form.plain(type_), [True]
@@ -55,7 +56,7 @@ def _step_form(x: Any, type_: Any, length: Any) -> tuple[Form, list[bool]]:
     return Form(form.tree, tuple(mapped_aval(length, 0, t) if s else t for t, s in pairs)), sliced
 
 
-def _stacked(op: Op, y: Any, step: Form, type_: Any) -> Any:
+def _stacked(op: Op, y: Operand, step: Form, type_: ShapedArray) -> Any:
     if not isinstance(y, Box):
         return y
     if (stacked := y.stack()) is not None:
@@ -83,7 +84,7 @@ class Scan(Builtin):
         )
         return [body]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         return self._apply(op, args, _run_on_rows, [])
 
     def stepwise(
@@ -97,7 +98,7 @@ class Scan(Builtin):
                 )
         collected: list[Any] = []
 
-        def run(body: Body, *inputs: Any) -> list[Any]:
+        def run(body: Body, *inputs: Operand) -> list[Any]:
             count = len(body.inputs)
             outputs, y = step(body, given.unflatten(inputs[count:]), *_rows(body, inputs[:count]))
             leaves, structure = jax.tree.flatten(y)
@@ -107,7 +108,9 @@ class Scan(Builtin):
         results, count = self._apply(op, args, run, extra), len(op.outputs)
         return results[:count], collected[-1].unflatten(results[count:])
 
-    def _apply(self, op: Op, args: Sequence[Any], run: Runner, extra: list[Any]) -> list[Any]:
+    def _apply(
+        self, op: Op, args: Sequence[Operand], run: Runner, extra: list[Any]
+    ) -> list[Operand]:
         """`run` also takes a row of each `extra` array, and may return more outputs to stack."""
         (body,), length = op.bodies, op.params["length"]
         start, count = constructs.scan_layout(op.params)

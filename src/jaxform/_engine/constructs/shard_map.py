@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxform._compat import constructs, values
 
 from ..model import forms
-from ..model.box import Box, is_leafwise
+from ..model.box import Box, Operand, is_leafwise
 from ..model.construct import Builtin
 from ..model.errors import UnsupportedError
 from ..model.forms import Form
@@ -20,7 +21,7 @@ from ..model.program import Body, Op
 _WHOLE = PartitionSpec()
 
 
-def _spread(op: Op, items: Sequence[Any], specs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _spread(op: Op, items: Sequence[Operand], specs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Materialise the boxes that cannot be split leaf by leaf. Also gives each leaf's spec."""
     kept, leaf_specs = [], []
     for x, spec in zip(items, specs, strict=True):
@@ -33,7 +34,7 @@ def _spread(op: Op, items: Sequence[Any], specs: Sequence[Any]) -> tuple[list[An
     return kept, leaf_specs
 
 
-def _merge(frame: Frame, leaves: list[Any], form: Form, axes: tuple[Any, ...]) -> bool:
+def _merge(frame: Frame, leaves: list[Array], form: Form, axes: tuple[Any, ...]) -> bool:
     """Make the state the same on every shard. Returns whether it has changed."""
     changes = frame.state.changes(leaves, form)
     if not changes:
@@ -72,14 +73,14 @@ class ShardMap(Builtin):
         )
         return [body]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         (body,), frame = op.bodies, op._frame
         ambient, state = frame.ambient()
         inputs, in_specs = _spread(op, args, op.params["in_specs"])
         leaves, tree = jax.tree.flatten(inputs)
         returned: list[Any] = []
 
-        def per_shard(*shards: Any) -> tuple[list[Any], list[Any]]:
+        def per_shard(*shards: Array) -> tuple[list[Any], list[Any]]:
             inner = frame.with_ambient(shards[: len(ambient)], state)
             before, _ = inner.state.flatten()
             results = body._under(inner)(*tree.unflatten(shards[len(ambient) :]))

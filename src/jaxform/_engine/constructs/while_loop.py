@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxform._compat import jaxprs, values
 
 from ..model import forms
-from ..model.box import Box, is_leafwise
+from ..model.box import Box, Operand, is_leafwise
 from ..model.construct import Builtin
 from ..model.forms import Form
 from ..model.program import Body, Op
@@ -38,7 +38,7 @@ class While(Builtin):
             ),
         ]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         test, body = op.bodies
         first, count = op.params["cond_nconsts"], op.params["body_nconsts"]
         test_consts, consts = args[:first], args[first : first + count]
@@ -59,11 +59,11 @@ class While(Builtin):
         return _bind(op, check, test_consts, step, consts, carry)
 
 
-def _with_lanes(op: Op, items: Sequence[Any]) -> list[Any]:
+def _with_lanes(op: Op, items: Sequence[Operand]) -> list[Operand]:
     return [x if isinstance(x, Box) and is_leafwise(x) else op.unbox(x)[0] for x in items]
 
 
-def _run_with_lanes(body: Body, *args: Any) -> list[Any]:
+def _run_with_lanes(body: Body, *args: Operand) -> list[Operand]:
     return _with_lanes(body._holder._but(frame=body._frame), body(*args))
 
 
@@ -103,13 +103,15 @@ def _bind(
     step: Record,
     consts: Sequence[Any],
     carry: Sequence[Any],
-) -> list[Any]:
+) -> list[Operand]:
     """Apply the loop, with the leaves of the state that `step` writes in front of its carry."""
     ambient, _ = op._frame.ambient()
     carried = [False] * (len(ambient) - len(step.writes)) + list(step.writes)
     carry_leaves = jax.tree.leaves(list(carry))
 
-    def arrange(record: Record, consts: Sequence[Any], outputs: list[int]) -> tuple[Any, list[Any]]:
+    def arrange(
+        record: Record, consts: Sequence[Array], outputs: list[int]
+    ) -> tuple[Any, list[Any]]:
         read = [r and not c for r, c in zip(record.reads, carried, strict=True)]
         leaves = jax.tree.leaves(list(consts))
         start = record.first_argument + len(leaves)

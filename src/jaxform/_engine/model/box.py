@@ -7,6 +7,7 @@ import functools
 from typing import Any, TypeAlias, dataclass_transform
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jaxform._compat import jaxprs, values
 
@@ -29,7 +30,7 @@ class Box(Frozen):
     `dataclasses.field(metadata={"static": True})`. Only `materialize` is required.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         make_dataclass(cls, eq=False)
         jax.tree_util.register_dataclass(cls)
@@ -94,7 +95,7 @@ def _type_of_form(form: Form, settings: Any) -> Any:
     return _trace_materialize(form)[0].outvars[0].aval
 
 
-def is_box(x: Any) -> bool:
+def is_box(x: object) -> bool:
     return isinstance(x, Box)
 
 
@@ -116,7 +117,7 @@ def is_leafwise(box: Box) -> bool:
 
 
 def _is_elementwise(jaxpr: jaxprs.Jaxpr) -> bool:
-    def holds(eqn: Any) -> bool:
+    def holds(eqn: JaxprEqn) -> bool:
         name = eqn.primitive.name
         if name == "broadcast_in_dim":
             return not eqn.invars[0].aval.shape

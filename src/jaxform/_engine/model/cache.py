@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from jaxform._compat import values
 
@@ -34,10 +35,10 @@ class Store:
         self._limit = limit
         self._lock = threading.Lock()
 
-    def get(self, jaxpr: Any, key: Hashable) -> Any:
+    def get(self, jaxpr: Jaxpr, key: Hashable) -> Any:
         return self._entries.get(jaxpr, {}).get(key)
 
-    def put(self, jaxpr: Any, key: Hashable, value: Any) -> None:
+    def put(self, jaxpr: Jaxpr, key: Hashable, value: object) -> None:
         with self._lock:
             entries = self._entries.setdefault(jaxpr, {})
             entries[key] = value
@@ -48,7 +49,7 @@ class Store:
 _SHARED = Store()
 
 
-def _is_hashable(x: Any) -> bool:
+def _is_hashable(x: object) -> bool:
     try:
         hash(x)
     except TypeError:
@@ -56,7 +57,7 @@ def _is_hashable(x: Any) -> bool:
     return True
 
 
-def _leaf_key(leaf: Any) -> Any:
+def _leaf_key(leaf: object) -> Any:
     if isinstance(leaf, values.Tracer):
         return values.type_of(leaf)
     if isinstance(leaf, float | complex | np.generic):

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
+from .box import Operand
 from .program import Body, Op
 from .protocols import Kind
 
@@ -29,7 +30,7 @@ class Construct(abc.ABC):
         """The jaxprs that `op` holds, and how they connect to its operands and results."""
 
     @abc.abstractmethod
-    def apply(self, op: Op, *args: Any) -> Sequence[Any]:
+    def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
         """Apply the primitive with its bodies transformed. Operands and results may be boxes."""
 
     def name(self, op: Op) -> str | None:
@@ -50,7 +51,7 @@ class Builtin(Construct):
         """Whether `any_primitive` takes the whole operation, and not what is in its body."""
         return False
 
-    def select(self, params: Mapping[str, Any]) -> Construct | None:
+    def select(self, params: Mapping[str, object]) -> Construct | None:
         """The construct for an equation with these parameters, or None if it holds no code."""
         return self
 

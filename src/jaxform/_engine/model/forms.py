@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from jaxform._compat import values
+from jaxform._compat.values import PyTree
 
 _LEAF = jax.tree.structure(0)
 
@@ -15,7 +17,7 @@ _LEAF = jax.tree.structure(0)
 class Form(NamedTuple):
     """The structure of an array, a box or a state, and the types of its leaves."""
 
-    tree: Any
+    tree: PyTree
     types: tuple[values.Type, ...]
 
     @classmethod
@@ -35,7 +37,7 @@ class Form(NamedTuple):
     def size(self) -> int:
         return len(self.types)
 
-    def take(self, leaves: Iterator[Any]) -> Any:
+    def take(self, leaves: Iterator[Array]) -> Any:
         """Build a value of this form from the next leaves."""
         return self.tree.unflatten([next(leaves) for _ in self.types])
 
@@ -69,7 +71,7 @@ def forms_of(args: Sequence[Any], declared: Sequence[values.Type]) -> tuple[Form
     )
 
 
-def rebuild(forms: Iterable[Form], leaves: Iterable[Any]) -> list[Any]:
+def rebuild(forms: Iterable[Form], leaves: Iterable[Array]) -> list[Any]:
     remaining = iter(leaves)
     return [form.take(remaining) for form in forms]
 

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jax import Array
+
 from jaxform._compat import sources
 
 from .cache import Blueprint, Store
@@ -59,7 +61,7 @@ class Frame:
         leaves, form = self.state.flatten()
         return [*self.blueprint.tracers(self.transform), *leaves], form
 
-    def with_ambient(self, leaves: Sequence[Any], form: Form) -> Frame:
+    def with_ambient(self, leaves: Sequence[Array], form: Form) -> Frame:
         """This frame in another trace, where `leaves` stand for its ambient values."""
         split = len(leaves) - form.size
         return self.but(

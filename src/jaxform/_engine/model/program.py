@@ -8,11 +8,14 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
-from jax.extend.core import Primitive
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from jaxform._compat import equations, jaxprs, sources, values
+from jaxform._compat.values import PyTree
 
-from .box import Box, materialize
+from .box import Box, Operand, materialize
 from .cache import Blueprint
 from .frame import Frame
 from .protocols import Handler, Kind, Opener, Rules, TracedCode, Wrapper
@@ -29,7 +32,7 @@ class Op:
         *("_claimed", "_unwraps", "_replaced", "_bound"),
     )
 
-    def __init__(self, eqn: Any, frame: Frame, construct: Opener[Op, Body] | None) -> None:
+    def __init__(self, eqn: JaxprEqn, frame: Frame, construct: Opener[Op, Body] | None) -> None:
         self._eqn, self._frame, self._construct = eqn, frame, construct
         self._bodies: tuple[Body, ...] | None = None
         self._claimed = False  # A rule has taken this call.
@@ -37,7 +40,7 @@ class Op:
         self._replaced = False  # `replace` made it.
         self._bound: Any = None  # The operands, parameters and results of the latest `bind`.
 
-    def _but(self, eqn: Any = None, frame: Frame | None = None) -> Op:
+    def _but(self, eqn: JaxprEqn = None, frame: Frame | None = None) -> Op:
         op = Op(eqn or self._eqn, frame or self._frame, self._construct)
         op._claimed, op._unwraps = self._claimed, self._unwraps
         op._replaced = self._replaced or eqn is not None
@@ -53,12 +56,12 @@ class Op:
         return MappingProxyType(self._eqn.params)
 
     @property
-    def in_types(self) -> tuple[Any, ...]:
+    def in_types(self) -> tuple[ShapedArray, ...]:
         """The type of each operand, with `shape` and `dtype`."""
         return tuple(v.aval for v in self._eqn.invars)
 
     @property
-    def out_types(self) -> tuple[Any, ...]:
+    def out_types(self) -> tuple[ShapedArray, ...]:
         """The type of each result."""
         if self._replaced and self._construct is None:
             return tuple(equations.infer(self.primitive, self.in_types, self.params)[0])
@@ -138,12 +141,12 @@ class Op:
         return sources.is_backward(self._eqn.source_info, self._frame.site.backward)
 
     @property
-    def state(self) -> Any:
+    def state(self) -> PyTree:
         """The pytree given to `Transform.with_state`, as it stands when this operation runs."""
         return self._frame.state.get()
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: PyTree) -> None:
         self._frame.state.set(state)
 
     @property
@@ -175,7 +178,7 @@ class Op:
         unwrap = not self.primitive.multiple_results or (self._unwraps and len(results) == 1)
         return results[0] if unwrap else results
 
-    def run(self, *args: Any) -> list[Any]:
+    def run(self, *args: Operand) -> list[Any]:
         """For a loop of your own over `Body.ops`: apply its rule if it has one, or else itself.
 
         What it computes has its source line, scopes and settings. The results are always a list.
@@ -204,7 +207,7 @@ class Op:
         self._frame.interpreter.check_operands(self, args)
         return self._construct.stepwise(self, step, xs, args)  # type: ignore[union-attr]
 
-    def replace(self, **params: Any) -> Op:
+    def replace(self, **params: object) -> Op:
         """This operation with some parameters changed."""
         if unknown := sorted(params.keys() - self._eqn.params.keys()):
             raise TypeError(
@@ -220,7 +223,7 @@ class Op:
         """
         return self._but(frame=self._frame.but(transform=transform, blueprint=Blueprint(transform)))
 
-    def unbox(self, *args: Any) -> list[Any]:
+    def unbox(self, *args: Operand) -> list[Array]:
         """Turn the boxes among `args` into arrays, through `Transform.unbox_operand`."""
         unbox = self._frame.transform.unbox_operand
         return [materialize(unbox(self, x)) if isinstance(x, Box) else x for x in args]
@@ -236,7 +239,7 @@ class Op:
         self._bound = args, params, results
         return results
 
-    def defer(self, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
+    def defer(self, fn: Callable[..., PyTree], role: str) -> Callable[..., PyTree]:
         """For a `Construct`: the transformed version of a Python rule that JAX will run later.
 
         Its arguments and results are pytrees of arrays and static values. It cannot change the
@@ -273,7 +276,7 @@ class Body:
     def __init__(
         self,
         op: Op,
-        jaxpr: Any,
+        jaxpr: Jaxpr,
         role: str = "body",
         *,
         operands: Wiring | None = None,
@@ -290,7 +293,7 @@ class Body:
         self._holder, self.trips = op._but(), trips
         self.kind: Kind = op.kind or "other"
 
-    def _setup(self, frame: Frame, jaxpr: Any, role: str, *wiring: Wiring | None) -> None:
+    def _setup(self, frame: Frame, jaxpr: Jaxpr, role: str, *wiring: Wiring | None) -> None:
         self._frame, self.jaxpr, self.role = frame, jaxpr, role
         self._parts = jaxprs.parts(jaxpr)
         self._ops: list[Op] | None = None
@@ -307,7 +310,7 @@ class Body:
 
     @classmethod
     def _of_function(
-        cls, frame: Frame, jaxpr: Any, role: str, operands: Wiring | None, results: Wiring | None
+        cls, frame: Frame, jaxpr: Jaxpr, role: str, operands: Wiring | None, results: Wiring | None
     ) -> Body:
         """The body of a Python function that has just been traced."""
         body = cls.__new__(cls)
@@ -315,7 +318,7 @@ class Body:
         body.kind, body.trips = "function", 1
         return body
 
-    def _under(self, frame: Frame, consts: Sequence[Any] | None = None) -> Body:
+    def _under(self, frame: Frame, consts: Sequence[Array] | None = None) -> Body:
         """This body with the transform and state of `frame`."""
         body = copy.copy(self)
         body._frame = frame.but(site=self._frame.site, claimed=self._frame.claimed)
@@ -368,21 +371,21 @@ class Body:
         return self._frame.site.kinds
 
     @property
-    def state(self) -> Any:
+    def state(self) -> PyTree:
         """For `Transform.evaluate`: the same as `op.state`."""
         return self._frame.state.get()
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: PyTree) -> None:
         self._frame.state.set(state)
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Operand) -> list[Any]:
         """Run the transformed code in the current trace. Arguments and results may be boxes."""
         return self._frame.interpreter.evaluate(self, args)
 
     def run(
         self,
-        *args: Any,
+        *args: Operand,
         rules: Mapping[Op, Handler] | None = None,
         regions: Mapping[range, Wrapper] | None = None,
         share: bool = False,
@@ -414,7 +417,7 @@ class Body:
         """
         return self._frame.interpreter.trace(self, args)
 
-    def rewrite(self) -> Any:
+    def rewrite(self) -> Jaxpr:
         """For a `Construct` that has no such room: a transformed jaxpr of the same type.
 
         Raises:
@@ -426,7 +429,7 @@ class Body:
         return f"Body({self.role}, {len(self._parts.eqns)} operations)"
 
 
-def _claim(op: Op, jaxpr: Any) -> str | None:
+def _claim(op: Op, jaxpr: Jaxpr) -> str | None:
     """The name under which a body merely wraps the call that a rule has already taken.
 
     `jax.nn.relu`, for one, is a custom derivative around a `jit`, and both have its name.

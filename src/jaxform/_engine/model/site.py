@@ -8,6 +8,8 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from jax.extend.core import JaxprEqn
+
 from jaxform._compat import sources
 
 from .protocols import Kind
@@ -65,7 +67,9 @@ class Site(NamedTuple):
     # A traceback in this body that is not its own. See `sources.stale_traceback`.
     stale: Any = None
 
-    def enter(self, eqn: Any, context: Context | None = None, kind: Kind | None = None) -> Site:
+    def enter(
+        self, eqn: JaxprEqn, context: Context | None = None, kind: Kind | None = None
+    ) -> Site:
         """The site of the bodies of an equation at this site."""
         traceback = eqn.source_info.traceback
         return Site(

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxform._compat import values
+from jaxform._compat.values import PyTree
 
 from .errors import UnsupportedError
 from .forms import Form
@@ -27,7 +30,7 @@ class Missing(enum.Enum):
     )
 
 
-def as_arrays(state: Any) -> Any:
+def as_arrays(state: PyTree) -> Any:
     """A copy of a pytree in which every leaf is an array."""
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -56,7 +59,7 @@ class Cell:
             raise UnsupportedError(self.value.value)
         return self.value
 
-    def set(self, state: Any) -> None:
+    def set(self, state: PyTree) -> None:
         self.get()
         self.value = as_arrays(state)
 
@@ -67,14 +70,14 @@ class Cell:
         self.value = as_arrays(self.value)  # A rule may have changed a container in place.
         return jax.tree.leaves(self.value), Form.of(self.value)
 
-    def like(self, form: Form, leaves: Any) -> Cell:
+    def like(self, form: Form, leaves: Sequence[Array]) -> Cell:
         """A new cell with these leaves, or without state if this one has none."""
         return Cell(form.tree.unflatten(leaves) if self.exists else self.value)
 
     def load(self, form: Form, leaves: Any) -> None:
         self.value = self.like(form, leaves).value
 
-    def changes(self, leaves: list[Any], form: Form) -> list[str]:
+    def changes(self, leaves: list[Array], form: Form) -> list[str]:
         """The paths of the leaves that are no longer the ones that `flatten` gave."""
         now, current = self.flatten()
         if current.tree != form.tree:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxform._compat import jaxprs, values
+from jaxform._compat.values import PyTree
 
 from ..model import errors
+from ..model.box import Operand
 from ..model.cache import Store
 from ..model.frame import Frame
 from ..model.program import Op
@@ -51,18 +54,18 @@ class Deferred:
         )
         self._eqn, self._construct = op._eqn.replace(params={}), op.primitive.name
 
-    def _resume(self, passed: Sequence[Any]) -> Frame:
+    def _resume(self, passed: Sequence[Array]) -> Frame:
         given, kept = iter(passed), iter(self._kept)
         ambient = [next(given if is_passed else kept) for is_passed in self._passed]
         return self._frame.with_ambient(ambient, self._form).but(memo=Store(None), observed=set())
 
     def call(
         self,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
+        fn: Callable[..., PyTree],
+        args: Sequence[Operand],
         role: str,
         *,
-        passed: Sequence[Any] = (),
+        passed: Sequence[Array] = (),
         operands: Sequence[int | None] | None = None,
         results: ResultWiring | None = None,
     ) -> Any:
@@ -81,10 +84,10 @@ class Deferred:
             )
             raise
 
-    def sealed(self, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
+    def sealed(self, fn: Callable[..., PyTree], role: str) -> Callable[..., PyTree]:
         """Transform a rule. Unless it belongs to a derivative, it may not change the state."""
 
-        def transformed(*args: Any) -> Any:
+        def transformed(*args: PyTree) -> Any:
             frame = self._resume(()).but(sealed=True)
             before = frame.state.flatten()
             returned = self._run(frame, fn, args, role, None, None)
@@ -122,8 +125,8 @@ class Deferred:
     def _run(
         self,
         frame: Frame,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
+        fn: Callable[..., PyTree],
+        args: Sequence[Operand],
         role: str,
         operands: Sequence[int | None] | None,
         results: ResultWiring | None,
@@ -131,7 +134,7 @@ class Deferred:
         inputs, arguments = splitting.split(list(args))
         returned: list[splitting.Split] = []
 
-        def flat(*inputs: Any) -> list[Any]:
+        def flat(*inputs: Operand) -> list[Any]:
             outputs, rest = splitting.split(fn(*arguments.combine(inputs)))
             returned.append(rest)
             return outputs
@@ -153,5 +156,5 @@ class Deferred:
         return returned[0].combine(Op(self._eqn, frame, None).unbox(*outputs))
 
 
-def defer(op: Op, fn: Callable[..., Any], role: str) -> Callable[..., Any]:
+def defer(op: Op, fn: Callable[..., PyTree], role: str) -> Callable[..., PyTree]:
     return Deferred(op).sealed(fn, role)

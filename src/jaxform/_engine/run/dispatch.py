@@ -8,7 +8,7 @@ from typing import Any
 from jaxform._compat import jaxprs, values
 
 from ..model import errors
-from ..model.box import Box, type_of
+from ..model.box import Box, Operand, type_of
 from ..model.program import Op
 from ..model.protocols import Handler
 from . import reach
@@ -49,7 +49,7 @@ def describe(op: Op) -> str:
     return "\n".join(lines)
 
 
-def check_operands(op: Op, args: Sequence[Any]) -> None:
+def check_operands(op: Op, args: Sequence[Operand]) -> None:
     got = [*map(type_of, args)]
     if len(got) != len(op.inputs) or not all(map(values.same_shape_and_dtype, got, op.in_types)):
         raise TypeError(
@@ -71,7 +71,7 @@ def _refuse_if_derivative(op: Op) -> None:
         )
 
 
-def _conform(op: Op, handler: Handler, returned: Any) -> list[Any]:
+def _conform(op: Op, handler: Handler, returned: Any) -> list[Operand]:
     outputs = op.outputs
     if outputs and len(outputs) == 1 and getattr(returned, "aval", None) is outputs[0].aval:
         return [returned]  # The usual case, by far.
@@ -115,7 +115,7 @@ def conform(returned: Any, types: Sequence[values.Type], who: str) -> list[Any]:
     return results
 
 
-def _has_type(x: Any, type_: values.Type) -> bool:
+def _has_type(x: object, type_: values.Type) -> bool:
     """True for arrays, and for the tokens and `float0` values that only JAX makes."""
     return values.is_array(x) or not values.is_array_type(type_) or hasattr(x, "dtype")
 

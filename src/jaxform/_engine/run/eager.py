@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.core.primitives import jit_p
 
 from jaxform._compat import derivatives, interception, values
 
-from ..model.box import Box, materialize, type_of
+from ..model.box import Box, Operand, materialize, type_of
 from ..model.frame import Frame
 from ..model.program import Body, Op
 from . import lookup, reach
@@ -24,20 +25,20 @@ class _Interpreter:
         self.frame, self.rules = frame, frame.transform._rules
         self.trace = interception.Interceptor(self.handle)
 
-    def hold(self, x: Any) -> Any:
+    def hold(self, x: Operand) -> Any:
         if not isinstance(x, Box):
             return x
         return interception.Holder(self.trace, type_of(x), x, materialize)
 
-    def release(self, x: Any) -> Any:
+    def release(self, x: Operand) -> Any:
         return x.held if isinstance(x, interception.Holder) and x._trace is self.trace else x
 
-    def run(self, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
+    def run(self, fn: Callable[..., Sequence[Operand]], args: Sequence[Operand]) -> list[Any]:
         inputs = [self.hold(x) for x in args]
         with interception.current(self.trace):
             return [self.release(x) for x in fn(*inputs)]
 
-    def handle(self, primitive: Any, held: Sequence[Any], params: dict[str, Any]) -> Any:
+    def handle(self, primitive: Primitive, held: Sequence[Any], params: dict[str, Any]) -> Any:
         if self.is_untouched(primitive, held, params):
             return primitive.bind(*held, **params)
         types = [values.type_of(x) for x in held]
@@ -55,7 +56,9 @@ class _Interpreter:
         results = [self.hold(x) for x in results]
         return results if primitive.multiple_results else results[0]
 
-    def is_untouched(self, primitive: Any, held: Sequence[Any], params: dict[str, Any]) -> bool:
+    def is_untouched(
+        self, primitive: Primitive, held: Sequence[Any], params: dict[str, Any]
+    ) -> bool:
         """A quick test that passes most of the operations to which no rule applies."""
         rules = self.rules
         if rules.fallback or primitive in rules.by_primitive:
@@ -66,7 +69,7 @@ class _Interpreter:
             return not rules.by_name and rules.reached.get(params["jaxpr"]) is False
         return lookup.construct_of(primitive, params) is None
 
-    def is_inlined(self, op: Op, args: Sequence[Any]) -> bool:
+    def is_inlined(self, op: Op, args: Sequence[Operand]) -> bool:
         """Rules see the values in `jnp.add` and its like. If none applies, it stays compiled."""
         return (
             op.primitive in self.rules.by_primitive
@@ -75,7 +78,7 @@ class _Interpreter:
             or reach.enters(op)
         )
 
-    def inline(self, eqn: Any, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+    def inline(self, eqn: JaxprEqn, jaxpr: Jaxpr, args: Sequence[Operand]) -> list[Operand]:
         """Run a jaxpr as if its operations had been written where `eqn` is."""
         site = self.frame.site
         site = site.enter(eqn)._replace(inside=site.inside, kinds=site.kinds)
@@ -84,7 +87,7 @@ class _Interpreter:
             self.frame.matched.update(reach.matched_names(body.ops))
         return [x if isinstance(x, Box) else values.as_array(x) for x in body(*args)]
 
-    def untraced(self, op: Op, args: Sequence[Any]) -> list[Any]:
+    def untraced(self, op: Op, args: Sequence[Operand]) -> list[Operand]:
         """Apply a primitive whose code is still Python, leaving it so wherever that can be."""
         is_custom = op.primitive.name in ("custom_jvp_call", "custom_vjp_call")
         if is_custom and reach.rule_for(op) is None:
@@ -95,7 +98,7 @@ class _Interpreter:
         jaxpr, consts = interception.to_equation(op._eqn)
         return self.inline(op._eqn, jaxpr, [*map(self.release, consts), *args])
 
-    def call_directly(self, op: Op, args: Sequence[Any]) -> list[Any]:
+    def call_directly(self, op: Op, args: Sequence[Operand]) -> list[Operand]:
         outer = self.frame
         self.frame = outer.but(
             site=outer.site.enter(op._eqn, None, op.kind)._replace(scope=outer.site.scope)
@@ -107,6 +110,8 @@ class _Interpreter:
             self.frame = outer
 
 
-def intercept(frame: Frame, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
+def intercept(
+    frame: Frame, fn: Callable[..., Sequence[Operand]], args: Sequence[Operand]
+) -> list[Operand]:
     """Run a flat function under a transform."""
     return _Interpreter(frame).run(fn, args)

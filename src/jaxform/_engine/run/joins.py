@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array
+
 from jaxform._compat import jaxprs, values
 
 from ..model import forms
-from ..model.box import Box, type_of
+from ..model.box import Box, Operand, type_of
 from ..model.errors import UnsupportedError
 from ..model.forms import Form
 from ..model.program import Body, Op
@@ -67,7 +69,7 @@ def join_forms(op: Op, given: Sequence[Form], type_: values.Type) -> Form:
 def _join_pair(op: Op, first: Form, second: Form, type_: values.Type) -> Form:
     found: list[Form] = []
 
-    def probe(*leaves: Any) -> list[Any]:
+    def probe(*leaves: Array) -> list[Any]:
         found.append(Form.of(widen(op, first.take(iter(leaves)), second, type_, first=True)))
         return []
 
@@ -78,7 +80,7 @@ def _join_pair(op: Op, first: Form, second: Form, type_: values.Type) -> Form:
 def conforming(run: Runner | None, what: str, state: Form, targets: Sequence[Form]) -> Runner:
     """Extend a runner so that the state and the leading results end in the given forms."""
 
-    def conform(body: Body, *args: Any) -> list[Any]:
+    def conform(body: Body, *args: Operand) -> list[Any]:
         results = list(run(body, *args) if run else body(*args))
         op = body._holder._but(frame=body._frame)
         for i, target in enumerate(targets):
@@ -101,7 +103,7 @@ def conforming(run: Runner | None, what: str, state: Form, targets: Sequence[For
 
 def settle(
     op: Op,
-    carry: Sequence[Any],
+    carry: Sequence[Operand],
     types: Sequence[values.Type],
     record: Callable[[tuple[Form, ...], Any], Record],
 ) -> tuple[list[Any], Record]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn, Primitive
 
 from jaxform._compat import constructs, jaxprs
 
@@ -34,7 +35,7 @@ _CODE = (*jaxprs.JAXPR_TYPES, constructs.Thunk)
 _SEARCH_DEPTH = 8
 
 
-def _children(value: Any) -> Any:
+def _children(value: object) -> Any:
     if isinstance(value, tuple | list | set | frozenset):
         return value
     if isinstance(value, Mapping):
@@ -51,7 +52,7 @@ def _children(value: Any) -> Any:
 _is_inert: Callable[[type], bool] = functools.lru_cache(1024)(lambda kind: issubclass(kind, _INERT))
 
 
-def find_code(value: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
+def find_code(value: object, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
     """The jaxprs, and JAX's lazily traced functions, anywhere within a parameter."""
     if isinstance(value, _CODE):
         yield value
@@ -70,7 +71,7 @@ def holds_code(value: Any) -> bool:
     return not _is_inert(kind) and any(True for _ in find_code(value))
 
 
-def _recognises(builtin: Builtin, params: Mapping[str, Any]) -> bool:
+def _recognises(builtin: Builtin, params: Mapping[str, object]) -> bool:
     known = (*builtin.params, *builtin.optional)
     return all(name in params for name in builtin.params) and not any(
         isinstance(value, types.FunctionType) or holds_code(value)
@@ -79,12 +80,12 @@ def _recognises(builtin: Builtin, params: Mapping[str, Any]) -> bool:
     )
 
 
-def construct_for(eqn: Any) -> Construct | None:
+def construct_for(eqn: JaxprEqn) -> Construct | None:
     """The construct that opens an equation, or None if it is first-order."""
     return construct_of(eqn.primitive, eqn.params)
 
 
-def construct_of(primitive: Any, params: Mapping[str, Any]) -> Construct | None:
+def construct_of(primitive: Primitive, params: Mapping[str, object]) -> Construct | None:
     if primitive in REGISTERED:
         return REGISTERED[primitive]
     builtin = BUILTIN.get(primitive.name)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal, Var
 from jax.extend.core.primitives import jit_p
 
 from jaxform._compat import equations, fingerprints, jaxprs, values
 
-from ..model.box import Box
+from ..model.box import Box, Operand
 from ..model.forms import Form
 from ..model.frame import Frame
 from ..model.program import Body, Op
@@ -27,13 +28,13 @@ def _read(env: Env, atoms: Sequence[Any]) -> list[Any]:
     return [v.val if type(v) is Literal else env[v] for v in atoms]
 
 
-def _last_uses(body: Body) -> dict[Any, int]:
+def _last_uses(body: Body) -> dict[Var, int]:
     """The index of the last operation that reads each variable. Outputs are read after all."""
     readers = [*(eqn.invars for eqn in body._parts.eqns), body.outputs]
     return {v: i for i, atoms in enumerate(readers) for v in atoms if type(v) is not Literal}
 
 
-def evaluate(body: Body, args: Sequence[Any]) -> list[Any]:
+def evaluate(body: Body, args: Sequence[Operand]) -> list[Operand]:
     """Run a body as its transform says."""
     transform = body._frame.transform
     if not transform._rules.evaluates:
@@ -45,7 +46,7 @@ def evaluate(body: Body, args: Sequence[Any]) -> list[Any]:
 
 def run(
     body: Body,
-    args: Sequence[Any],
+    args: Sequence[Operand],
     rules: Mapping[Op, Handler],
     regions: Mapping[range, Wrapper],
     share: bool,
@@ -69,7 +70,7 @@ def run(
 
 
 def _run_span(
-    body: Body, span: range, env: Env, rules: Mapping[Op, Handler], last_uses: dict[Any, int] | None
+    body: Body, span: range, env: Env, rules: Mapping[Op, Handler], last_uses: dict[Var, int] | None
 ) -> None:
     """Most equations are first-order and have no rule, so they never become an `Op`."""
     frame, eqns = body._frame, body._parts.eqns
@@ -111,17 +112,17 @@ class _Repeats:
         self._frame = frame
         self._params: dict[Any, Any] = {}
 
-    def _key(self, eqn: Any) -> Any:
+    def _key(self, eqn: JaxprEqn) -> Any:
         scope = eqn.source_info.name_stack if self._frame.observed else None
         return scope, *eqn.params.values()
 
-    def find(self, eqn: Any) -> Any:
+    def find(self, eqn: JaxprEqn) -> Any:
         if not self._params or "source" in self._frame.observed:
             return None
         params = self._params.get(self._key(eqn))
         return None if params is None else eqn.replace(params=params)
 
-    def note(self, op: Op, args: Sequence[Any], results: Sequence[Any]) -> None:
+    def note(self, op: Op, args: Sequence[Operand], results: Sequence[Operand]) -> None:
         operands, params, outputs = op._bound
         if (
             op.primitive is jit_p
@@ -158,7 +159,7 @@ def _replayed(jaxpr: jaxprs.Jaxpr, *args: jax.Array) -> list[jax.Array]:
     return _read(env, parts.outputs)
 
 
-def _release(env: Env, eqn: Any, index: int, last_uses: dict[Any, int]) -> None:
+def _release(env: Env, eqn: JaxprEqn, index: int, last_uses: dict[Var, int]) -> None:
     for v in (*eqn.invars, *eqn.outvars):
         if type(v) is not Literal and last_uses.get(v, index) == index:
             env.pop(v, None)
@@ -180,7 +181,7 @@ def _run_region(
     leaves, tree = jax.tree.flatten((state_leaves, _read(env, inputs)))
     returned: list[tuple[Form, Any]] = []
 
-    def region(*leaves: Any) -> list[Any]:
+    def region(*leaves: Array) -> list[Any]:
         state_leaves, args = tree.unflatten(leaves)
         state.load(state_form, state_leaves)
         inner = dict(zip(inputs, args, strict=True))

@@ -6,17 +6,18 @@ from typing import Any
 import jax
 
 from jaxform._compat import values
+from jaxform._compat.values import PyTree
 
 
 class Split:
     """A pytree, less the leaves that are traced."""
 
-    def __init__(self, tree: Any, leaves: Sequence[Any], traced: Sequence[bool]) -> None:
+    def __init__(self, tree: PyTree, leaves: Sequence[Any], traced: Sequence[bool]) -> None:
         self._tree = tree
         self.positions = [i for i, is_traced in enumerate(traced) if is_traced]
         self.static = [None if t else leaf for leaf, t in zip(leaves, traced, strict=True)]
 
-    def combine(self, traced: Sequence[Any]) -> Any:
+    def combine(self, traced: Sequence[Any]) -> PyTree:
         leaves = list(self.static)
         for position, value in zip(self.positions, traced, strict=True):
             leaves[position] = value
@@ -24,7 +25,7 @@ class Split:
 
 
 def split(
-    tree: Any,
+    tree: PyTree,
     is_traced: Callable[[Any], bool] = values.is_array,
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> tuple[list[Any], Split]:

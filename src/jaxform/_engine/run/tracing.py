@@ -7,11 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Literal
+from jax import Array
+from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxform._compat import jaxprs, values
 
 from ..model import forms
+from ..model.box import Operand
 from ..model.forms import Form
 from ..model.frame import Frame
 from ..model.program import Body
@@ -19,7 +21,7 @@ from ..model.program import Body
 T = TypeVar("T")
 
 # Runs a body in a new trace. A construct can put its own steps before and after.
-Runner = Callable[..., Sequence[Any]]
+Runner = Callable[..., Sequence[Operand]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Record:
     """
 
     jaxpr: jaxprs.Jaxpr
-    consts: Sequence[Any]
+    consts: Sequence[Array]
     reads: Sequence[bool]  # For each ambient value.
     writes: Sequence[bool]  # For each leaf of `state`.
     state: Form
@@ -49,7 +51,7 @@ class Record:
         count = self.state.size
         return [*select(range(count), chosen), *range(count, count + forms.size(self.results))]
 
-    def unpack(self, frame: Frame, chosen: Sequence[bool], flat: Sequence[Any]) -> list[Any]:
+    def unpack(self, frame: Frame, chosen: Sequence[bool], flat: Sequence[Any]) -> list[Operand]:
         """Given the values of `outputs(chosen)`, update the state and return the results."""
         remaining = iter(flat)
         old, _ = frame.state.flatten()
@@ -99,7 +101,7 @@ def memoised(
     return result
 
 
-def has_no_tracers(consts: Sequence[Any]) -> bool:
+def has_no_tracers(consts: Sequence[Array]) -> bool:
     return not any(isinstance(x, values.Tracer) for x in consts)
 
 
@@ -121,7 +123,7 @@ def record(
     def build(frame: Frame) -> Record:
         returned: list[Any] = []
 
-        def flat(*leaves: Any) -> list[Any]:
+        def flat(*leaves: Array) -> list[Any]:
             inner = frame.with_ambient(leaves[: len(ambient)], state_form)
             inputs = forms.rebuild(args, leaves[len(ambient) :])
             entered = body._under(inner)
@@ -142,7 +144,12 @@ def record(
 
 
 def _analyse(
-    jaxpr: Any, consts: list[Any], count: int, before: Form, after: Form, results: tuple[Form, ...]
+    jaxpr: Jaxpr,
+    consts: list[Array],
+    count: int,
+    before: Form,
+    after: Form,
+    results: tuple[Form, ...],
 ) -> Record:
     """Find which ambient values a jaxpr really uses, and which leaves of the state it changes."""
     parts = jaxprs.parts(jaxpr)
@@ -168,7 +175,9 @@ class Traced:
         operands: The arrays to apply it to.
     """
 
-    def __init__(self, body: Body, args: Sequence[Any], in_forms: tuple[Form, ...], record: Record):
+    def __init__(
+        self, body: Body, args: Sequence[Operand], in_forms: tuple[Form, ...], record: Record
+    ):
         self._body, self._in_forms, self._record = body, in_forms, record
         ambient, _ = body._frame.ambient()
         leaves = jax.tree.leaves(list(args))
@@ -197,7 +206,11 @@ class Traced:
 
 
 def _spread(
-    extra: int, given: Sequence[Form], atoms: Sequence[Any], settings: Sequence[T], default: T
+    extra: int,
+    given: Sequence[Form],
+    atoms: Sequence[Var | Literal],
+    settings: Sequence[T],
+    default: T,
 ) -> tuple[T, ...]:
     """A leaf of a box inherits the setting of its array if it has that array's shape."""
     return (default,) * extra + tuple(
@@ -212,7 +225,7 @@ def trace(body: Body, args: Sequence[Any]) -> Traced:
     return Traced(body, args, in_forms, record(body, in_forms))
 
 
-def run_unboxed(body: Body, *args: Any) -> list[Any]:
+def run_unboxed(body: Body, *args: Operand) -> list[Operand]:
     """Run a body whose results must be arrays of the types that it declares."""
     results = body._holder._but(frame=body._frame).unbox(*body(*args))
     return [values.coerce(x, v.aval) for x, v in zip(results, body.outputs, strict=True)]

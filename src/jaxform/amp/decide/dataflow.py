@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 from jax.ref import AbstractRef
 
 from jaxform import Body, Op
@@ -27,7 +27,7 @@ def union(bits: Iterable[int]) -> int:
     return functools.reduce(operator.or_, bits, 0)
 
 
-def read(table: dict[Any, int], atoms: Sequence[Any]) -> Bits:
+def read(table: dict[Var, int], atoms: Sequence[Var | Literal]) -> Bits:
     return tuple(0 if type(v) is Literal else table.get(v, 0) for v in atoms)
 
 
@@ -41,7 +41,7 @@ class Dataflow(abc.ABC):
     def literal_fact(self, atom: Literal) -> int:
         return 0
 
-    def facts_of(self, table: dict[Any, int], atoms: Sequence[Any]) -> Bits:
+    def facts_of(self, table: dict[Var, int], atoms: Sequence[Var | Literal]) -> Bits:
         return tuple(self.literal_fact(v) if type(v) is Literal else table.get(v, 0) for v in atoms)
 
     @abc.abstractmethod
@@ -67,7 +67,7 @@ class Dataflow(abc.ABC):
     def output_demands(self, body: Body, results: Bits) -> Bits:
         return tuple(self.unknown_demand(body) if i is None else results[i] for i in body.results)
 
-    def facts(self, body: Body, inputs: Bits) -> dict[Any, int]:
+    def facts(self, body: Body, inputs: Bits) -> dict[Var, int]:
         solved = self._solved.setdefault(body.jaxpr, {})
         if inputs not in solved:
             table = dict.fromkeys(body.constants, self.unknown_fact(body, ()))
@@ -96,10 +96,10 @@ class Dataflow(abc.ABC):
                 return given, results
             given = tuple(operands)
 
-    def demands(self, body: Body, inputs: Bits, outputs: Bits) -> dict[Any, int]:
+    def demands(self, body: Body, inputs: Bits, outputs: Bits) -> dict[Var, int]:
         facts, solved = self.facts(body, inputs), self._solved[body.jaxpr]
         if (inputs, outputs) not in solved:
-            table: dict[Any, int] = {}
+            table: dict[Var, int] = {}
             _add(table, body.outputs, outputs)
             for index, op in reversed(list(enumerate(body.ops))):
                 operands, results = self.facts_of(facts, op.inputs), read(table, op.outputs)
@@ -141,7 +141,7 @@ def _carries(body: Body) -> list[tuple[int, int]]:
     return [(i, j) for i, j in pairs if i is not None and j is not None]
 
 
-def _add(table: dict[Any, int], atoms: Sequence[Any], bits: Sequence[int]) -> None:
+def _add(table: dict[Var, int], atoms: Sequence[Var | Literal], bits: Sequence[int]) -> None:
     for v, new in zip(atoms, bits, strict=False):
         if new and type(v) is not Literal:
             table[v] = table.get(v, 0) | new

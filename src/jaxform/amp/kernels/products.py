@@ -6,12 +6,13 @@ itself returns float32, and a custom rule gives it tangent products that return 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
@@ -44,23 +45,23 @@ def _binder(op: Op) -> Callable[..., jax.Array]:
     return fenced if is_batched else bind
 
 
-def _halves(dtype: Any, x: Any, y: Any, *rest: Any) -> tuple[Any, ...]:
+def _halves(dtype: DTypeLike, x: Array, y: Array, *rest: Any) -> tuple[Any, ...]:
     return lax.convert_element_type(x, dtype), lax.convert_element_type(y, dtype), *rest
 
 
-def transposable(op: Op, dtype: Any, *args: Any) -> jax.Array:
+def transposable(op: Op, dtype: np.dtype, *args: Any) -> jax.Array:
     """The product of a tangent, which must be a plain linear operation."""
     return _binder(op)(dtype, *_halves(dtype, *args)).astype(jnp.float32)
 
 
-def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
+def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
     """The product of half operands, summed in float32. If `NARROW`, it is then rounded."""
     bind, wide = _binder(op), jnp.dtype(jnp.float32)
     out = dtype if name == NARROW else wide
     # Asked for a float32 result, XLA runs a whole convolution in float32.
     asked = out if op.primitive.name == "conv_general_dilated" else wide
 
-    def tangent(primals: Any, tangents: Any) -> jax.Array:
+    def tangent(primals: Sequence[Array], tangents: Sequence[Array]) -> jax.Array:
         (x, y, *rest), (dx, dy, *_) = primals, tangents
         first, *second = (
             bind(dtype, a, b, *rest).astype(out)
@@ -72,17 +73,21 @@ def accumulating(op: Op, dtype: Any, name: str, *args: Any) -> jax.Array:
     def product(*halves: Any) -> jax.Array:
         return bind(asked, *halves).astype(out)
 
-    def product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def product_jvp(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[jax.Array, jax.Array]:
         # The bare primitive, unlike a call of `product`, is seen by checkpoint policies, so it
         # gives what they should save. XLA sums in float32 whichever it gives.
         result = bind(out, *map(lax.stop_gradient, primals))
         return computed(result, *primals), tangent(primals, tangents)
 
     @jax.custom_jvp
-    def computed(result: jax.Array, *halves: Any) -> jax.Array:
+    def computed(result: jax.Array, *halves: Array) -> jax.Array:
         return result
 
-    def computed_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def computed_jvp(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[jax.Array, jax.Array]:
         return computed(*primals), tangent(primals[1:], tangents[1:])
 
     computed.defjvp(computed_jvp, symbolic_zeros=True)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from jaxform._common.products import size
 
@@ -79,7 +79,7 @@ def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
     readers = enumerate([*(op.inputs for op in ops), decided.body.outputs])
     last_use = {v: i for i, atoms in readers for v in atoms if type(v) is not Literal}
 
-    def weight(v: Any) -> int:
+    def weight(v: Var) -> int:
         width = 2 if v in narrow else getattr(getattr(v.aval, "dtype", None), "itemsize", 0)
         return size(v.aval) * width
 
@@ -137,7 +137,7 @@ def kept_whole(decided: Decisions, span: range) -> list[Any]:
     Random numbers, or a mask made straight from them, take less room than the bits behind them.
     A comparison of two activations could come out differently if one of them were recomputed.
     """
-    drawn: set[Any] = set()
+    drawn: set[Var] = set()
     kept: list[Any] = []
     for i in span:
         op, held = decided.body.ops[i], decided.contents[i]
@@ -151,15 +151,15 @@ def kept_whole(decided: Decisions, span: range) -> list[Any]:
     return kept
 
 
-def narrow_inputs(decided: Decisions, span: range) -> set[Any]:
+def narrow_inputs(decided: Decisions, span: range) -> set[Var]:
     """The activations that come into a checkpoint only to be multiplied in half, or added to.
 
     Their half copies are stored, so that they are not. A loop's carry is often one.
     """
     ops = decided.body.ops
     made = {v for i in span for v in ops[i].outputs}
-    wanted: set[Any] = set()
-    needed: set[Any] = set()
+    wanted: set[Var] = set()
+    needed: set[Var] = set()
     for i in reversed(span):
         decision, op = decided.products.get(i), ops[i]
         inputs = {v for v in op.inputs if type(v) is not Literal}

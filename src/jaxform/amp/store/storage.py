@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.typing import DTypeLike
 
@@ -56,7 +57,7 @@ def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
     return primitive.name not in kinds.CHEAP
 
 
-def _is_saved_or_sign(primitive: Primitive, *types: Any, **params: Any) -> bool:
+def _is_saved_or_sign(primitive: Primitive, *types: ShapedArray, **params: object) -> bool:
     return primitive.name == "gt" or _is_saved(primitive, *types, **params)
 
 
@@ -164,7 +165,7 @@ def _with_half_cotangent_jvp(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def softmax_logits(axes: tuple[int, ...], dtype: Any, logits: jax.Array) -> jax.Array:
+def softmax_logits(axes: tuple[int, ...], dtype: DTypeLike, logits: jax.Array) -> jax.Array:
     """The identity. The backward pass keeps each row's peak, and the offsets from it in half.
 
     An offset is precise where it is small, which is where the probability is large.
@@ -173,7 +174,9 @@ def softmax_logits(axes: tuple[int, ...], dtype: Any, logits: jax.Array) -> jax.
 
 
 @softmax_logits.defjvp
-def _softmax_logits_jvp(axes: tuple[int, ...], dtype: Any, primals: Any, tangents: Any) -> Any:
+def _softmax_logits_jvp(
+    axes: tuple[int, ...], dtype: DTypeLike, primals: Sequence[Array], tangents: Sequence[Array]
+) -> Any:
     (logits,), (tangent,) = primals, tangents
     peak = jnp.max(lax.stop_gradient(logits), axes, keepdims=True, initial=-jnp.inf)
     peak = stored(jnp.where(jnp.isfinite(peak), peak, 0.0))

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
 from jaxform import Op
 
@@ -19,7 +21,7 @@ def _powers(info: Any) -> Any:
     return jnp.asarray(np.append(np.ldexp(1.0, exponents), np.inf), wide)
 
 
-def _to_bits(x: Any) -> Any:
+def _to_bits(x: Array) -> Array:
     """Every NaN gives the same bits."""
     info = jnp.finfo(x.dtype)
     powers, work = _powers(info), f"int{max(info.bits, 32)}"
@@ -33,7 +35,7 @@ def _to_bits(x: Any) -> Any:
     return jnp.where((x < 0) | (1 / x < 0), magnitude + -(2 ** (info.bits - 1)), magnitude)
 
 
-def _from_bits(bits: Any, dtype: Any) -> Any:
+def _from_bits(bits: Any, dtype: DTypeLike) -> Any:
     info = jnp.finfo(dtype)
     powers, bits = _powers(info), bits.astype(f"int{max(info.bits, 32)}")
     field, mantissa = (bits >> info.nmant) & (2**info.nexp - 1), bits & (2**info.nmant - 1)
@@ -42,7 +44,7 @@ def _from_bits(bits: Any, dtype: Any) -> Any:
     return size * jnp.where(bits < 0, -1, 1).astype(size.dtype)
 
 
-def bitcast(op: Op, x: Any) -> Any:
+def bitcast(op: Op, x: Array) -> Array:
     (result,) = op.out_types
     if x.dtype.itemsize != result.dtype.itemsize:
         raise NotImplementedError("the two dtypes differ in width")

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jaxform import Op, UnsupportedError
+from jaxform._common.trees import PyTree
 
 from .. import files
 from ..capture import Captured, capture, is_spec
@@ -34,8 +35,8 @@ _ALIGNMENT = 2**16
 
 
 def to_onnx(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., PyTree],
+    *args: PyTree,
     batch_axes: Any = None,
     rules: Mapping[Primitive, Rule] | None = None,
     path: files.Path | None = None,

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxform import Op
 
@@ -22,7 +22,7 @@ def _binary(op_type: str, x: Any, y: Any, **attributes: Any) -> Any:
     return emit(op_type, x, y.astype(x.dtype), like=x, **attributes)
 
 
-def _integer_div(op: Op, x: Any, y: Any) -> Any:
+def _integer_div(op: Op, x: Array, y: Array) -> Array:
     """Dividing by 0, or the least integer by -1, would stop the runtime."""
     flips = (y == -1) & (x.dtype.kind == "i")
     safe = jnp.where((y == 0) | flips, jnp.ones_like(y), y)
@@ -36,18 +36,18 @@ def _div(g: Graph, op: Op, x: str, y: str) -> Any:
     return g.node("Div", x, y) if is_float(op.out_types[0]) else in_jax(_integer_div)(g, op, x, y)
 
 
-def _rem(op: Op, x: Any, y: Any) -> Any:
+def _rem(op: Op, x: Array, y: Array) -> Array:
     return _binary("Mod", x, y, fmod=1) if is_float(x) else x - lax.div(x, y) * y
 
 
-def _round(op: Op, x: Any) -> Any:
+def _round(op: Op, x: Array) -> Array:
     even = emit("Round", x, like=x)
     if op.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
         return even
     return jnp.where(jnp.abs(x - even) == 0.5, x + 0.5 * jnp.sign(x), even)
 
 
-def _integer_pow(op: Op, x: Any) -> Any:
+def _integer_pow(op: Op, x: Array) -> Array:
     result, square = None, x
     for bit in reversed(f"{abs(op.params['y']):b}"):
         if bit == "1":
@@ -57,17 +57,17 @@ def _integer_pow(op: Op, x: Any) -> Any:
     return 1 / result if op.params["y"] < 0 else result
 
 
-def _log1p(op: Op, x: Any) -> Any:
+def _log1p(op: Op, x: Array) -> Array:
     u = 1 + x  # The quotient corrects for how this was rounded.
     return jnp.where((u == 1) | (u == jnp.inf), x, jnp.log(u) * (x / (u - 1)))
 
 
-def _expm1(op: Op, x: Any) -> Any:
+def _expm1(op: Op, x: Array) -> Array:
     u = jnp.exp(x)
     return jnp.where(jnp.abs(x) < 0.5, jnp.tanh(x / 2) * (u + 1), u - 1)
 
 
-def _erfc(op: Op, x: Any) -> Any:
+def _erfc(op: Op, x: Array) -> Array:
     """`1 - erf(x)` would lose the tail, so that comes from Laplace's continued fraction."""
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     fraction = functools.reduce(lambda rest, k: wide + k / 2 / rest, range(12, 0, -1), wide)
@@ -75,17 +75,17 @@ def _erfc(op: Op, x: Any) -> Any:
     return jnp.where(wide > 2, tail, 1 - lax.erf(wide)).astype(x.dtype)
 
 
-def _sinpi(x: Any) -> Any:
+def _sinpi(x: Array) -> Array:
     whole = jnp.round(x)
     return jnp.sin(math.pi * (x - whole)) * (1 - 2 * jnp.abs(lax.rem(whole, 2 * jnp.ones_like(x))))
 
 
-def _before(x: Any, y: Any) -> Any:
+def _before(x: Array, y: Array) -> Array:
     """In the order of a sort, where -0 comes before 0, and NaN last."""
     return (x < y) | ((x == y) & (1 / x < 1 / y)) | ((x == x) & (y != y)) if is_float(x) else x < y
 
 
-def _atan2(op: Op, y: Any, x: Any) -> Any:
+def _atan2(op: Op, y: Array, x: Array) -> Array:
     both_infinite = jnp.isinf(x) & jnp.isinf(y)
     ratio = jnp.where(y == 0, y, jnp.where(both_infinite, jnp.sign(x * y), y / x))
     is_left, is_below = ((a < 0) | (1 / a < 0) for a in (x, y))
@@ -93,7 +93,7 @@ def _atan2(op: Op, y: Any, x: Any) -> Any:
     return jnp.where(x != x, x, angle).astype(x.dtype)
 
 
-def _to_integer(op: Op, x: Any) -> Any:
+def _to_integer(op: Op, x: Array) -> Array:
     """JAX saturates, and takes a NaN to 0. ONNX leaves both undefined."""
     dtype = op.out_types[0].dtype
     low, high = (np.array(limit, dtype) for limit in (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max))
@@ -127,7 +127,7 @@ def _logic(op_type: str) -> Rule:
 
 
 def _shift(direction: str) -> Rule:
-    def shift(op: Op, x: Any, by: Any) -> Any:
+    def shift(op: Op, x: Array, by: Any) -> Any:
         unsigned, bits = jnp.dtype(f"u{x.dtype.name.lstrip('u')}"), 8 * x.dtype.itemsize
         work = jnp.promote_types(unsigned, jnp.uint32)
         value, count = (a.astype(unsigned).astype(work) for a in (x, by))
@@ -137,12 +137,12 @@ def _shift(direction: str) -> Rule:
     return in_jax(shift)
 
 
-def _shift_arithmetic(op: Op, x: Any, by: Any) -> Any:
+def _shift_arithmetic(op: Op, x: Array, by: Any) -> Any:
     is_negative = x.astype(x.dtype.name.lstrip("u")) < 0
     return jnp.where(is_negative, ~lax.shift_right_logical(~x, by), lax.shift_right_logical(x, by))
 
 
-def _reduce_precision(op: Op, x: Any) -> Any:
+def _reduce_precision(op: Op, x: Array) -> Array:
     for info in map(jnp.finfo, ("float16", "bfloat16", "float32", "float64")):
         if (op.params["exponent_bits"], op.params["mantissa_bits"]) == (info.nexp, info.nmant):
             if info.bits >= 32 and info.bits >= jnp.finfo(x.dtype).bits:
@@ -159,11 +159,11 @@ def _mul(g: Graph, op: Op, *inputs: str) -> str:
     return cast(g, g.node("Mul", *factors), wider(dtype), dtype)
 
 
-def _sign(op: Op, x: Any) -> Any:
+def _sign(op: Op, x: Array) -> Array:
     return jnp.where(x > 0, jnp.ones_like(x), jnp.where(x < 0, jnp.zeros_like(x) - 1, x))
 
 
-def _polynomial(op: Op, x: Any, *coefficients: Any) -> Any:
+def _polynomial(op: Op, x: Array, *coefficients: Any) -> Any:
     total = functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
     return jnp.broadcast_to(total, op.out_types[0].shape)
 

@@ -12,13 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Literal, Var
+from jax.typing import DTypeLike
 
 from jaxform import Body, Op, stage
 from jaxform._common import extras
 from jaxform._common.primitives import names as _names
 from jaxform._common.products import is_product
 from jaxform._common.tables import place
+from jaxform._common.trees import PyTree
 
 OPSET, IR_VERSION = 22, 10
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
@@ -33,22 +37,22 @@ def onnx() -> Any:
     return extras.require("onnx", "export")
 
 
-def tensor_type(dtype: Any) -> int:
+def tensor_type(dtype: DTypeLike) -> int:
     if str(np.dtype(dtype) if isinstance(dtype, type) else dtype) not in _DTYPES:
         raise NotImplementedError(f"ONNX has no arithmetic on {dtype}")
     return onnx().helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def _dtype(type_: Any) -> str:
+def _dtype(type_: ShapedArray) -> str:
     return str(type_.dtype if isinstance(type_, jax.core.ShapedArray) else type_)
 
 
-def _is_empty(type_: Any) -> bool:
+def _is_empty(type_: ShapedArray) -> bool:
     shape = getattr(type_, "shape", ())
     return all(isinstance(size, int) for size in shape) and 0 in shape
 
 
-def value_info(name: str, type_: Any) -> Any:
+def value_info(name: str, type_: ShapedArray) -> Any:
     shape = [size if isinstance(size, int) else str(size) for size in type_.shape]
     return onnx().helper.make_tensor_value_info(name, tensor_type(type_.dtype), shape)
 
@@ -87,7 +91,7 @@ class Graph:
         self._nodes.append(onnx().helper.make_node(op_type, inputs, names, label, **attributes))
         return names[0] if outputs is None else names
 
-    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
         """An initialiser. One array, or equal small ones, are stored once."""
         tensor_type(dtype)
         array = np.asarray(value, dtype)
@@ -98,7 +102,7 @@ class Graph:
             self._shared.initializers[self._shared.known[key][0]] = array
         return self._shared.known[key][0]
 
-    def cast(self, x: str, dtype: Any) -> str:
+    def cast(self, x: str, dtype: DTypeLike) -> str:
         return self.node("Cast", x, to=tensor_type(jnp.dtype(dtype)))
 
     def shape(self, sizes: Sequence[Any]) -> str:
@@ -108,7 +112,9 @@ class Graph:
         expressions = (ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes)
         return self.node("Concat", *map(self._dimension, expressions), axis=0)
 
-    def inline(self, fn: Callable[..., Any], types: Sequence[Any], *inputs: str) -> list[str]:
+    def inline(
+        self, fn: Callable[..., PyTree], types: Sequence[ShapedArray], *inputs: str
+    ) -> list[str]:
         """Add the operations of a JAX function, for inputs of the given types."""
         specs = [jax.ShapeDtypeStruct(type_.shape, type_.dtype) for type_ in types]
         return self._lower(stage(fn, *specs).pruned(), inputs)
@@ -134,7 +140,7 @@ class Graph:
         return self.node(e.func.id.capitalize(), a, b)
 
     def _subgraph(
-        self, build: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any]
+        self, build: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> Any:
         """The graph of `build(graph, *input_names)`. It can read the values of this one."""
         inner, names = Graph(self._shared), [self._name("carry") for _ in inputs]
@@ -149,7 +155,7 @@ class Graph:
             for v in atoms:
                 readers[id(v)].append(reader)
 
-        def read(v: Any) -> str:
+        def read(v: Var) -> str:
             if type(v) is not Literal and v not in constants:
                 return names[v]
             if _dtype(v.aval) not in _DTYPES:  # Whatever uses it is refused.

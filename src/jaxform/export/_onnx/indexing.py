@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxform import Op
 
@@ -39,7 +39,7 @@ class _Rows(NamedTuple):
 
 
 def _rows(
-    shape: Sequence[Any], indices: Any, sizes: Sequence[Any], numbers: Sequence[Sequence[int]]
+    shape: Sequence[Any], indices: Array, sizes: Sequence[Any], numbers: Sequence[Sequence[int]]
 ) -> _Rows:
     indexed, dropped, batched, batched_from = numbers
     whole = [
@@ -77,7 +77,7 @@ def _places(rank: int, window_axes: Sequence[int], window: list[int]) -> list[in
     return others + [window_axes[sorted(window).index(axis)] for axis in window]
 
 
-def _gather(op: Op, x: Any, indices: Any) -> Any:
+def _gather(op: Op, x: Array, indices: Array) -> Array:
     (type_,), n, sizes = op.out_types, op.params["dimension_numbers"], op.params["slice_sizes"]
     numbers = (
         n.start_index_map,
@@ -105,7 +105,7 @@ _REDUCTIONS = {
 }
 
 
-def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
+def _scatter(op: Op, x: Array, indices: Array, updates: Array) -> Array:
     kind, n, dtype = (
         op.primitive.name.removeprefix("scatter"),
         op.params["dimension_numbers"],
@@ -125,12 +125,12 @@ def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
     # An update that is out of range goes to one more row, which is then cut off.
     is_ranked = kind in ("-min", "-max")
 
-    def widen(a: Any) -> Any:
+    def widen(a: Array) -> Array:
         if is_float(a):
             return a.astype(jnp.promote_types(dtype, jnp.float32))
         return signed(a) if is_ranked else a.astype(f"int{max(8 * dtype.itemsize, 32)}")
 
-    def write(reduction: str, matrix: Any, updates: Any) -> Any:
+    def write(reduction: str, matrix: Any, updates: Array) -> Any:
         places = jnp.broadcast_to(targets.reshape(targets.size, 1), updates.shape)
         operands = matrix, places, updates
         return emit("ScatterElements", *operands, like=matrix, indices=[1], reduction=reduction)
@@ -162,7 +162,7 @@ def _dynamic_slice(g: Graph, op: Op, x: str, *starts: str) -> str:
     return g.node("Slice", x, first, g.node("Add", first, g.shape(sizes)))
 
 
-def _dynamic_update_slice(op: Op, x: Any, update: Any, *starts: Any) -> Any:
+def _dynamic_update_slice(op: Op, x: Array, update: Any, *starts: Array) -> Any:
     axes = tuple(range(x.ndim))
     numbers = lax.ScatterDimensionNumbers(axes, (), axes)
     return lax.scatter(x, jnp.stack(starts), update, numbers, mode="clip") if axes else update

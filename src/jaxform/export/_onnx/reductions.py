@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxform import Op
 
@@ -28,7 +29,7 @@ def _reduce(op_type: str) -> Rule:
 def _total(op_type: str, running: Any, start: int) -> Rule:
     """A runtime may add integers as doubles, and saturate. JAX wraps, as a running total does."""
 
-    def by_running(op: Op, x: Any) -> Any:
+    def by_running(op: Op, x: Array) -> Array:
         axes, shape = op.params["axes"], op.out_types[0].shape
         moved = jnp.moveaxis(x, axes, range(len(axes)))
         rows = moved.reshape(math.prod(moved.shape[: len(axes)]), *shape)
@@ -69,10 +70,10 @@ def _of_booleans(test: Any) -> Rule:
 
 
 def _position(op_type: str) -> Rule:
-    def rule(op: Op, x: Any) -> Any:
+    def rule(op: Op, x: Array) -> Array:
         (axis,), (type_,) = op.params["axes"], op.out_types
 
-        def find(op_type: str, x: Any) -> Any:
+        def find(op_type: str, x: Array) -> Any:
             return emit(op_type, x, like=type_, axis=axis, keepdims=0)
 
         if not is_float(x):
@@ -90,7 +91,7 @@ def _cumsum(g: Graph, op: Op, x: str) -> str:
 
 
 def _cumulative(combine: Any) -> Rule:
-    def rule(op: Op, x: Any) -> Any:
+    def rule(op: Op, x: Array) -> Array:
         if not isinstance(x.shape[op.params["axis"]], int):
             raise NotImplementedError("the size of its axis is symbolic")
         return lax.associative_scan(combine, x, op.params["reverse"], op.params["axis"])
@@ -98,7 +99,7 @@ def _cumulative(combine: Any) -> Rule:
     return in_jax(rule)
 
 
-def _ranked(g: Graph, x: str, type_: Any, count: Any, axis: int, *, largest: bool) -> str:
+def _ranked(g: Graph, x: str, type_: ShapedArray, count: Any, axis: int, *, largest: bool) -> str:
     """The positions of the first `count` elements in order. A NaN ranks above infinity."""
     if is_float(type_):
         top = jnp.finfo(type_.dtype).max
@@ -129,7 +130,7 @@ def _sort(g: Graph, op: Op, *inputs: str) -> list[str]:
     return arrays
 
 
-def _pool(kind: str, op: Op, x: Any) -> Any:
+def _pool(kind: str, op: Op, x: Array) -> Any:
     params, (type_,) = op.params, op.out_types
     window, strides, dilation = (
         params[k] for k in ("window_dimensions", "window_strides", "window_dilation")
@@ -158,7 +159,7 @@ def _pool(kind: str, op: Op, x: Any) -> Any:
     return pooled.reshape([type_.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
-def _by_slices(combine: Any, op: Op, x: Any) -> Any:
+def _by_slices(combine: Any, op: Op, x: Array) -> Any:
     """One axis at a time, with a slice for each place in the window."""
     settings = (op.params[k] for k in ("window_dimensions", "window_strides", "window_dilation"))
     for axis, (size, window, stride, step) in enumerate(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxform import Op
 from jaxform._common import primitives
@@ -59,7 +59,7 @@ def _split(g: Graph, op: Op, x: str) -> Any:
     return g.node("Split", x, g.shape(sizes), axis=int(op.params["axis"]), outputs=len(sizes))
 
 
-def _spaced(op: Op, x: Any, fill: Any) -> Any:
+def _spaced(op: Op, x: Array, fill: Any) -> Any:
     """Interior padding: follow each element with its share, and cut off the last share."""
     outer = []
     for axis, (low, high, interior) in enumerate(op.params["padding_config"]):
@@ -99,16 +99,16 @@ def _iota(g: Graph, op: Op) -> str:
     return g.node("Expand", placed, g.shape(type_.shape))
 
 
-def _zeros(op: Op) -> Any:
+def _zeros(op: Op) -> Array:
     return jnp.zeros(op.out_types[0].shape, op.out_types[0].dtype)
 
 
-def _unstack(op: Op, x: Any) -> Any:
+def _unstack(op: Op, x: Array) -> Any:
     axis = op.params["axis"]
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-def _stack(op: Op, *xs: Any) -> Any:
+def _stack(op: Op, *xs: Array) -> Any:
     axis = op.params["axis"]
     return lax.concatenate([jnp.expand_dims(x, axis) for x in xs], axis)
 

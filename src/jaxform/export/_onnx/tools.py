@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
 from jaxform import Op
+from jaxform._common.trees import PyTree
 
 from .graph import Graph, Rule
 
@@ -22,30 +25,30 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def wider(dtype: Any) -> Any:
+def wider(dtype: DTypeLike) -> Any:
     return jnp.dtype(_WIDER.get(dtype.name, dtype))
 
 
-def signed(x: Any) -> Any:
+def signed(x: Array) -> Array:
     """Integers in the same order, in a type that runtimes rank. `unsigned` undoes it."""
     if x.dtype not in (jnp.uint32, jnp.uint64):
         return x.astype(wider(x.dtype))
     return (x ^ np.array(2 ** (8 * x.dtype.itemsize - 1), x.dtype)).astype(x.dtype.name[1:])
 
 
-def unsigned(x: Any, dtype: Any) -> Any:
+def unsigned(x: Array, dtype: DTypeLike) -> Any:
     x = x.astype(dtype)
     return signed(x).astype(dtype) if dtype in (jnp.uint32, jnp.uint64) else x
 
 
-def keeping_nans(extreme: Callable[..., Any], *arrays: Any) -> Any:
+def keeping_nans(extreme: Callable[..., Any], *arrays: Array) -> Any:
     """A runtime's maximum may pass over a NaN, or turn -inf into the least finite number."""
     codes = (jnp.where(x != x, 2, x > -jnp.inf).astype(x.dtype) for x in arrays)
     code, result = extreme(*codes), extreme(*arrays)
     return jnp.where(code == 2, jnp.nan, jnp.where(code == 1, result, -jnp.inf))
 
 
-def cast(g: Graph, x: str, before: Any, after: Any) -> str:
+def cast(g: Graph, x: str, before: PyTree, after: PyTree) -> str:
     return x if before == after else g.cast(x, after)
 
 
@@ -66,7 +69,7 @@ def operator(op_type: str, *, result: Any = None) -> Rule:
     return widened(lambda g, op, *inputs: g.node(op_type, *inputs), result=result)
 
 
-def in_jax(fn: Callable[..., Any]) -> Rule:
+def in_jax(fn: Callable[..., PyTree]) -> Rule:
     """`fn(op, *arrays)` does the same with simpler primitives."""
     return lambda g, op, *inputs: g.inline(lambda *xs: fn(op, *xs), op.in_types, *inputs)
 
@@ -76,7 +79,7 @@ emit_p.def_abstract_eval(lambda *_, result, **__: result)
 
 
 def emit(
-    op_type: str, *args: Any, like: Any, indices: Sequence[int] = (), **attributes: Any
+    op_type: str, *args: Array, like: Any, indices: Sequence[int] = (), **attributes: object
 ) -> Any:
     """Use an ONNX operator in a JAX function. The `indices` among `args` are cast to int64."""
     result = jax.core.ShapedArray(like.shape, like.dtype)
