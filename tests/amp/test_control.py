@@ -115,7 +115,7 @@ def test_as_a_decorator():
     assert (fn.__name__, lowered_products(fn, X)) == ("fn", ["f16"])
 
 
-@pytest.mark.parametrize("dtype", [jnp.float64, jnp.int8, jnp.float8_e4m3fn, "nonsense", None])
+@pytest.mark.parametrize("dtype", [jnp.float64, jnp.int8, jnp.float8_e5m2, "nonsense", None])
 def test_other_dtypes_are_refused(dtype):
     with pytest.raises(ValueError, match=r"must be jnp\.bfloat16"):
         jf.autocast(model, dtype)

@@ -102,6 +102,8 @@ def test_arguments_and_constants_that_are_too_large():
 
 
 def test_a_large_bound_is_safe():
+    assert not ranges(lambda x: jnp.clip(x, -1e9, 1e9), X).unsafe()
+    assert not ranges(lambda x: jnp.clip(x, jnp.full(x.shape, -1e9)), X).unsafe()
     assert not ranges(lambda x: lax.clamp(-1e9, x, 1e9), X).unsafe()
 
 

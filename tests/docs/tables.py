@@ -8,12 +8,13 @@ import textwrap
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
 from jaxform import harvest
 from jaxform._common import primitives
-from jaxform.export._onnx import control, elementwise, indexing, products, reductions, shapes
+from jaxform.export._onnx.convert import RULES as ONNX_RULES
 from jaxform.invert import formulas
 from jaxform.invert.rules import RULES as INVERT_RULES
 from jaxform.sparse import rules as sparse_rules
@@ -35,15 +36,17 @@ def listing(heading, groups):
 
 
 def onnx():
-    modules = {
-        "Elementwise": elementwise,
-        "Products": products,
-        "Reductions, pooling and sorting": reductions,
-        "Indexing": indexing,
-        "Shapes": shapes,
-        "Control flow": control,
-    }
-    return listing("Kind", {name: module.RULES for name, module in modules.items()})
+    """The primitives in JAX's public modules that have no rule."""
+
+    def missing(*modules):
+        held = (getattr(m, name) for m in modules for name in dir(m) if name.endswith("_p"))
+        return {primitive.name for primitive in held} - ONNX_RULES.keys()
+
+    inlined = "call closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2"
+    transient = "custom_lin dce_sink"  # No finished program holds these.
+    algebra = missing(lax.linalg) | {"custom_linear_solve"}
+    rest = missing(lax, core.primitives) - algebra - primitives.names(f"{inlined} {transient}")
+    return listing("Missing", {"Linear algebra": algebra, "Others": rest})
 
 
 def invert():
@@ -74,7 +77,9 @@ def sparse():
     rules = sparse_rules.RULES
     groups = {
         "On each stored entry": sparse_rules._LINEAR | sparse_rules._KEEP_ZERO,
-        "With a constant that keeps zero at zero": {"integer_pow", "max", "min", "pow"},
+        "With a constant that keeps zero at zero": primitives.names(
+            "clamp integer_pow max min pow"
+        ),
         "With a sparse array, or a dense one of the same shape": {
             name for name in rules if rules[name] is rules["add"]
         },

@@ -123,15 +123,15 @@ LINE = here() + 4
 
 
 def unsupported(x):
-    x = lax.lgamma(x)
+    x = lax.zeta(x, x)
     x = lax.map(lambda row: jnp.fft.fft(row).real, x)
-    return x + jax.random.normal(KEY)
+    return x + lax.rng_uniform(0.0, 1.0, ())
 
 
 def test_all_that_is_unsupported_is_listed():
     with pytest.raises(jf.UnsupportedError) as caught:
         to_onnx(unsupported, jnp.ones((2, 2)))
-    for offset, name in enumerate(["lgamma", "fft", "random_bits"]):
+    for offset, name in enumerate(["zeta", "fft", "rng_uniform"]):
         assert f"{name} at {__file__}:{LINE + offset}" in str(caught.value)
 
 

@@ -13,6 +13,7 @@ import jaxform as jf
 from jaxform._common.primitives import IDENTITIES, names
 from jaxform.export import to_onnx
 from jaxform.export._onnx.convert import RULES
+from tests.export import test_onnx_reach as reach
 from tests.export.runtime import assert_same, run
 
 UNARY = (
@@ -225,10 +226,14 @@ def test_rule(name, seed):
 def test_every_rule_has_a_case():
     example = inputs(np.random.default_rng(0), (3, 3, 3))
     seen = {op.primitive.name for fn in CASES.values() for op in jf.walk(fn, *example)}
+    seen |= {op.primitive.name for fn in reach.CASES.values() for op in jf.walk(fn, reach.X)}
+    seen |= {fn.__name__ for fn in reach.SPECIAL}
     only_in_some_releases = names(
-        "cospi empty2 fma fmuladd log2 one_minus_square polynomial sinpi stack tile unstack"
+        "acospi asinpi atan2pi atanpi cospi empty2 exp2m1 fma fmuladd log2 log2p1 "
+        "one_minus_square polynomial sinpi stack tanpi tile unstack"
     )
-    assert RULES.keys() - seen - IDENTITIES - only_in_some_releases == {"dim_as_value"}
+    only_inside_others = {"dim_as_value", "iota_2x32_shape"}
+    assert RULES.keys() - seen - IDENTITIES - only_in_some_releases == only_inside_others
 
 
 def test_special_values():

@@ -194,8 +194,8 @@ def test_pytrees_keywords_and_vmap():
     assert_close(out["m"].todense(), 2 * messy(0).todense())
     rows = laid_out(n_batch=1)(0)
     assert_close(jax.vmap(sparsify(lambda row: row @ V))(rows), rows.todense() @ V)
-    with pytest.raises(TypeError, match="BCSR"):
-        sparsify(jnp.sin)(sparse.BCSR.fromdense(D))
+    with pytest.raises(TypeError, match="COO"):
+        sparsify(jnp.sin)(sparse.COO.fromdense(D))
 
 
 def test_stored_zeros_keep_their_places_and_their_gradients():
@@ -236,3 +236,16 @@ def test_an_nnx_module_beside_a_sparse_array_is_updated():
     result = sparsify(lambda pair: pair[0](pair[1]))((counter, messy(0)))
     assert_close(result, messy(0).todense() @ messy(1).todense() @ V)
     assert counter.calls[...] == 1
+
+
+@pytest.mark.parametrize("bounds", [(-1.0, 1.0), (0, None), (None, 2)])
+def test_clip_around_zero_and_bcsr(bounds):
+    dense = np.float32([[0, 3, 0], [-4, 0, 0.5]])
+    clipped, product = sparsify(lambda m: (jnp.clip(m, *bounds), m @ dense.T))(
+        sparse.BCSR.fromdense(dense)
+    )
+    assert isinstance(clipped, sparse.BCSR)
+    np.testing.assert_array_equal(clipped.todense(), np.clip(dense, *bounds))
+    np.testing.assert_array_equal(product, dense @ dense.T)
+    with pytest.raises(jf.UnsupportedError, match="fill in the zeros"):
+        sparsify(lambda m: jnp.clip(m, 1.0, 2.0))(sparse.BCSR.fromdense(dense))

@@ -48,7 +48,7 @@ def same_shape_and_dtype(a: Type, b: Type) -> bool:
     return all(getattr(a, key, None) == getattr(b, key, None) for key in ("shape", "dtype"))
 
 
-def as_array(x: Array) -> Any:
+def as_array(x: Any) -> Any:
     """Turn a Python scalar or a NumPy array into a JAX array, keeping a weak type."""
     if isinstance(x, core.Tracer | jax.Array) or not is_array_type(type_of(x)):
         return x

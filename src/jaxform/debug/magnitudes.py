@@ -136,6 +136,12 @@ def _measure(x: jax.Array, is_new: Any) -> tuple[jax.Array, jax.Array]:
     return jnp.stack(extremes), jnp.stack([x.size, *(test.sum(dtype=float) for test in tests)])
 
 
+def _only_strengthens(op: Op) -> bool:
+    """Whether it casts a weakly typed number, such as a bound of `jnp.clip`, to its own dtype."""
+    is_cast = op.primitive.name == "convert_element_type"
+    return is_cast and op.in_types[0].dtype == op.out_types[0].dtype
+
+
 def _key(op: Op) -> tuple[Source, bool, str]:
     return op.source, op.backward, op.primitive.name
 
@@ -149,7 +155,7 @@ class _Measure(Observer):
         if observer.is_sealed(op):
             self.sealed.number((op.primitive.name, op.source))
         floats = [x for x, t in zip(results, op.out_types, strict=True) if is_float(t)]
-        for x in () if tags.is_move(op) else floats:
+        for x in () if tags.is_move(op) or _only_strengthens(op) else floats:
             finite = [jnp.isfinite(a) for a in args if is_float(jax.typeof(a))]
             is_new: Any = op.primitive.name not in ("log", "log1p", "log2")  # These make masks.
             for flags in finite:
@@ -196,6 +202,13 @@ def _too_large(program: Program) -> Iterator[Line]:
                 yield from visit(
                     inner, {v: x for v, i in pairs if i is not None and (x := known[i])}
                 )
+            if (
+                known
+                and known[0]
+                and (_only_strengthens(op) or op.primitive is lax.broadcast_in_dim_p)
+            ):
+                given[op.outputs[0]] = known[0]
+                continue
             for name, x in () if op.bodies or op.primitive.name in _BOUNDS else filter(None, known):
                 if id(x) not in seen and is_float(jax.typeof(x)):
                     seen.add(id(x))

@@ -25,8 +25,8 @@ class Captured(NamedTuple):
     weights: list[Any]
     parameters: Sequence[str]
     names: list[str]
-    args: tuple[Array, ...]
-    results: Sequence[Array]
+    args: tuple[PyTree, ...]
+    results: PyTree
 
 
 def is_spec(x: object) -> bool:
@@ -59,7 +59,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
     return Captured(program, weights, parameters, names, specs, returned[0])
 
 
-def _size_as_array(x: Array) -> Array:
+def _size_as_array(x: PyTree) -> PyTree:
     return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else x
 
 
@@ -91,7 +91,7 @@ def _parameter_names(fn: Callable[..., PyTree], count: int) -> Sequence[str]:
     return stage(hollow, *[jax.ShapeDtypeStruct((), bool)] * count).paths
 
 
-def _as_spec(x: Array) -> Any:
+def _as_spec(x: PyTree) -> Any:
     if not trees.is_array(x):
         return x
     type_ = jax.typeof(x)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxform import UnsupportedError
 from jaxform._common import extras
+from jaxform._common.trees import PyTree
 
 from . import files, structures, weights
 
@@ -28,7 +29,7 @@ class Loaded:
             exported.call if exported.has_vjp() else _without_gradients(exported.call)
         )
 
-    def __call__(self, *args: Array) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         if len(args) != len(self._parameters):
             raise TypeError(
                 f"{self!r} takes {len(self._parameters)} argument(s), but got {len(args)}."
@@ -38,7 +39,12 @@ class Loaded:
         inputs = [
             x for (name, node), arg in pairs for x in structures.match(node, arg, name, sizes)
         ]
-        return structures.build(self._results, iter(self._call(self._weights, self._place(inputs))))
+        inputs = self._place(inputs)
+        try:
+            outputs = self._call(self._weights, inputs)
+        except NotImplementedError:  # JAX cannot batch a compiled program, so it runs in turns.
+            outputs = jax.custom_batching.sequential_vmap(self._call)(self._weights, inputs)
+        return structures.build(self._results, iter(outputs))
 
     def _place(self, inputs: list[Array]) -> list[Any]:
         """A program for several devices takes the first ones, unless its caller has chosen."""

@@ -2,13 +2,11 @@
 
 A node is `{"array": [shape, dtype]}`, `{"value": x}` for a number, a string or None, `{"other":
 name}` for any other static leaf, or a container: `{"tuple" | "list": [nodes]}` or `{"dict": [[key,
-node], ...]}`. A class is written as a dict of its fields, with its `"settings"` beside it.
+node], ...]}`. A class is written as a dict of its fields. Any node may have `"settings"`.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +17,10 @@ from jax.tree_util import FlattenedIndexKey, GetAttrKey, SequenceKey
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
 
+from . import settings
 from .capture import is_spec
 
 Node = dict[str, Any]
-
-_PLAIN = (bool, int, float, str, type(None))
 
 
 def _children(tree: PyTree) -> tuple[bool, dict[Any, Any]] | None:
@@ -48,32 +45,19 @@ def describe(tree: PyTree, path: str) -> Node:
         shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
         return {"array": [shape, str(tree.dtype)]}
     if (found := _children(tree)) is None:
-        return {"value": tree} if type(tree) in _PLAIN else {"other": _name(tree)}
+        if type(tree) in settings.PLAIN:
+            return {"value": tree}
+        return {"other": settings.name(tree), "settings": settings.of_leaf(tree)}
     is_sequence, children = found
     nodes = {key: describe(child, f"{path}[{key!r}]") for key, child in children.items()}
+    own = {"settings": fixed} if (fixed := settings.of_node(tree, nodes)) else {}
     if is_sequence:
-        return {"list" if isinstance(tree, list) else "tuple": list(nodes.values())}
-    if odd := [key for key in nodes if not isinstance(key, _PLAIN)]:
+        return {"list" if isinstance(tree, list) else "tuple": list(nodes.values())} | own
+    if odd := [key for key in nodes if not isinstance(key, settings.PLAIN)]:
         raise TypeError(
             f"{path} has the key {odd[0]!r}, but only strings and numbers can be saved."
         )
-    settings = _settings(tree, nodes)
-    return {"dict": list(nodes.items())} | ({"settings": settings} if settings else {})
-
-
-def _name(leaf: object) -> str:
-    """What tells a function or a member of an enum from others, in any process."""
-    return (
-        str(leaf) if isinstance(leaf, enum.Enum) else getattr(leaf, "__name__", type(leaf).__name__)
-    )
-
-
-def _settings(tree: PyTree, children: Any) -> dict[str, str]:
-    """The static fields of a dataclass that hold numbers or strings."""
-    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
-    values = {f.name: getattr(tree, f.name, None) for f in fields if f.name not in children}
-    is_plain = lambda x: all(type(leaf) in _PLAIN for leaf in jax.tree.leaves(x))
-    return {name: repr(value) for name, value in values.items() if is_plain(value)}
+    return {"dict": list(nodes.items())} | own
 
 
 def _fixed(path: str, saved: str, given: str) -> ValueError:
@@ -81,6 +65,12 @@ def _fixed(path: str, saved: str, given: str) -> ValueError:
         f"{path} was not an array when the program was saved, so it is fixed at {saved}, and "
         f"cannot be {given}."
     )
+
+
+def _check_settings(node: Node, given: dict[str, str], path: str) -> None:
+    for key, value in given.items():
+        if (saved := node.get("settings", {}).get(key, value)) != value:
+            raise _fixed(path if key.startswith("<") else f"{path}.{key}", saved, value)
 
 
 def _entries(node: Node) -> dict[Any, Node]:
@@ -110,11 +100,14 @@ def match(node: Node, tree: PyTree, path: str, sizes: dict[str, tuple[Any, str]]
         yield _checked(tree, shape, dtype, path, sizes)
     elif "value" in node:
         saved = node["value"]
-        if not (type(tree) in _PLAIN and (tree == saved or repr(tree) == repr(saved))):
+        if not (type(tree) in settings.PLAIN and (tree == saved or repr(tree) == repr(saved))):
             raise _fixed(path, repr(saved), "an array" if trees.is_array(tree) else repr(tree))
     elif "other" in node:
-        if tree is not None and _name(tree) != node["other"]:
-            raise _fixed(path, node["other"], "an array" if trees.is_array(tree) else _name(tree))
+        if tree is not None and settings.name(tree) != node["other"]:
+            raise _fixed(
+                path, node["other"], "an array" if trees.is_array(tree) else settings.name(tree)
+            )
+        _check_settings(node, {} if tree is None else settings.of_leaf(tree), path)
     else:
         entries, found = _entries(node), _children(tree)
         if found is None and (tree is not None or count_arrays(node)):
@@ -122,9 +115,7 @@ def match(node: Node, tree: PyTree, path: str, sizes: dict[str, tuple[Any, str]]
                 f"{path} must be a container of {list(entries)}, not {type(tree).__name__}."
             )
         given = found[1] if found else {}
-        for key, value in _settings(tree, given).items():
-            if (saved := node.get("settings", {}).get(key, value)) != value:
-                raise _fixed(f"{path}.{key}", saved, value)
+        _check_settings(node, settings.of_node(tree, given), path)
         for key, child in given.items():
             if key not in entries and jax.tree.leaves(child):
                 raise TypeError(

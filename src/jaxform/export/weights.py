@@ -66,7 +66,8 @@ def store(x: Array) -> tuple[dict[str, Any], Any]:
 
 def restore(entry: dict[str, Any], data: bytes) -> Any:
     dtype, shape = jnp.dtype(entry["dtype"]), entry["shape"]
-    if math.prod(shape) * dtype.itemsize != len(data):
+    is_shape = all(type(size) is int for size in shape) and not dtype.hasobject
+    if not is_shape or math.prod(shape) * dtype.itemsize != len(data):
         raise ValueError(f"{len(data)} bytes are not an array of shape {shape}")
     array = np.frombuffer(data, dtype).reshape(shape)
     with jax.ensure_compile_time_eval(), jax.enable_x64():

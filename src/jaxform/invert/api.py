@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxform import Program, stage
-from jaxform._common import trees
+from jaxform._common import promotion, trees
 from jaxform._common.functions import wrapping
 from jaxform._common.trees import PyTree
 
@@ -52,6 +52,7 @@ def inverse_and_ildj(f: Function, *trace_args: PyTree, reduce_ildj: bool = True)
     return _inverting(f, trace_args, True, lambda xs, shares: (xs, _reduced(shares, reduce_ildj)))
 
 
+@promotion.standard()
 def _reduced(shares: Any, reduce: bool) -> Any:
     return sum(map(jnp.sum, trees.partition(shares)[0]), jnp.float32(0)) if reduce else shares
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxform import UnsupportedError
+from jaxform._common import promotion
 from jaxform._common.trees import PyTree
 
 
@@ -41,6 +42,7 @@ class Cell:
         return cls(value, known, ildj) if known.any() else None
 
     @property
+    @promotion.standard()
     def shares(self) -> jax.Array:
         dtype = (
             jnp.promote_types(jnp.result_type(self.value), jnp.float32)

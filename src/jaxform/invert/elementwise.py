@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jaxform import Op
 from jaxform._common.functions import is_jaxs
 
-from . import formulas
+from . import formulas, slopes
 from .cells import Cell, is_real, is_whole, mask
 
 
@@ -115,8 +115,9 @@ def _undo(
         wide = jnp.promote_types(y.dtype, jnp.float32)  # A slope can overflow half precision.
         y, *extra = (jnp.asarray(a, wide) if is_real(a) else a for a in (y, *extra))
         x, slope = jax.jvp(lambda y: formula(y, *extra), (y,), (jnp.ones_like(y),))
-        before = _pick(result.shares, where)
-        shares = before + jnp.log(jnp.abs(slope.astype(before.dtype)))
+        stable, before = slopes.OF_FORMULA.get(formula), _pick(result.shares, where)
+        own = stable(y, *extra) if stable else jnp.log(jnp.abs(slope))
+        shares = before + jnp.broadcast_to(own, jnp.shape(x)).astype(before.dtype)
     else:
         x = formula(y, *extra)
     x = x if is_real(type_) or not is_real(x) else jnp.round(x)

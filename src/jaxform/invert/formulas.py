@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,27 +12,47 @@ from jax.scipy import special
 Formula = Callable[..., Array]
 
 
-def _root(y: Array, power: int) -> Any:
+def root(y: Array, power: int) -> Array:
     if power in (1, -1, 2, 3):
         return {1: lambda y: y, -1: jnp.reciprocal, 2: jnp.sqrt, 3: jnp.cbrt}[power](y)
     return y ** (1 / power) if power % 2 == 0 else jnp.sign(y) * jnp.abs(y) ** (1 / power)
 
 
-def _unpower(y: Array, power: Any) -> Any:
+def unpower(y: Array, power: Array | float) -> Array:
     sign = jnp.where((power % 2 == 1) & (y < 0), -1, 1).astype(y.dtype)
     return sign * (sign * y) ** (1 / jnp.asarray(power, y.dtype))
 
 
-def _unlogaddexp(y: Array, other: Any) -> Any:
+def unlogaddexp(y: Array, other: Array | float) -> Array:
     return y + jnp.log(-jnp.expm1(other - y))
 
 
-def _unelu(y: Array, alpha: Any = 1.0) -> Any:
+def unelu(y: Array, alpha: Array | float = 1.0) -> Array:
     return jnp.where(y > 0, y, jnp.log1p(jnp.where(y > 0, 0, y) / alpha))
 
 
-def _unleak(y: Array, slope: Any = 0.01) -> Any:
+def _unleak(y: Array, slope: Array | float = 0.01) -> Array:
     return jnp.where(y >= 0, y, y / slope)
+
+
+def divisor(y: Array, dividend: Array) -> Array:
+    return dividend / y
+
+
+def exponent(y: Array, base: Array) -> Array:
+    return jnp.log(y) / jnp.log(base)
+
+
+def cube(y: Array) -> Array:
+    return y**3
+
+
+def inverse_square(y: Array) -> Array:
+    return y**-2
+
+
+def erfc_inv(y: Array) -> Array:
+    return -special.ndtri(y / 2) / math.sqrt(2)
 
 
 _PAIRS = [
@@ -58,14 +77,14 @@ BY_PRIMITIVE: dict[str, tuple[Formula, ...]] = {
     "add_any": (jnp.subtract, jnp.subtract),
     "sub": (jnp.add, lambda y, a: a - y),
     "mul": (jnp.divide, jnp.divide),
-    "div": (jnp.multiply, lambda y, a: a / y),
-    "pow": (_unpower, lambda y, base: jnp.log(y) / jnp.log(base)),
-    "integer_pow": (_root,),
+    "div": (jnp.multiply, divisor),
+    "pow": (unpower, exponent),
+    "integer_pow": (root,),
     "neg": (jnp.negative,),
-    "cbrt": (lambda y: y**3,),
-    "rsqrt": (lambda y: y**-2,),
+    "cbrt": (cube,),
+    "rsqrt": (inverse_square,),
     "logistic": (special.logit,),
-    "erfc": (lambda y: -special.ndtri(y / 2) / math.sqrt(2),),
+    "erfc": (erfc_inv,),
     "convert_element_type": (lambda y: y,),
 }
 
@@ -74,8 +93,8 @@ OF_ITSELF: dict[str, Formula] = {"add": lambda y: y / 2, "mul": jnp.sqrt}
 
 # JAX's own functions whose primitives use their operand twice, by the name of their call.
 BY_CALL: dict[str, tuple[Formula, ...]] = {
-    "logaddexp": (_unlogaddexp, _unlogaddexp),
+    "logaddexp": (unlogaddexp, unlogaddexp),
     "logit": (lax.logistic,),
-    "elu": (_unelu,),
+    "elu": (unelu,),
     "leaky_relu": (_unleak,),
 }

@@ -11,13 +11,14 @@ import jax
 from jax import lax
 
 from jaxform import Body, Op
-from jaxform._common import primitives
+from jaxform._common import primitives, promotion
 
 from . import cells, control, elementwise, linear, marked, rearranging
 from .cells import Cell, is_whole
 from .propagation import Propagation, propagate
 
 
+@promotion.standard()
 def solve(
     body: Body, inputs: Sequence[Cell | None], outputs: Sequence[Cell | None], *, ildj: bool
 ) -> Propagation:

@@ -13,6 +13,7 @@ from jax.experimental.sparse import BCOO
 from jax.typing import DTypeLike
 
 from jaxform import Box
+from jaxform._common import promotion
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:
@@ -48,6 +49,7 @@ class Sparse(Box):
     def with_data(self, data: jax.Array) -> Sparse:
         return dataclasses.replace(self, data=data)
 
+    @promotion.standard()
     def summed(self) -> Sparse:
         """With no index repeated, so that a function can be applied to each stored entry."""
         if self.is_unique:
@@ -55,6 +57,7 @@ class Sparse(Box):
         # A stored zero stays, because it can have a gradient.
         return Sparse.of(self.bcoo.sum_duplicates(nse=self.bcoo.nse, remove_zeros=False))
 
+    @promotion.standard()
     def join(self, other: Any) -> tuple[Any, Any]:
         if isinstance(other, Zeros):
             return self, _emptied(self)
@@ -64,6 +67,7 @@ class Sparse(Box):
         size = max(x.nse for x in pair)
         return _padded(pair[0], size), _padded(pair[1], size)
 
+    @promotion.standard()
     def slice(self, index: jax.Array) -> Any:
         whole = self.bcoo
         start = [index, *[jnp.zeros_like(index)] * (whole.ndim - 1)]
@@ -91,6 +95,7 @@ def _emptied(box: Sparse) -> Sparse:
     return dataclasses.replace(box, data=jnp.zeros_like(x.data), indices=indices)
 
 
+@promotion.standard()
 def values_at(y: BCOO, x: BCOO) -> jax.Array:
     """The elements of `y` at the stored entries of `x`, which is laid out alike."""
 

@@ -61,6 +61,22 @@ def _with_constant(keeps_zero: Callable[[Any], bool], positions: tuple[int, ...]
     return rule
 
 
+def clip(op: Op, x: Sparse, *bounds: Array | Box) -> Sparse | None:
+    """For a call of `jnp.clip`, or a `clamp`, whose bounds are constants on either side of zero."""
+    atoms = op.inputs[1:] if op.bodies else op.inputs[::2]
+    limits = [v.val for v in atoms if type(v) is Literal and not v.aval.shape]
+    if len(limits) != len(bounds) or x.data.dtype != op.out_types[0].dtype:
+        return None
+    if len(limits) == 1:
+        is_lower = any(inner.primitive is lax.max_p for inner in op.bodies[0].ops)
+        limits.insert(int(is_lower), None)
+    low, high = limits
+    if not ((low is None or low <= 0) and (high is None or high >= 0)):
+        return None
+    x = x.summed()
+    return x.with_data(jnp.clip(x.data, low, high).astype(x.data.dtype))
+
+
 def _broadcast(x: Sparse, shape: tuple[int, ...]) -> Sparse:
     if x.shape == shape:
         return x
@@ -204,11 +220,24 @@ def _conv(op: Op, x: Array | Box, y: Array | Box) -> Any:
     return Sparse.of(sparse.bcoo_conv_general_dilated(*operands, **op.params))
 
 
+def _clamp(op: Op, low: Array | Box, x: Array | Box, high: Array | Box) -> Sparse | None:
+    return clip(op, x, low, high) if isinstance(x, Sparse) else None
+
+
+def _vary(op: Op, x: Sparse) -> Sparse:
+    return dataclasses.replace(x, data=op(x.data), indices=op(x.indices))
+
+
+def _densify(op: Op, x: Sparse) -> Array:
+    return x.materialize()
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_LINEAR, _linear),
     **dict.fromkeys(_KEEP_ZERO, _keeps_zero),
     **dict.fromkeys(names("add add_any complex sub"), _add),
     "broadcast_in_dim": _by(sparse.bcoo_broadcast_in_dim, "shape", "broadcast_dimensions"),
+    "clamp": _clamp,
     "concatenate": _concatenate,
     "conv_general_dilated": _conv,
     "convert_element_type": _convert,
@@ -221,7 +250,7 @@ RULES: dict[str, Rule] = {
     "min": _with_constant(lambda limit: limit >= 0, (0, 1)),
     "mul": _mul,
     "pow": _with_constant(lambda power: power > 0, (0,)),
-    "pvary": lambda op, x: dataclasses.replace(x, data=op(x.data), indices=op(x.indices)),
+    "pvary": _vary,
     "reduce_sum": _reduce_sum,
     "reshape": _reshape,
     "rev": _by(sparse.bcoo_rev, "dimensions"),
@@ -229,6 +258,6 @@ RULES: dict[str, Rule] = {
     "split": _split,
     "squeeze": _by(sparse.bcoo_squeeze, "dimensions"),
     "stack": _concatenate,
-    "todense": lambda op, x: x.materialize(),
+    "todense": _densify,
     "transpose": _transpose,
 }

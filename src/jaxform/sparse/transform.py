@@ -11,13 +11,13 @@ from jax.experimental import sparse
 from jax.extend.core import primitives
 
 from jaxform import Box, Op, Transform, UnsupportedError, any_primitive, rule
-from jaxform._common import trees
+from jaxform._common import promotion, trees
 from jaxform._common.functions import is_jaxs, wrapping
 from jaxform._common.trees import PyTree
 
 from . import derivatives
 from .box import Sparse, Zeros, unwrap
-from .rules import RULES, is_zero
+from .rules import RULES, clip, is_zero
 
 _ASK = "To ask for a dense array, call jax.experimental.sparse.todense(x) in the function."
 
@@ -34,6 +34,7 @@ class Sparsify(Transform):
     traces_floats: ClassVar[bool] = False
 
     @rule(any_primitive)
+    @promotion.standard()
     def first_order(self, op: Op, *args: Array | Box) -> Any:
         if op.primitive is lax.broadcast_in_dim_p and is_zero(op.inputs[0]):
             (type_,) = op.out_types
@@ -60,6 +61,13 @@ class Sparsify(Transform):
             return x.with_data(jax.nn.relu(x.data))
         return derivatives.apply(self, op, [*map(_without_zeros, args)])
 
+    @rule(primitives.jit_p)
+    def call(self, op: Op, *args: Array | Box) -> Any:
+        """The bounds of `jnp.clip` are known to be constants only outside its call."""
+        x = args[0] if op.name == "clip" and is_jaxs(op) else None
+        found = clip(op, x, *args[1:]) if isinstance(x, Sparse) else None
+        return op(*args) if found is None else found
+
     @rule(lax.scan_p, lax.while_p)
     def loop(self, op: Op, *args: Array | Box) -> Any:
         try:
@@ -84,27 +92,43 @@ class Sparsify(Transform):
         return _without_zeros(box)
 
 
-def _call(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Any:
-    def box(x: Array | Box) -> Any:
-        if isinstance(x, sparse.JAXSparse) and not isinstance(x, sparse.BCOO):
-            raise TypeError(
-                f"sparsify takes BCOO arrays, but got a {type(x).__name__}. Convert it first."
-            )
-        return Sparse.of(x)
+def _call(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    formats: set[type] = set()
 
-    def boxed(tree: PyTree) -> Any:
+    def box(x: PyTree) -> PyTree:
+        if not isinstance(x, sparse.JAXSparse):
+            return x
+        if not isinstance(x, sparse.BCOO | sparse.BCSR):
+            raise TypeError(
+                f"sparsify takes BCOO and BCSR arrays, but got a {type(x).__name__}. Convert it."
+            )
+        formats.add(type(x))
+        with promotion.standard():
+            return Sparse.of(x.to_bcoo() if isinstance(x, sparse.BCSR) else x)
+
+    def boxed(tree: PyTree) -> PyTree:
         is_leaf = lambda x: isinstance(x, sparse.JAXSparse) or trees.is_nnx(x)
         return jax.tree.map(box, tree, is_leaf=is_leaf)
 
+    @promotion.standard()
+    def unboxed(x: PyTree) -> PyTree:
+        is_matrix = isinstance(x, Sparse) and x.bcoo.n_sparse == 2
+        return (
+            sparse.BCSR.from_bcoo(x.bcoo) if is_matrix and formats == {sparse.BCSR} else unwrap(x)
+        )
+
     results = Sparsify()(boxed(fn))(*map(boxed, args), **{k: boxed(v) for k, v in kwargs.items()})
-    return jax.tree.map(unwrap, results, is_leaf=lambda x: isinstance(x, Sparse) or trees.is_nnx(x))
+    return jax.tree.map(
+        unboxed, results, is_leaf=lambda x: isinstance(x, Sparse) or trees.is_nnx(x)
+    )
 
 
 def sparsify(fn: Callable[..., PyTree]) -> Callable[..., Any]:
-    """Let a function written for dense arrays take `jax.experimental.sparse.BCOO` arguments.
+    """Let a function written for dense arrays take JAX's sparse `BCOO` and `BCSR` arguments.
 
-    Results that are still sparse come back as `BCOO`. An array becomes dense only where it meets
-    a dense one of its own size, or where the function calls `jax.experimental.sparse.todense`.
+    Results that are still sparse come back as `BCOO`, or as `BCSR` if they are matrices and all
+    the sparse arguments were. An array becomes dense only where it meets a dense one of its own
+    size, or where the function calls `jax.experimental.sparse.todense`.
 
     Raises:
         UnsupportedError: When the result is called, at an operation that would fill the zeros.

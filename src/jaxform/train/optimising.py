@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from jaxform._common import extras
+from jaxform._common import extras, promotion
 from jaxform._common.trees import PyTree
 
 from .layout import Layout
@@ -144,6 +144,7 @@ def _fitting(
         ) from error
 
 
+@promotion.standard()  # Adam itself raises a float to an integer's power.
 def _step(
     optimizer: Optimizer,
     shape: PyTreeDef,

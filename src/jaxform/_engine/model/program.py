@@ -40,7 +40,7 @@ class Op:
         self._replaced = False  # `replace` made it.
         self._bound: Any = None  # The operands, parameters and results of the latest `bind`.
 
-    def _but(self, eqn: JaxprEqn = None, frame: Frame | None = None) -> Op:
+    def _but(self, eqn: JaxprEqn | None = None, frame: Frame | None = None) -> Op:
         op = Op(eqn or self._eqn, frame or self._frame, self._construct)
         op._claimed, op._unwraps = self._claimed, self._unwraps
         op._replaced = self._replaced or eqn is not None

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.core.primitives import jit_p
 
@@ -92,13 +93,13 @@ class _Interpreter:
         is_custom = op.primitive.name in ("custom_jvp_call", "custom_vjp_call")
         if is_custom and reach.rule_for(op) is None:
             if self.trace.is_outermost:  # Nothing will ask for the derivative.
-                return self.call_directly(op, op.unbox(*args))
+                return [*self.call_directly(op, op.unbox(*args))]
             if not self.frame.ambient()[0]:
                 return dispatch(op, args)
         jaxpr, consts = interception.to_equation(op._eqn)
         return self.inline(op._eqn, jaxpr, [*map(self.release, consts), *args])
 
-    def call_directly(self, op: Op, args: Sequence[Operand]) -> list[Operand]:
+    def call_directly(self, op: Op, args: Sequence[Operand]) -> list[Array]:
         outer = self.frame
         self.frame = outer.but(
             site=outer.site.enter(op._eqn, None, op.kind)._replace(scope=outer.site.scope)

@@ -50,3 +50,24 @@ def bitcast(op: Op, x: Array) -> Array:
         raise NotImplementedError("the two dtypes differ in width")
     bits = (_to_bits(x) if is_float(x) else x).astype(f"int{8 * x.dtype.itemsize}")
     return (_from_bits(bits, result.dtype) if is_float(result) else bits).astype(result.dtype)
+
+
+def next_after(op: Op, x: Array, y: Array) -> Array:
+    info = jnp.finfo(x.dtype)
+    moved = _from_bits(_to_bits(x) + jnp.where((y > x) == (x > 0), 1, -1), x.dtype).astype(x.dtype)
+    moved = jnp.where(x == 0, jnp.sign(y) * info.smallest_subnormal, moved)
+    return jnp.where((x != x) | (y != y), jnp.nan, jnp.where(x == y, y, moved))
+
+
+def _each(x: Array) -> Array:
+    """Whether each bit is set, from the highest down."""
+    masks = 2 ** np.arange(8 * x.dtype.itemsize, dtype=np.uint64)[::-1]
+    return (x[..., None] & masks.astype(x.dtype)) != 0
+
+
+def ones(op: Op, x: Array) -> Array:
+    return _each(x).sum(-1, jnp.int32).astype(x.dtype)
+
+
+def leading_zeros(op: Op, x: Array) -> Array:
+    return (jnp.cumsum(_each(x), -1, jnp.int32) == 0).sum(-1, jnp.int32).astype(x.dtype)

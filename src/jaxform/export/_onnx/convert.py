@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxform import Op, UnsupportedError
+from jaxform._common import promotion
 from jaxform._common.trees import PyTree
 
 from .. import files
 from ..capture import Captured, capture, is_spec
-from . import control, elementwise, indexing, products, reductions, shapes, tools
-from .graph import IR_VERSION, OPSET, Graph, Rule, Shared, onnx, tensor_type, value_info
+from . import (
+    control,
+    elementwise,
+    indexing,
+    products,
+    randomness,
+    reductions,
+    shapes,
+    special,
+    tools,
+    weights,
+    windows,
+)
+from .graph import IR_VERSION, OPSET, Graph, Rule, Shared, is_key, onnx, value_info
 
 RULES = {
     **control.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **products.RULES,
+    **randomness.RULES,
     **reductions.RULES,
+    **special.RULES,
+    **windows.RULES,
     **shapes.RULES,
 }
 
 # A protocol buffer holds at most 2 GiB, and the graph needs some of that.
 _LARGEST_INLINE = 2 * 10**9
 _SMALL = 1024
-_ALIGNMENT = 2**16
 
 
 def to_onnx(
@@ -46,7 +61,8 @@ def to_onnx(
 
     Its inputs are the arrays of `args` in the order of their leaves, and its outputs those of the
     results. Each is named by its path, such as `batch['image']` or `result[0]`. The arrays that
-    `fn` holds or closes over become initialisers.
+    `fn` holds or closes over become initialisers, named by their paths. A random key goes in
+    and out as its `jax.random.key_data`.
 
     Args:
         fn: A function or a callable module.
@@ -66,23 +82,17 @@ def to_onnx(
         raise TypeError(
             f"The keys of rules must be primitives, such as jax.lax.erf_p, not {wrong[0]!r}."
         )
-    model, weights = _without_weights(capture(fn, args, batch_axes), rules or {})
+    model, large = _without_weights(capture(fn, args, batch_axes), weights.paths(fn), rules or {})
     if external_data is None:
-        external_data = (
-            path is not None and sum(w.nbytes for w in weights.values()) > _LARGEST_INLINE
-        )
+        external_data = path is not None and sum(w.nbytes for w in large.values()) > _LARGEST_INLINE
     if path is None or not external_data:
-        for name, weight in weights.items():
-            _declare(model, name, weight).raw_data = weight.tobytes()
+        for name, weight in large.items():
+            weights.declare(model, name, weight).raw_data = weight.tobytes()
         if path is not None:
             with files.replacing(path) as file:
                 file.write(model.SerializeToString())
         return model
-    beside = f"{os.fspath(path)}.data"
-    with files.replacing(path) as file, files.replacing(beside) as data:
-        for name, weight in weights.items():
-            _write_external(_declare(model, name, weight), weight, data, os.path.basename(beside))
-        file.write(model.SerializeToString())
+    weights.write_beside(path, model, large)
     return model
 
 
@@ -95,8 +105,25 @@ def _find_rule(extra: Mapping[Primitive, Rule], op: Op) -> Rule:
     return rule or control.call
 
 
+def _keys_through(
+    change: Callable[[Graph, None, str], str],
+    g: Graph,
+    xs: Sequence[str],
+    types: Sequence[ShapedArray],
+) -> list[str]:
+    return [change(g, None, x) if is_key(t.dtype) else x for x, t in zip(xs, types, strict=True)]
+
+
+def _edge(name: str, type_: ShapedArray) -> Any:
+    """An input or an output. A key is what `jax.random.key_data` gives."""
+    return value_info(
+        name, ShapedArray((*type_.shape, 2), np.uint32) if is_key(type_.dtype) else type_
+    )
+
+
+@promotion.standard()
 def _without_weights(
-    captured: Captured, extra: Mapping[Primitive, Rule]
+    captured: Captured, known: Mapping[int, str], extra: Mapping[Primitive, Rule]
 ) -> tuple[Any, dict[str, Any]]:
     """The checked model, less its large initialisers, which the checker would copy."""
     helper, body = onnx().helper, captured.program.pruned()
@@ -107,7 +134,10 @@ def _without_weights(
         for axis, size in enumerate(type_.shape)
         if not isinstance(size, int)
     }
-    shared = Shared(functools.partial(_find_rule, extra), dimensions)
+    free = {
+        i: x for i, x in known.items() if x not in captured.names and not x.startswith("result")
+    }
+    shared = Shared(functools.partial(_find_rule, extra), dimensions, free)
     g = Graph(shared)
     paths = [path for path, x in jax.tree.leaves_with_path(captured.results) if is_spec(x)]
     stem = "result" + "_" * any(name.startswith("result") for name in captured.names)
@@ -118,9 +148,10 @@ def _without_weights(
         read = {id(v) for atoms in (*(op.inputs for op in body.ops), body.outputs) for v in atoms}
         pairs = zip(body.inputs, captured.weights, strict=False)
         held = [g.constant(x, v.aval.dtype) if id(v) in read else "" for v, x in pairs]
-        results = g._lower(body, [*held, *captured.names])
-        inputs = [*map(value_info, captured.names, types)]
-        outputs = [value_info(name, v.aval) for name, v in zip(names, body.outputs, strict=True)]
+        given = _keys_through(randomness.wrap, g, captured.names, types)
+        out_types = [v.aval for v in body.outputs]
+        results = _keys_through(randomness.unwrap, g, g._lower(body, [*held, *given]), out_types)
+        inputs, outputs = [*map(_edge, captured.names, types)], [*map(_edge, names, out_types)]
     except NotImplementedError as error:
         shared.failures[f"an argument, a weight or a result: {error}"] = None
     if shared.failures:
@@ -132,12 +163,9 @@ def _without_weights(
         *g._nodes,
         *(helper.make_node("Identity", [x], [y]) for x, y in zip(results, names, strict=True)),
     ]
-    large = {name: x for name, x in shared.initializers.items() if x.size > _SMALL}
-    small = [
-        onnx().numpy_helper.from_array(x, n)
-        for n, x in shared.initializers.items()
-        if n not in large
-    ]
+    arrays = weights.narrowed(nodes, shared.initializers)
+    large = {name: x for name, x in arrays.items() if x.size > _SMALL}
+    small = [onnx().numpy_helper.from_array(x, n) for n, x in arrays.items() if n not in large]
     graph = helper.make_graph(
         nodes, "jaxform", [*inputs, *map(value_info, large, large.values())], outputs, small
     )
@@ -153,17 +181,3 @@ def _without_weights(
         raise UnsupportedError(f"ONNX does not accept the converted model: {error}") from error
     del model.graph.input[len(inputs) :]
     return model, large
-
-
-def _declare(model: Any, name: str, weight: np.ndarray) -> Any:
-    return model.graph.initializer.add(
-        name=name, dims=weight.shape, data_type=tensor_type(weight.dtype)
-    )
-
-
-def _write_external(tensor: Any, weight: np.ndarray, file: IO[bytes], location: str) -> None:
-    file.write(bytes(-file.tell() % _ALIGNMENT))  # So that a runtime can map it into memory.
-    tensor.data_location = tensor.EXTERNAL
-    for key, value in (("location", location), ("offset", file.tell()), ("length", weight.nbytes)):
-        tensor.external_data.add(key=key, value=str(value))
-    file.write(np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data)

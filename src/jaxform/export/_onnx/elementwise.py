@@ -80,6 +80,10 @@ def _sinpi(x: Array) -> Array:
     return jnp.sin(math.pi * (x - whole)) * (1 - 2 * jnp.abs(lax.rem(whole, 2 * jnp.ones_like(x))))
 
 
+def _cospi(x: Array) -> Array:
+    return _sinpi(0.5 - jnp.abs(lax.rem(x, 2 * jnp.ones_like(x))))
+
+
 def _before(x: Array, y: Array) -> Array:
     """In the order of a sort, where -0 comes before 0, and NaN last."""
     return (x < y) | ((x == y) & (1 / x < 1 / y)) | ((x == x) & (y != y)) if is_float(x) else x < y
@@ -118,8 +122,27 @@ def _select(g: Graph, op: Op, which: str, *cases: str) -> str:
             if index == jnp.bool_
             else g.node("GreaterOrEqual", g.cast(which, "int64"), g.constant(i))
         )
-        result = g.node("Where", chosen, case, result)
+        exact = jnp.issubdtype(dtype, jnp.floating)
+        result = (
+            _either(g, chosen, case, result, dtype)
+            if exact
+            else g.node("Where", chosen, case, result)
+        )
     return cast(g, result, wider(dtype), dtype)
+
+
+def _either(g: Graph, which: str, x: str, y: str, dtype: np.dtype) -> str:
+    """ONNX Runtime's `Where` drops the sign of a zero in its first case. `Not` would swap them."""
+    tests = (g.node("Xor", which, g.constant(flips, np.bool_)) for flips in (True, False))
+    factors = (
+        g.node("Where", t, g.constant(1, dtype), a) for t, a in zip(tests, (x, y), strict=True)
+    )
+    return g.node("Mul", *factors)
+
+
+def _log2(op: Op, x: Array) -> Array:
+    near = jnp.log(x) / math.log(2)
+    return jnp.where(jnp.exp2(jnp.round(near)) == x, jnp.round(near), near)
 
 
 def _logic(op_type: str) -> Rule:
@@ -184,13 +207,27 @@ RULES: dict[str, Rule] = {
     **{name: operator(name.capitalize()) for name in _SAME.split()},
     **{name: operator(op_type, result=jnp.dtype(bool)) for name, op_type in _COMPARISONS.items()},
     **{name: _logic(name.capitalize()) for name in ("and", "not", "or", "xor")},
+    "acospi": in_jax(lambda op, x: jnp.arccos(x) / math.pi),
     "add_any": operator("Add"),
+    "asinpi": in_jax(lambda op, x: jnp.arcsin(x) / math.pi),
+    "atan2pi": in_jax(lambda op, y, x: _atan2(op, y, x) / math.pi),
+    "atanpi": in_jax(lambda op, x: jnp.arctan(x) / math.pi),
+    "clz": in_jax(bits.leading_zeros),
+    "exp2m1": in_jax(
+        lambda op, x: jnp.where(jnp.abs(x) < 1, jnp.expm1(x * math.log(2)), jnp.exp2(x) - 1)
+    ),
+    "log2p1": in_jax(
+        lambda op, x: jnp.where(jnp.abs(x) < 0.5, jnp.log1p(x) / math.log(2), _log2(op, 1 + x))
+    ),
+    "nextafter": in_jax(bits.next_after),
+    "population_count": in_jax(bits.ones),
+    "tanpi": in_jax(lambda op, x: _sinpi(x) / _cospi(x)),
     "atan2": in_jax(_atan2),
     "bitcast_convert_type": in_jax(bits.bitcast),
     "cbrt": in_jax(lambda op, x: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
     "clamp": in_jax(lambda op, low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
     "convert_element_type": _convert,
-    "cospi": in_jax(lambda op, x: _sinpi(0.5 - jnp.abs(lax.rem(x, 2 * jnp.ones_like(x))))),
+    "cospi": in_jax(lambda op, x: _cospi(x)),
     "div": _div,
     "erfc": in_jax(_erfc),
     "exp2": in_jax(lambda op, x: _binary("Pow", jnp.full((), 2, x.dtype), x)),
@@ -202,7 +239,7 @@ RULES: dict[str, Rule] = {
     "le_to": in_jax(lambda op, x, y: ~_before(y, x)),
     "lt_to": in_jax(lambda op, x, y: _before(x, y)),
     "log1p": in_jax(_log1p),
-    "log2": in_jax(lambda op, x: jnp.log(x) / math.log(2)),
+    "log2": in_jax(_log2),
     "logistic": in_jax(lambda op, x: 1 / (1 + jnp.exp(-x))),
     "mul": _mul,
     "ne": in_jax(lambda op, x, y: ~lax.eq(x, y)),

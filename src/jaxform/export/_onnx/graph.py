@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Literal, Var
 from jax.typing import DTypeLike
@@ -37,7 +36,14 @@ def onnx() -> Any:
     return extras.require("onnx", "export")
 
 
+def is_key(dtype: DTypeLike) -> bool:
+    """Whether it is that of Threefry's keys, the only ones that can be converted."""
+    return str(dtype) == "key<fry>"
+
+
 def tensor_type(dtype: DTypeLike) -> int:
+    if is_key(dtype):
+        return onnx().TensorProto.INT64
     if str(np.dtype(dtype) if isinstance(dtype, type) else dtype) not in _DTYPES:
         raise NotImplementedError(f"ONNX has no arithmetic on {dtype}")
     return onnx().helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -45,6 +51,14 @@ def tensor_type(dtype: DTypeLike) -> int:
 
 def _dtype(type_: ShapedArray) -> str:
     return str(type_.dtype if isinstance(type_, jax.core.ShapedArray) else type_)
+
+
+def _as_numpy(value: Any, dtype: DTypeLike) -> np.ndarray:
+    if not is_key(dtype):
+        return np.asarray(value, dtype)
+    with jax.ensure_compile_time_eval():
+        words = np.asarray(jax.random.key_data(value)).astype(np.uint64)
+    return np.asarray(words[..., 0] << np.uint64(32) | words[..., 1]).view(np.int64)
 
 
 def _is_empty(type_: ShapedArray) -> bool:
@@ -64,6 +78,8 @@ class Shared:
     find_rule: Callable[[Op], Rule]
     # For each symbolic dimension, an input that has it, and the axis.
     dimensions: Mapping[str, tuple[str, int]]
+    # The names of arrays, by their `id`s.
+    paths: Mapping[int, str]
     initializers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     known: dict[Any, tuple[str, Any]] = dataclasses.field(default_factory=dict)
     failures: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -94,16 +110,17 @@ class Graph:
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
         """An initialiser. One array, or equal small ones, are stored once."""
         tensor_type(dtype)
-        array = np.asarray(value, dtype)
-        identity = array.tobytes() if array.size <= 16 else id(value)
+        path, array = self._shared.paths.get(id(value)), _as_numpy(value, dtype)
+        identity = array.tobytes() if array.size <= 16 and not path else id(value)
         key = identity, array.shape, array.dtype
         if key not in self._shared.known:
-            self._shared.known[key] = self._name("constant"), value
+            is_new = path and path not in self._shared.initializers
+            self._shared.known[key] = path if path and is_new else self._name("constant"), value
             self._shared.initializers[self._shared.known[key][0]] = array
         return self._shared.known[key][0]
 
     def cast(self, x: str, dtype: DTypeLike) -> str:
-        return self.node("Cast", x, to=tensor_type(jnp.dtype(dtype)))
+        return self.node("Cast", x, to=tensor_type(dtype if is_key(dtype) else jnp.dtype(dtype)))
 
     def shape(self, sizes: Sequence[Any]) -> str:
         """A vector of int64, whose elements may be symbolic dimensions."""
@@ -140,7 +157,10 @@ class Graph:
         return self.node(e.func.id.capitalize(), a, b)
 
     def _subgraph(
-        self, build: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array]
+        self,
+        build: Callable[..., Any],
+        inputs: Sequence[ShapedArray],
+        outputs: Sequence[ShapedArray],
     ) -> Any:
         """The graph of `build(graph, *input_names)`. It can read the values of this one."""
         inner, names = Graph(self._shared), [self._name("carry") for _ in inputs]
@@ -155,10 +175,10 @@ class Graph:
             for v in atoms:
                 readers[id(v)].append(reader)
 
-        def read(v: Var) -> str:
+        def read(v: Var | Literal) -> str:
             if type(v) is not Literal and v not in constants:
                 return names[v]
-            if _dtype(v.aval) not in _DTYPES:  # Whatever uses it is refused.
+            if _dtype(v.aval) not in _DTYPES and not is_key(_dtype(v.aval)):  # Its reader fails.
                 return self._name("missing")
             return self.constant(v.val if type(v) is Literal else constants[v], v.aval.dtype)
 

@@ -6,6 +6,7 @@ widened first, and a sum that fits in float32 does not overflow in float16.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import jax
@@ -75,4 +76,38 @@ def _conv(op: Op, x: jax.Array, kernel: jax.Array) -> jax.Array:
     return result.transpose(np.argsort(out_spec)).astype(type_.dtype)
 
 
-RULES: dict[str, Rule] = {"conv_general_dilated": in_jax(_conv), "dot_general": _dot_general}
+def _ragged_dot(op: Op, x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
+    """A whole product for each group, of which only that group's rows are used."""
+    numbers, (type_,) = op.params["ragged_dot_dimension_numbers"], op.out_types
+    (ragged,), (summed, batch) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
+    if sizes.ndim != 1 or not isinstance(sizes.size, int) or op.params["group_offset"] is not None:
+        raise NotImplementedError("its groups have an offset, a symbolic number or a batch axis")
+    dot = functools.partial(lax.dot_general, preferred_element_type=type_.dtype)
+    ends = jnp.cumsum(sizes)
+
+    def within(group: int, a: jax.Array, axis: int) -> jax.Array:
+        rows = lax.broadcasted_iota(ends.dtype, a.shape, axis)
+        return jnp.where((ends[group] - sizes[group] <= rows) & (rows < ends[group]), a, 0)
+
+    groups = range(sizes.size)
+    if ragged in batch[0]:
+        return dot(x, y, (summed, batch))
+    if ragged in summed[0]:
+        other = summed[1][list(summed[0]).index(ragged)]
+        return jnp.stack(
+            [dot(within(i, x, ragged), within(i, y, other), (summed, batch)) for i in groups]
+        )
+    (axis,) = numbers.rhs_group_dimensions
+    without = tuple((left, [d - (d > axis) for d in right]) for left, right in (summed, batch))
+    place = len(batch[0]) + sum(d not in (*summed[0], *batch[0]) for d in range(ragged))
+    each = (dot(x, lax.index_in_dim(y, i, axis, keepdims=False), without) for i in groups)
+    return sum(
+        (within(i, z, place) for i, z in enumerate(each)), jnp.zeros(type_.shape, type_.dtype)
+    )
+
+
+RULES: dict[str, Rule] = {
+    "conv_general_dilated": in_jax(_conv),
+    "dot_general": _dot_general,
+    "ragged_dot_general": in_jax(_ragged_dot),
+}

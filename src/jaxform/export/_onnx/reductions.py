@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,13 @@ def _reduce(op_type: str) -> Rule:
     return widened(rule)
 
 
+def _is_long(type_: ShapedArray, axes: Sequence[int], *, is_running: bool = False) -> bool:
+    """Whether a runtime would lose digits. It adds one by one, but for a total of the last axes."""
+    terms = math.prod(type_.shape[axis] for axis in axes)
+    is_last = not is_running and min(axes, default=type_.ndim) == type_.ndim - len(axes)
+    return not isinstance(terms, int) or terms > (2**14 if is_last else 2**8)
+
+
 def _total(op_type: str, running: Any, start: int) -> Rule:
     """A runtime may add integers as doubles, and saturate. JAX wraps, as a running total does."""
 
@@ -37,6 +45,8 @@ def _total(op_type: str, running: Any, start: int) -> Rule:
 
     def rule(g: Graph, op: Op, x: str) -> Any:
         (type_,) = op.in_types
+        if is_float(type_) and op_type == "ReduceSum" and _is_long(type_, op.params["axes"]):
+            return g.cast(str(_reduce(op_type)(g, op, g.cast(x, "float64"))), type_.dtype)
         if is_float(type_):
             return _reduce(op_type)(g, op, x)
         if op_type == "ReduceSum" and type_.dtype.itemsize <= 4:
@@ -87,7 +97,11 @@ def _position(op_type: str) -> Rule:
 
 
 def _cumsum(g: Graph, op: Op, x: str) -> str:
-    return g.node("CumSum", x, g.constant(op.params["axis"]), reverse=int(op.params["reverse"]))
+    (type_,), axis = op.in_types, op.params["axis"]
+    is_wide = is_float(type_) and _is_long(type_, [axis], is_running=True)
+    terms = g.cast(x, "float64") if is_wide else x
+    totals = g.node("CumSum", terms, g.constant(axis), reverse=int(op.params["reverse"]))
+    return g.cast(totals, type_.dtype) if is_wide else totals
 
 
 def _cumulative(combine: Any) -> Rule:
@@ -116,6 +130,13 @@ def _ranked(g: Graph, x: str, type_: ShapedArray, count: Any, axis: int, *, larg
 def _top_k(g: Graph, op: Op, x: str) -> tuple[str, str]:
     axis = op.params.get("axis", -1)
     order = _ranked(g, x, op.in_types[0], op.params["k"], axis, largest=True)
+    return g.node("GatherElements", x, order, axis=axis), g.cast(order, op.out_types[1].dtype)
+
+
+def _approx_top_k(g: Graph, op: Op, x: str) -> tuple[str, str]:
+    """The exact answer is a valid one."""
+    axis, largest = op.params["reduction_dimension"], op.params["is_max_k"]
+    order = _ranked(g, x, op.in_types[0], op.out_types[0].shape[axis], axis, largest=largest)
     return g.node("GatherElements", x, order, axis=axis), g.cast(order, op.out_types[1].dtype)
 
 
@@ -172,6 +193,7 @@ def _by_slices(combine: Any, op: Op, x: Array) -> Any:
 
 
 RULES: dict[str, Rule] = {
+    "approx_top_k": _approx_top_k,
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
     "cumlogsumexp": _cumulative(jnp.logaddexp),

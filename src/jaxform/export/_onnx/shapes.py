@@ -59,15 +59,14 @@ def _split(g: Graph, op: Op, x: str) -> Any:
     return g.node("Split", x, g.shape(sizes), axis=int(op.params["axis"]), outputs=len(sizes))
 
 
-def _spaced(op: Op, x: Array, fill: Any) -> Any:
-    """Interior padding: follow each element with its share, and cut off the last share."""
+def _spaced(op: Op, x: Array, fill: Array) -> Array:
+    """Interior padding: each element is followed by its share. The result may be too long."""
     outer = []
     for axis, (low, high, interior) in enumerate(op.params["padding_config"]):
-        spaces = x.shape[axis] != 0 and interior
-        if spaces:
+        if interior and x.shape[axis] != 0:
             after = [(0, interior * (i == axis + 1), 0) for i in range(x.ndim + 1)]
             x = lax.collapse(lax.pad(jnp.expand_dims(x, axis + 1), fill, after), axis, axis + 2)
-        outer.append((low, high - spaces, 0))
+        outer.append((low, high, 0))
     return lax.pad(x, fill, outer)
 
 
@@ -75,7 +74,8 @@ def _pad(g: Graph, op: Op, x: str, fill: str) -> Any:
     if not op.in_types[0].ndim:
         return x
     if any(interior for _, _, interior in op.params["padding_config"]):
-        return in_jax(_spaced)(g, op, x, fill)
+        (spaced,), shape = in_jax(_spaced)(g, op, x, fill), op.out_types[0].shape
+        return g.node("Slice", spaced, g.constant([0] * len(shape)), g.shape(shape))
     return widened(_pad_edges)(g, op, x, fill)
 
 

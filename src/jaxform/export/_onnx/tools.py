@@ -25,8 +25,8 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def wider(dtype: DTypeLike) -> Any:
-    return jnp.dtype(_WIDER.get(dtype.name, dtype))
+def wider(dtype: np.dtype) -> np.dtype:
+    return jnp.dtype(_WIDER[dtype.name]) if dtype.name in _WIDER else dtype
 
 
 def signed(x: Array) -> Array:
@@ -48,7 +48,7 @@ def keeping_nans(extreme: Callable[..., Any], *arrays: Array) -> Any:
     return jnp.where(code == 2, jnp.nan, jnp.where(code == 1, result, -jnp.inf))
 
 
-def cast(g: Graph, x: str, before: PyTree, after: PyTree) -> str:
+def cast(g: Graph, x: str, before: DTypeLike, after: DTypeLike) -> str:
     return x if before == after else g.cast(x, after)
 
 
