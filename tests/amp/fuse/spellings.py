@@ -3,6 +3,8 @@
 Each case gives a function and its arguments, floats first.
 """
 
+import functools
+
 import equinox as eqx
 import haiku as hk
 import jax
@@ -145,8 +147,30 @@ def where_softmax(q, k, v, mask):
     return mix(jax.nn.softmax(scores_of(q, k), where=mask), v)
 
 
+def linen_dropout(q, k, v, mask):
+    options = {"dropout_rng": jax.random.key(0), "dropout_rate": 0.3}
+    return linen.dot_product_attention(q, k, v, mask=mask, **options)
+
+
+def equinox_dropout(q, k, v):
+    drop = functools.partial(eqx.nn.Dropout(0.3), key=jax.random.key(0))
+    return jax.vmap(jax.vmap(lambda q, k, v: drop(jax.nn.softmax(q @ k.T / 4)) @ v, 1))(q, k, v)
+
+
+DROPOUT = "no cuDNN kernel for dropout"
 # Each has what `explain` must say of it.
 ATTENTIONS = {
+    "dropout": (lambda: (attend(causal, dropped), qkv()), f"causal, {DROPOUT}"),
+    "linen_dropout": (
+        lambda: (linen_dropout, (*qkv(), valid(30, 0))),
+        f"a mask array, a bias, {DROPOUT}",
+    ),
+    "equinox_dropout": (lambda: (equinox_dropout, qkv()), DROPOUT),
+    "dropout_with_a_bias": (
+        lambda: (attend(lambda s, b: causal(s, -1e4) + b, dropped), (*qkv(), normal(3, N, T, T))),
+        f"a mask array, a bias, {DROPOUT}",
+    ),
+    "gain": (lambda: (attend(softmax=lambda s: jax.nn.softmax(s) / 3), qkv()), "no mask"),
     "plain": (lambda: (attend(), qkv()), "no mask"),
     "odd_lengths": (lambda: (attend(), qkv(65, 67)), "no mask"),
     "length_64": (lambda: (attend(causal), qkv(64)), "causal"),
@@ -362,7 +386,10 @@ LOOKALIKES = {
         lambda: (attend(lambda s: s + lax.stop_gradient(s)), qkv()),
         "go into stop_gradient",
     ),
-    "dropout": (lambda: (attend(softmax=dropped), qkv()), "weights"),
+    "reweighted": (
+        lambda: (attend(softmax=lambda s: jax.nn.softmax(s) * normal(3, T)), qkv()),
+        "weights go into mul",
+    ),
     "weights_returned": (lambda: (weights_returned, qkv()), "weights are returned"),
     "own_derivative": (lambda: (attend(softmax=sharp_softmax), qkv()), None),
     "short": (lambda: (attend(), qkv(20)), "fewer than 64 queries"),

@@ -48,11 +48,14 @@ def random_attention(seed):
     edits = pick.sample(edits, pick.randrange(4))
     edits.insert(pick.randrange(len(edits) + 1), lambda x, bias, flags: x * 0.4)
 
+    kept = rng.random(shape(pick.choice(["bngts", "ts"]))) < 0.8
+
     def fn(queries, keys, values, bias, flags):
         scores = jnp.einsum(f"{q},{k}->{s}", queries, keys)
         for edit in edits:
             scores = edit(scores, bias, flags)
         weights = jax.nn.softmax(scores, s.index("s"))
+        weights = jnp.where(laid_out(kept), weights / 0.8, 0) if seed % 3 == 2 else weights
         return jnp.einsum(f"{s},{v}->{out}", weights, values)
 
     arrays = [normal(i, *map(sizes.get, axes)) for i, axes in enumerate((q, k, v))]

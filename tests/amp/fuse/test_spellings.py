@@ -34,6 +34,14 @@ def test_a_lookalike_is_left_alone_with_a_reason(name):
     assert_like_float32(fn, args)
 
 
+@pytest.mark.parametrize("name", ["dropout", "linen_dropout", "equinox_dropout"])
+def test_of_the_weights_dropout_keeps_only_its_mask(name):
+    fn, args = spellings.ATTENTIONS[name][0]()
+    _, pull = jax.vjp(lambda *floats: jf.autocast(fn)(*floats, *args[3:]), *args[:3])
+    square = [x.dtype for x in jax.tree.leaves(pull) if x.shape.count(spellings.T) == 2]
+    assert square == [bool]
+
+
 @pytest.mark.parametrize("junk", [1e30, jnp.nan])
 def test_junk_in_unused_keys_stays_hidden(junk):
     fn, (q, k, v, mask) = spellings.ATTENTIONS["empty_rows"][0]()

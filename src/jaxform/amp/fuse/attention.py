@@ -19,6 +19,7 @@ from ..kernels.fused import ATTENTION
 from . import axes, edits
 from .axes import Axes, Axis, Placed
 from .constants import Constants
+from .edits import Condition
 from .following import Lookup, Match, Miss, Objection, replacement
 from .masks import Plan, Planner
 from .softmax import Kind, Softmax, State, multiplied
@@ -68,7 +69,8 @@ def match(product: Node, constants: Constants, objection: Objection) -> Match:
     queries = _queries(q, k, keys)
     channels = tuple(a for a in v.axes if a not in axes.leaves(*layout))
     _check_sizes(queries, keys, features, channels)
-    plan = Planner(constants, queries, keys).plan(softmax.weights.edits, softmax.weights.zeroed)
+    weights = softmax.weights
+    plan = Planner(constants, queries, keys).plan(weights.edits, weights.zeroed, bool(weights.kept))
     q, k, v = (_unrepeated(x) for x in (q, k, v))
     roles = _roles(q.source(), (*k.axes, *v.axes), axes.leaves(*layout), queries, keys)
 
@@ -78,21 +80,28 @@ def match(product: Node, constants: Constants, objection: Objection) -> Match:
             query = scale.apply(query, lambda x: x.arrange(get(x.value), roles.of_queries(())))
         key = k.arrange(get(k.value), roles.of_keys(features), full=True)
         value = v.arrange(get(v.value), roles.of_keys(channels), full=True)
-        out = _attend(plan, roles, get, query, key, value)
+        out = _attend(plan, weights.kept, roles, get, query, key, value)
+        out = out if weights.gain == 1 else out * weights.gain
         return Placed(result.value, tuple(roles.of_queries(channels))).arrange(out, result.layout)
 
     read = [x for edit in (*plan.factors, *plan.offsets) for x in edits.operands(edit)]
-    operands = [x.value for x in (q, k, v, *read, *(c.of for c in plan.conditions))]
+    read += [condition.of for condition in (*plan.conditions, *weights.kept)]
+    operands = [x.value for x in (q, k, v, *read)]
     replaced = replacement(result.value, operands, fused, product)
     return Match(ATTENTION.name, softmax.nodes, list(softmax.states), [replaced])
 
 
-def _attend(plan: Plan, roles: _Roles, get: Lookup, q: Array, k: Array, v: Array) -> Array:
+def _attend(
+    plan: Plan, kept: Sequence[Condition], roles: _Roles, get: Lookup, q: Array, k: Array, v: Array
+) -> Array:
     def arranged(x: Placed) -> Array:
         return x.arrange(get(x.value), roles.of_scores())
 
-    held = [condition.holds(arranged) for condition in plan.conditions]
-    mask, offsets = functools.reduce(operator.and_, held) if held else None, None
+    def all_of(conditions: Sequence[Condition]) -> Array | None:
+        held = [condition.holds(arranged) for condition in conditions]
+        return functools.reduce(operator.and_, held) if held else None
+
+    mask, offsets = all_of(plan.conditions), None
     if plan.offsets:
         offsets = jnp.zeros((1,) * q.ndim, jnp.float32)
         for edit in plan.offsets:
@@ -101,7 +110,7 @@ def _attend(plan: Plan, roles: _Roles, get: Lookup, q: Array, k: Array, v: Array
     q, k, v = (x.astype(dtype) for x in (q, k, v))
     if mask is not None:  # A kernel adds its mask, which would not hide junk in an unused cache.
         k = jnp.where(jnp.swapaxes(mask.any((-3, -2)), -1, -2)[..., None], k, 0)
-    out = attend(q, k, v, mask, offsets, scale=plan.scale, causal=plan.causal)
+    out = attend(q, k, v, mask, offsets, all_of(kept), scale=plan.scale, causal=plan.causal)
     if plan.empty == 0:
         return out
     seen = jnp.where(mask, jnp.float32(0), -jnp.inf) if offsets is None else offsets

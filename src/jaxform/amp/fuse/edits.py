@@ -89,6 +89,19 @@ def read(node: Node, position: int, layout: Layout, constants: Constants) -> Edi
     return Scale(other, name == "div", 1 / known if name == "div" else known)
 
 
+def unscaled(x: Placed, constants: Constants) -> tuple[Placed, float]:
+    """The array that `x` is a positive constant times, and that constant."""
+    node = x.value.producer
+    if node is None or node.op.primitive.name not in ("mul", "div"):
+        return x, 1.0
+    for position, value in enumerate(node.inputs):
+        edit = read(node, position, x.layout, constants)
+        if isinstance(edit, Scale) and edit.factor is not None:
+            inner, factor = unscaled(Placed.operand(value, x.layout).source(), constants)
+            return inner, factor * edit.factor
+    return x, 1.0
+
+
 def conditions(whole: Condition, constants: Constants) -> Iterator[Condition]:
     """Split a condition into the simplest ones that all must hold."""
     placed, is_negated = whole.of.source(), whole.is_negated

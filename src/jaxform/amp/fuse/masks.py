@@ -41,7 +41,8 @@ class Planner:
     def __init__(self, constants: Constants, queries: Axes, keys: Axes) -> None:
         self._constants, self._queries, self._keys = constants, queries, keys
 
-    def plan(self, edits: Sequence[Edit], zeroed: tuple[Condition, ...]) -> Plan:
+    def plan(self, edits: Sequence[Edit], zeroed: tuple[Condition, ...], has_dropout: bool) -> Plan:
+        """With dropout, a row that sees no key has no simple result, so the fills are offsets."""
         scale, factors = self._scales(edits)
         masks, triangles, has_bias = self._classify(edits)
         conditions = [c for mask in masks for c in mask.conditions]
@@ -52,12 +53,13 @@ class Planner:
         is_zeroed = bool(zeroed) and all(c.is_among(zeroed) for c in conditions)
         if not has_bias and not arrays:  # Each query sees the first key.
             return Plan(scale, factors, bool(conditions or triangles), [], [], 0.0)
-        if not has_bias and not triangles and (is_zeroed or (len(fills) == 1 and not zeroed)):
+        is_uniform = fills == {-math.inf} if has_dropout else len(fills) == 1
+        if not has_bias and not triangles and (is_zeroed or (is_uniform and not zeroed)):
             empty = 0.0 if is_zeroed else math.nan if fills == {-math.inf} else 1.0
             return Plan(scale, factors, len(arrays) < len(conditions), arrays, [], empty)
         if zeroed and not (is_zeroed and fills == {-math.inf}):
             raise Miss("the weights are masked again after the softmax")
-        if max(fills, default=-math.inf) > -2 * ABSORBING:
+        if max(fills, default=-math.inf) > -2 * ABSORBING and not has_dropout:
             raise Miss(f"a mask puts {max(fills):g} in the scores, which the bias might undo")
         causal, offsets = self._without_causal(edits)
         kept = [c for edit in offsets if isinstance(edit, Mask) for c in edit.conditions]

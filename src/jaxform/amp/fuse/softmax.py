@@ -32,13 +32,23 @@ _ROWS = (Kind.PEAK, Kind.SUM, Kind.INVERSE, Kind.LOG_SUM)
 
 
 class State(NamedTuple):
-    """`peak` has been subtracted from the scores, and `zeroed` has been applied to the weights."""
+    """What a value is, and what has been done to it.
+
+    Attributes:
+        edits: Those of the scores.
+        peak: What has been subtracted from them.
+        zeroed: The conditions of their masks that have been applied to the weights again.
+        kept: Other conditions, as of dropout, without which a weight has been made zero.
+        gain: What the weights have been multiplied by.
+    """
 
     kind: Kind
     layout: Layout
     edits: tuple[Edit, ...] = ()
     peak: Placed | None = None
     zeroed: tuple[Condition, ...] = ()
+    kept: tuple[Condition, ...] = ()
+    gain: float = 1.0
 
     def to(self, kind: Kind) -> State:
         return self._replace(kind=kind)
@@ -169,6 +179,11 @@ class Softmax(Follower[State]):
             if state.peak and isinstance(edit, Scale):  # Adding the peak back no longer undoes it.
                 state = state._replace(peak=state.peak._replace(value=node.outputs[0]))
             return state._replace(edits=(*state.edits, edit))
+        if isinstance(edit, Scale) and kind is Kind.WEIGHTS:
+            if edit.factor is not None:
+                return state._replace(gain=state.gain * edit.factor)
+            by, factor = (edit.by, 1.0) if edit.divides else edits.unscaled(edit.by, self.constants)
+            edit, state = edit._replace(by=by), state._replace(gain=state.gain * factor)
         if isinstance(edit, Scale) and not edit.divides and _is_boolean(edit.by.value):
             edit = Mask(tuple(edits.conditions(Condition(edit.by, False), self.constants)), 0.0)
         if isinstance(edit, Mask) and edit.fill == 0:
@@ -176,17 +191,19 @@ class Softmax(Follower[State]):
         return None
 
     def _zero(self, state: State, conditions: tuple[Condition, ...]) -> State | None:
-        """Zeros in the exponentials are a mask. In the weights, they may only repeat one."""
+        """Zeros in the exponentials are a mask. In the weights, they repeat one or are dropout."""
         masks = [edit for edit in state.edits if isinstance(edit, Mask)]
         if state.kind is Kind.TERMS:
             last = masks[-1].conditions if masks and masks[-1].fill == -math.inf else ()
             if all(condition.is_among(last) for condition in conditions):
                 return state
             return state._replace(edits=(*state.edits, Mask(conditions, -math.inf)))
+        if state.kind is not Kind.WEIGHTS:
+            return None
         known = tuple(condition for mask in masks for condition in mask.conditions)
-        if state.kind is Kind.WEIGHTS and all(c.is_among(known) for c in conditions):
+        if all(c.is_among(known) for c in conditions):
             return state._replace(zeroed=(*state.zeroed, *conditions))
-        return None
+        return state._replace(kept=(*state.kept, *conditions))
 
     def _combine(self, node: Node, a: State, b: State) -> State | None:
         """An operation on two followed values."""

@@ -2,6 +2,8 @@
 
 Shapes are as in `dense`. The derivatives take the forward pass's results, but only a kernel reads
 them: each formula starts again from the operands, so that its own derivatives are right.
+
+`kept` is dropout's mask on the weights. No kernel takes one, so then the formulas run.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from .sharding import KEYS, OUT, QUERIES, ROWS, SCORES, VALUES, on_shards
 Some = Sequence[Array | None]
 # The logarithm of the denominator of a row that sees no key: from it, every weight comes out as 0.
 _EMPTY = 1e30
-_OPERANDS = QUERIES, KEYS, VALUES, SCORES, SCORES
+_OPERANDS = QUERIES, KEYS, VALUES, SCORES, SCORES, SCORES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,20 +76,22 @@ class Scores:
 
 
 class Attention(Fused):
-    """From `q, k, v, mask, offsets` to the result and the logarithms of the denominators."""
+    """From `q, k, v, mask, offsets, kept` to the result and the logarithms of the denominators."""
 
     scores: Scores
 
     def formula(self, *args: Array) -> list[Array]:
-        q, k, v, mask, offsets = args
+        q, k, v, mask, offsets, kept = args
         weights, lse = self.scores.weights(q, k, mask, offsets)
-        return [dense.over_keys(weights, v).astype(q.dtype), lse]
+        return [dense.over_keys(_only(kept, weights), v).astype(q.dtype), lse]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        if args[5] is not None:
+            return self.formula(*args)
         return _lowered(self._run, platform, args, _OPERANDS, (OUT, ROWS))
 
     def _run(self, kind: type[flash.Kernel], *args: Array) -> list[Array]:
-        q, k, v, mask, offsets = args
+        q, k, v, mask, offsets, _ = args
         prepared = self.scores.prepare(q, k, mask, offsets)
         kernel = self.scores.kernel(kind, prepared is not None)
         if prepared is None:
@@ -97,7 +101,7 @@ class Attention(Fused):
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
         results = self(*primals)
-        dq, dk, dv, _, offsets = tangents
+        dq, dk, dv, _, offsets, _ = tangents
         known = map(lax.stop_gradient, results)
         return results, [
             *AttentionTangent(self.scores)(*primals, *known, dq, dk, dv, offsets),
@@ -105,7 +109,7 @@ class Attention(Fused):
         ]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
-        return self(*stacked(args, axes, may_share=(3, 4)))
+        return self(*stacked(args, axes, may_share=(3, 4, 5)))
 
 
 class AttentionTangent(Fused):
@@ -114,32 +118,31 @@ class AttentionTangent(Fused):
     scores: Scores
 
     def formula(self, *args: Array) -> list[Array]:
-        q, k, v, mask, offsets, _, _, dq, dk, dv, d_offsets = args
+        q, k, v, mask, offsets, kept, _, _, dq, dk, dv, d_offsets = args
         weights, _ = self.scores.weights(q, k, mask, offsets)
         changes = [
             dense.pairs(a, b) * self.scores.scale
             for a, b in ((dq, k), (q, dk))
             if a is not None and b is not None
         ]
-        if mask is not None:
-            changes = [jnp.where(mask, change, 0.0) for change in changes]
+        changes = [_only(mask, change) for change in changes]
         changes += [] if d_offsets is None else [d_offsets]
-        terms = [] if dv is None else [dense.over_keys(weights, dv)]
+        terms = [] if dv is None else [dense.over_keys(_only(kept, weights), dv)]
         if changes:
             change = dense.through_softmax(weights, sum(changes[1:], changes[0]))
-            terms.append(dense.over_keys(change, v))
+            terms.append(dense.over_keys(_only(kept, change), v))
         return [sum(terms[1:], terms[0]).astype(q.dtype)]
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
     ) -> Some:
         of_offsets = isinstance(args[-1], jax.ShapeDtypeStruct)
-        found = AttentionBackward(self.scores, of_offsets)(*args[:7], *cotangents)
-        return [*[None] * 7, *found, *[None] * (not of_offsets)]
+        found = AttentionBackward(self.scores, of_offsets)(*args[:8], *cotangents)
+        return [*[None] * 8, *found, *[None] * (not of_offsets)]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
-        are_shared = axes[4] is None and axes[10] is None
-        return self(*stacked(args, axes, may_share=(3, 4, 10) if are_shared else (3,)))
+        are_shared = axes[4] is None and axes[11] is None
+        return self(*stacked(args, axes, may_share=(3, 4, 5, 11) if are_shared else (3, 5)))
 
 
 class AttentionBackward(Fused):
@@ -149,23 +152,26 @@ class AttentionBackward(Fused):
     of_offsets: bool
 
     def formula(self, *args: Array) -> list[Array]:
-        q, k, v, mask, offsets, _, _, cotangent = args
+        q, k, v, mask, offsets, kept, _, _, cotangent = args
         weights, _ = self.scores.weights(q, k, mask, offsets)
-        change = dense.through_softmax(weights, dense.pairs(cotangent, v))
-        seen = change if mask is None else jnp.where(mask, change, 0.0)
+        change = dense.through_softmax(weights, _only(kept, dense.pairs(cotangent, v)))
+        seen = _only(mask, change)
         found = [
             (dense.over_keys(seen, k) * self.scores.scale).astype(q.dtype),
             (dense.over_queries(seen, q) * self.scores.scale).astype(k.dtype),
-            dense.over_queries(weights, cotangent).astype(v.dtype),
+            dense.over_queries(_only(kept, weights), cotangent).astype(v.dtype),
         ]
         return [*found, dense.sum_to(change, offsets)] if self.of_offsets else found
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        if args[5] is not None:  # Without the barrier, XLA would keep the forward pass's scores.
+            q, cotangent = lax.optimization_barrier((args[0], args[-1]))
+            return self.formula(q, *args[1:-1], cotangent)
         results = _OPERANDS[: 3 + self.of_offsets]
         return _lowered(self._run, platform, args, (*_OPERANDS, OUT, ROWS, OUT), results)
 
     def _run(self, kind: type[flash.Kernel], *args: Array) -> list[Array]:
-        q, k, v, mask, offsets, out, lse, cotangent = args
+        q, k, v, mask, offsets, _, out, lse, cotangent = args
         prepared = self.scores.prepare(q, k, mask, offsets)
         kernel = self.scores.kernel(kind, prepared is not None)
         if prepared is None:
@@ -189,7 +195,11 @@ class AttentionBackward(Fused):
         return [dq, dk, dv, *(dense.sum_to(x, offsets) for x in bias)]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
-        return self(*stacked(args, axes, may_share=(3,) if self.of_offsets else (3, 4)))
+        return self(*stacked(args, axes, may_share=(3, 5) if self.of_offsets else (3, 4, 5)))
+
+
+def _only(where: Array | None, x: Array) -> Array:
+    return x if where is None else jnp.where(where, x, 0.0)
 
 
 def _lowered(
@@ -213,6 +223,7 @@ def attend(
     v: Array,
     mask: Array | None,
     offsets: Array | None,
+    kept: Array | None,
     *,
     scale: float,
     causal: bool,
@@ -222,7 +233,7 @@ def attend(
     With `causal`, there must be no more queries than keys.
     """
     given = padded = q.shape[-4], k.shape[-3]
-    if all(isinstance(length, int) for length in given):
+    if kept is None and all(isinstance(length, int) for length in given):
         rows, columns = map(cudnn.padded_length, given)
         padded = rows, max(rows, columns) if causal else columns
 
@@ -242,5 +253,6 @@ def attend(
         pad(v, None, -3),
         pad(mask, -2, -1),
         pad(offsets, -2, -1),
+        kept,
     )
     return out if padded[0] == given[0] else lax.slice_in_dim(out, 0, given[0], axis=-4)

@@ -44,6 +44,7 @@ def describe(op: Op) -> str:
         "a mask array": given[3],
         "a bias": given[4],
         "grouped keys": types[0].shape[-2] != 1,
+        "no cuDNN kernel for dropout": given[5],
         f"no cuDNN kernel for heads of {size}": not cudnn.takes_heads(size, value_size),
     }
     return ", ".join(text for text, is_so in features.items() if is_so) or "no mask"
