@@ -1,6 +1,7 @@
 """Timing, errors, printing and the examples' transformer, for all the benchmarks."""
 
 import importlib
+import itertools
 import os
 import pathlib
 import platform
@@ -37,5 +38,5 @@ def error(found, exact):
 def print_table(title, headings, rows):
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores"
     print(f"\n{title} (JAX {jax.__version__}; {machine})\n")
-    for row in (headings, ["---"] * len(headings), *rows):
+    for row in itertools.chain([headings, ["---"] * len(headings)], rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -27,9 +27,9 @@ def net(x, w):
 
 
 def rounded(x, axis):
-    """To FP8, after a power of two has brought the largest magnitude between 128 and 256."""
+    """To FP8, after a power of two has brought the largest magnitude between 120 and 240."""
     x = np.asarray(x, np.float64)
-    scale = 2 ** np.floor(np.log2(np.abs(x).max(axis, keepdims=True) / 128))
+    scale = 2 ** np.floor(np.log2(np.abs(x).max(axis, keepdims=True) / 120))
     return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale
 
 
@@ -39,6 +39,15 @@ def test_both_passes_match_rounding_by_hand():
     x, w, g = rounded(x, -1), rounded(W, None), rounded(ct, -1)
     assert relative_error(out, x @ w) < 1e-6
     assert relative_error(pull(ct), (g @ w.T, np.einsum("btk,btn->kn", x, g))) < 3e-3
+
+
+@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.everything_saveable])
+def test_a_stored_copy_survives_any_largest_magnitude(policy):
+    x = np.linspace(1, 2, 129, dtype=np.float32)[:, None] * np.float32([1, 0.5])
+    fn = lambda x, w: jnp.abs(x) @ w
+    cast = forced(jax.checkpoint(fn, policy=policy) if policy else fn)
+    both = lambda f: jax.jit(jax.value_and_grad(lambda *args: f(*args).sum(), (0, 1)))(x, x[-3:-1])
+    assert relative_error(both(cast), both(fn)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -170,8 +179,10 @@ def test_saved_and_refused_by_onnx(tmp_path):
 
 def test_tune():
     fn = lambda x, w: jnp.tanh(jnp.tanh(x @ w) / 100 + jnp.tanh(x @ w.T))
-    x, w = normal(0, 2048, 2560), normal(1, 2560, 2560) / 50
-    assert len(jf.amp.tune(fn, x, w, dtype=FP8).keep) == 1
+    assert jf.amp.tune(fn, X, W, dtype=FP8).keep == []
+    tuning = jf.amp.tune(fn, X, W, dtype=FP8, force="w")
+    assert tuning.keep == [tuning.products[0].name]
+    assert tuning.products[0].error > 0.01
 
 
 def test_an_older_gpu_gets_a_warning(monkeypatch):

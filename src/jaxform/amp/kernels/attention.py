@@ -3,7 +3,7 @@
 Shapes are as in `dense`. The derivatives take the forward pass's results, but only a kernel reads
 them: each formula starts again from the operands, so that its own derivatives are right.
 
-`kept` is dropout's mask on the weights. No kernel takes one, so then the formulas run.
+`kept` is dropout's mask on the weights. No kernel takes one, so then they run in plain JAX.
 """
 
 from __future__ import annotations
@@ -40,23 +40,31 @@ class Scores:
     causal: bool
     keys: int | None
 
-    def weights(
-        self, q: Array, k: Array, mask: Array | None, offsets: Array | None
-    ) -> tuple[Array, Array]:
-        """The softmax, and the logarithm of its denominator as a kernel would have it."""
-        scores, top = dense.pairs(q, k) * self.scale, 0.0
+    def of(self, q: Array, k: Array, mask: Array | None, offsets: Array | None) -> Array:
+        """The scores as a kernel would have them: less each row's largest offset."""
+        scores = dense.pairs(q, k) * self.scale
         if mask is not None:
             scores = jnp.where(mask, scores, -jnp.inf if offsets is None else 0.0)
         if offsets is not None:
-            scores, top = scores + offsets, jnp.max(self._hide(offsets, q, k), -1, keepdims=True)
-        scores = self._hide(scores, q, k)
+            top = jnp.max(self._hide(lax.stop_gradient(offsets), q, k), -1, keepdims=True)
+            scores = scores + offsets - jnp.where(top == -jnp.inf, 0.0, top)
+        return self._hide(scores, q, k)
+
+    def terms(
+        self, q: Array, k: Array, mask: Array | None, offsets: Array | None
+    ) -> tuple[Array, Array, Array]:
+        """The softmax's numerators and denominator, and the logarithm that a kernel would give."""
+        scores = self.of(q, k, mask, offsets)
         peak = jnp.max(lax.stop_gradient(scores), -1, keepdims=True)
         empty = peak == -jnp.inf
-        peak = jnp.where(empty, 0.0, peak)
-        terms = jnp.exp(scores - peak)
+        terms = jnp.exp(scores - jnp.where(empty, 0.0, peak))
         total = jnp.where(empty, 1.0, jnp.sum(terms, -1, keepdims=True))
-        lse = jnp.where(empty, _EMPTY, peak - top + jnp.log(total))
-        return terms / total, lax.stop_gradient(lse[..., 0])
+        lse = jnp.where(empty, _EMPTY, peak + jnp.log(total))
+        return terms, total, lax.stop_gradient(lse[..., 0])
+
+    def weights(self, q: Array, k: Array, mask: Array | None, offsets: Array | None) -> Array:
+        terms, total, _ = self.terms(q, k, mask, offsets)
+        return terms / total
 
     def prepare(
         self, q: Array, k: Array, mask: Array | None, offsets: Array | None
@@ -82,8 +90,9 @@ class Attention(Fused):
 
     def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets, kept = args
-        weights, lse = self.scores.weights(q, k, mask, offsets)
-        return [dense.over_keys(_only(kept, weights), v).astype(q.dtype), lse]
+        terms, total, lse = self.scores.terms(q, k, mask, offsets)
+        out = dense.over_keys(_only(kept, terms), v) / dense.by_query(total)
+        return [out.astype(q.dtype), lse]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
         if args[5] is not None:
@@ -119,7 +128,7 @@ class AttentionTangent(Fused):
 
     def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets, kept, _, _, dq, dk, dv, d_offsets = args
-        weights, _ = self.scores.weights(q, k, mask, offsets)
+        weights = self.scores.weights(q, k, mask, offsets)
         changes = [
             dense.pairs(a, b) * self.scores.scale
             for a, b in ((dq, k), (q, dk))
@@ -153,8 +162,23 @@ class AttentionBackward(Fused):
 
     def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets, kept, _, _, cotangent = args
-        weights, _ = self.scores.weights(q, k, mask, offsets)
+        weights = self.scores.weights(q, k, mask, offsets)
         change = dense.through_softmax(weights, _only(kept, dense.pairs(cotangent, v)))
+        return self._cotangents(weights, change, args)
+
+    def _with_dropout(self, *args: Array) -> list[Array]:
+        """With the forward pass's results, one pass over the scores is enough."""
+        q, k, v, mask, offsets, kept, out, lse, cotangent = args
+        # Without the barrier, XLA would keep the forward pass's scores.
+        q, cotangent = lax.optimization_barrier((q, cotangent))
+        weights = jnp.exp(self.scores.of(q, k, mask, offsets) - lse[..., None])
+        mean = jnp.sum(out.astype(jnp.float32) * cotangent.astype(jnp.float32), -1, keepdims=True)
+        each = _only(kept, dense.pairs(cotangent, v, v.dtype)).astype(jnp.float32)
+        return self._cotangents(weights, weights * (each - jnp.moveaxis(mean, -4, -2)), args)
+
+    def _cotangents(self, weights: Array, change: Array, args: Sequence[Array]) -> list[Array]:
+        """Those of the operands, given that of the scores."""
+        q, k, v, mask, offsets, kept, _, _, cotangent = args
         seen = _only(mask, change)
         found = [
             (dense.over_keys(seen, k) * self.scores.scale).astype(q.dtype),
@@ -164,9 +188,8 @@ class AttentionBackward(Fused):
         return [*found, dense.sum_to(change, offsets)] if self.of_offsets else found
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
-        if args[5] is not None:  # Without the barrier, XLA would keep the forward pass's scores.
-            q, cotangent = lax.optimization_barrier((args[0], args[-1]))
-            return self.formula(q, *args[1:-1], cotangent)
+        if args[5] is not None:
+            return self._with_dropout(*args)
         results = _OPERANDS[: 3 + self.of_offsets]
         return _lowered(self._run, platform, args, (*_OPERANDS, OUT, ROWS, OUT), results)
 

@@ -12,12 +12,17 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from . import batched
 
 
 def _product(
-    x: Array, y: Array, summed: tuple[list[int], list[int]], heads: tuple[int, int]
+    x: Array,
+    y: Array,
+    summed: tuple[list[int], list[int]],
+    heads: tuple[int, int],
+    dtype: DTypeLike = jnp.float32,
 ) -> Array:
     """The result's axes are the batch, the heads, the others of `x`, and the others of `y`."""
     batch = range(x.ndim - 4)
@@ -25,13 +30,13 @@ def _product(
         ([x.ndim + d for d in summed[0]], [y.ndim + d for d in summed[1]]),
         ([*batch, x.ndim + heads[0]], [*batch, y.ndim + heads[1]]),
     )
-    product = functools.partial(lax.dot_general, preferred_element_type=jnp.float32)
+    product = functools.partial(lax.dot_general, preferred_element_type=dtype)
     return batched.dot(product, x.astype(y.dtype), y, numbers)
 
 
-def pairs(q: Array, k: Array) -> Array:
+def pairs(q: Array, k: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """The product of each query with each key."""
-    return _product(jnp.swapaxes(q, -4, -2), k, ([-1], [-1]), (-3, -2))
+    return _product(jnp.swapaxes(q, -4, -2), k, ([-1], [-1]), (-3, -2), dtype)
 
 
 def over_keys(weights: Array, v: Array) -> Array:
@@ -59,9 +64,9 @@ def hide(scores: Array, shape: tuple[int, int], causal: bool, keys: int | None) 
     return scores if keys is None else jnp.where(column < keys, scores, -jnp.inf)
 
 
-def by_query(flags: Array) -> Array:
+def by_query(rows: Array) -> Array:
     """Turn `[*batch, K, G, T, 1]` into an array that broadcasts to the queries."""
-    return jnp.moveaxis(flags, -2, -4)
+    return jnp.moveaxis(rows, -2, -4)
 
 
 def sum_to(x: Array, like: Array | jax.ShapeDtypeStruct) -> Array:

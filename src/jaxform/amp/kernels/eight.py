@@ -29,8 +29,9 @@ from .spelling import Axes, Spelling
 DTYPE, HALF = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.bfloat16)
 # The name of the call, which tells a report what the product is.
 NAME: Final = "fp8_product"
-# An array's largest magnitude becomes at least this, and less than twice this.
-_RANGE, _SMALLEST_SCALE = 128.0, 2.0**-126
+# An array's largest magnitude becomes at least this, and at most twice this. The dtype goes up to
+# 448, but a checkpoint rounds what it stores, and before JAX 0.12 that makes NaN of all above 240.
+_RANGE, _SMALLEST_SCALE = 120.0, 2.0**-126
 _EXPONENT = np.float32("inf").view(np.uint32)
 
 Some = Sequence[Array | None]

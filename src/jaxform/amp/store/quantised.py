@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Var
 
-from jaxform import Box, Op, materialize
+from jaxform import Box, Op, markers, materialize
 
 from ..decide.decisions import Decisions
 from ..kernels import eight
@@ -61,7 +61,9 @@ class Normed(Box):
 
 
 def kept(copy: eight.Quantised) -> eight.Quantised:
-    return eight.Quantised(*map(storage.stored, copy))
+    """Were the forward pass to read the stored values, JAX might flush the subnormal ones."""
+    values, scale = map(storage.stored, copy)
+    return eight.Quantised(markers.stand_in(copy.values, values), scale)
 
 
 def marks(

@@ -45,7 +45,8 @@ class Probe(Transform):
     owner: int | None = None
 
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
-        decided = Decisions(body, self.policy, self.place, [""] * len(body.inputs))
+        paths = body.paths if self.place is None else ()
+        decided = Decisions(body, self.policy, self.place, paths)
         results = body.run(*args, rules=_Rules(self, decided).all())
         is_call = decided.place.is_call
         return [x if is_call and isinstance(x, Wide) else materialize(x) for x in results]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxform import Program, UnsupportedError
+from jaxform import Program, UnsupportedError, materialize
 from jaxform._common.trees import is_array, is_inexact, is_key
 
 from .. import units
@@ -87,8 +87,8 @@ class Trials:
         return [math.inf if math.isnan(size) else float(size) for size in sizes]
 
     def _probed(self, switches: Array, *xs: Array) -> list[Array]:
-        run = Probe(self._policy, switches)(lambda *xs: self._program(*xs))
-        return _results(self._program, run(*xs))
+        outputs = Probe(self._policy, switches).evaluate(self._program, *xs)
+        return _results(self._program, [*map(materialize, outputs)])
 
     def _on(self, rounded: Collection[int]) -> np.ndarray:
         return np.isin(np.arange(self._count), list(rounded)).astype(np.float32)

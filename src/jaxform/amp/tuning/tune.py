@@ -21,7 +21,7 @@ from jaxform._common.trees import PyTree
 
 from .. import units
 from ..autocasting import autocast
-from ..policy import Policy, unmarked
+from ..policy import Patterns, Policy, unmarked
 from .trials import Outcome, Trials
 
 # The emulation rounds a little differently from autocast, so a choice may fail and be made again.
@@ -100,6 +100,7 @@ def tune(
     *args: PyTree,
     dtype: DTypeLike = jnp.bfloat16,
     tolerance: float = 0.01,
+    force: Patterns = (),
 ) -> Tuning:
     """Find the few products that must stay in float32 for `fn(*args)` to be within a tolerance.
 
@@ -112,11 +113,12 @@ def tune(
         dtype: As for `autocast`.
         tolerance: The largest relative L2 error of any array in the results. For an array of
             integers, the share that may differ. `while` loops may take a quarter more steps.
+        force: As for `autocast`.
 
     Raises:
         ValueError: If `fn` gives a NaN in float32.
     """
-    policy = Policy.checked(dtype, (), (), recompute=False, fuse=False)
+    policy = Policy.checked(dtype, (), force, recompute=False, fuse=False)
     if not isinstance(tolerance, Real) or not tolerance >= 0:
         raise ValueError(f"tolerance is a relative error such as 0.01, not {tolerance!r}.")
     program = stage(fn, *args)
@@ -130,7 +132,9 @@ def tune(
 
     @functools.cache
     def real(*kept: int) -> Outcome:
-        return trials.real(stage(autocast(fn, dtype, keep=[names[i] for i in kept]), *args))
+        return trials.real(
+            stage(autocast(fn, dtype, keep=[names[i] for i in kept], force=force), *args)
+        )
 
     effects = trials.effects()
     ranked = sorted(range(len(names)), key=lambda i: -effects[i])
