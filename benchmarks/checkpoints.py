@@ -20,6 +20,14 @@ DTYPES = {"bfloat16": {}, "float16": {}, "float8_e4m3fn": {"force": "*"}}
 SCALE = 1024
 
 
+class AnyAlgorithm(jf.Transform):
+    """JAX's attention asks for a float16 algorithm by a name that no CPU knows."""
+
+    @jf.rule(jax.lax.dot_general_p)
+    def product(self, op, x, y):
+        return op.replace(precision=None)(x, y)
+
+
 def outcome(loss, weights, batch):
     """The model's results, and the gradient with a loss scale."""
 
@@ -52,7 +60,8 @@ def accuracy(name):
         theirs = ""
         if not options:
             half = checkpoint.model(dtype=dtype)
-            theirs = errors(outcome(checkpoint.loss(half), public.weights(half), batch), exact)
+            cast = AnyAlgorithm()(checkpoint.loss(half))
+            theirs = errors(outcome(cast, public.weights(half), batch), exact)
         tuning = jf.amp.tune(lambda w, b: loss(w, b)[1], weights, batch, dtype=dtype, **options)
         kept = f"{len(tuning.keep)} of {len(tuning.products)}" if tuning.met else "not met"
         yield name, dtype, theirs, ours, kept
