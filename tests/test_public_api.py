@@ -3,10 +3,16 @@
 import importlib
 import inspect
 import pathlib
+import re
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import pytest
+
+import jaxform
+from jaxform.graph import Graph
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
 PACKAGES = "amp debug export graph harvest invert markers sparse testing train".split()
@@ -36,7 +42,12 @@ def signature(fn):
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("jaxform")]
     names = {n for base in own for n in (*vars(base), *inspect.get_annotations(base))}
-    for member in sorted(n for n in names if not n.startswith(("_", "tree_")) or n == "__call__"):
+    # An instance's own attributes are known from the docstring.
+    sections = re.findall(r"^Attributes:\n((?: .*\n?)+)", inspect.getdoc(cls) or "", re.M)
+    names |= set(", ".join(re.findall(r"^    (\w[\w, ]*):", "".join(sections), re.M)).split(", "))
+    for member in sorted(
+        n for n in names if (n and not n.startswith(("_", "tree_"))) or n == "__call__"
+    ):
         value = inspect.getattr_static(cls, member, None)
         yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
 
@@ -59,6 +70,15 @@ def lines():
 
 def test_names_and_signatures():
     assert list(lines()) == PINNED.read_text().splitlines()
+
+
+def test_instances_have_the_attributes_that_are_pinned():
+    program = jaxform.stage(jax.jit(jnp.sin), 1.0)
+    (op,), graph = program.ops, Graph(program)
+    instances = {"Program": program, "Op": op, "Body": op.bodies[0], "graph.Graph": graph}
+    for name, instance in instances.items():
+        pinned = re.findall(rf"^jaxform\.{name}\.(\w+)", PINNED.read_text(), re.M)
+        assert pinned and set(pinned) <= set(dir(instance))
 
 
 def python(script):

@@ -171,3 +171,13 @@ def test_a_transformed_equinox_module_can_be_differentiated(swap):
 def test_state_passes_through_a_library():
     fn, params = haiku_model(jnp.sin)
     assert Count().with_state(fn)(0, params)[1] == 2 * 4 * 4
+
+
+def test_an_nnx_argument_can_be_returned_unchanged_under_grad():
+    graph, frozen = nnx.split(nnx.Linear(3, 3, rngs=nnx.Rngs(0)))
+
+    def gradient(wrap, act):
+        loss = lambda x, frozen: (act(nnx.merge(graph, frozen)(x)).sum(), frozen)
+        return jax.grad(wrap(loss), has_aux=True)(jnp.ones(3), frozen)
+
+    assert_close(gradient(Swap(), jnp.sin), gradient(lambda f: f, jnp.cos))

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
+from jax.sharding import Mesh, NamedSharding
 
 from jaxform._compat import constructs, jaxprs
 
@@ -48,8 +52,8 @@ class Jit(Builtin):
         return [called(op, op.params["jaxpr"])]
 
     def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
-        traced, params = op.bodies[0].trace(*args), op.params
-        unspecified = constructs.UNSPECIFIED_SHARDING
+        params, unspecified = op.params, constructs.UNSPECIFIED_SHARDING
+        traced = op.bodies[0].trace(*map(_placed, args, op.in_types, params["in_shardings"]))
         # The leaves of a box may be shared with other boxes, so they are not donated.
         donated = [
             is_donated and not isinstance(x, Box)
@@ -65,6 +69,15 @@ class Jit(Builtin):
             out_layouts=traced.per_result(params["out_layouts"], None),
         )
         return traced.results(outputs)
+
+
+def _placed(x: Operand, type_: ShapedArray, sharding: object) -> Operand:
+    """`jit` refuses an array that is elsewhere, and the user does not place a box's leaves."""
+    is_concrete = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    if not (is_concrete and isinstance(x, Box)):
+        return x
+    place = lambda leaf: jax.device_put(leaf, sharding) if np.shape(leaf) == type_.shape else leaf
+    return jax.tree.map(place, x)
 
 
 class Remat(Builtin):

@@ -271,6 +271,7 @@ class Body:
     Attributes:
         kind: What holds it: "call", "checkpoint", "loop", "branch", "shard", "custom_jvp",
             "custom_vjp", "kernel", "solver" or "other". A traced Python function is a "function".
+        jaxpr, role, operands, results, carries, trips: As they were given.
     """
 
     def __init__(

@@ -57,7 +57,20 @@ class Cell:
     def get(self) -> Any:
         if not self.exists:
             raise UnsupportedError(self.value.value)
+        self._follow_mesh()
         return self.value
+
+    def _follow_mesh(self) -> None:
+        """`auto_axes` and `explicit_axes` retype their arguments, but know nothing of the state."""
+        mesh = jax.sharding.get_abstract_mesh()
+
+        def is_behind(x: object) -> bool:
+            own = jax.typeof(x).sharding.mesh if isinstance(x, Array) else mesh
+            return own != mesh and (own.shape, own.manual_axes) == (mesh.shape, mesh.manual_axes)
+
+        if not mesh.empty and any(map(is_behind, jax.tree.leaves(self.value))):
+            move = lambda x: jax.sharding.reshard(x, jax.P()) if is_behind(x) else x
+            self.value = jax.tree.map(move, self.value)
 
     def set(self, state: PyTree) -> None:
         self.get()
@@ -67,7 +80,7 @@ class Cell:
         """The leaves and the form. A missing state has no leaves."""
         if not self.exists:
             return [], Form.of(None)
-        self.value = as_arrays(self.value)  # A rule may have changed a container in place.
+        self.value = as_arrays(self.get())  # A rule may have changed a container in place.
         return jax.tree.leaves(self.value), Form.of(self.value)
 
     def like(self, form: Form, leaves: Sequence[Array]) -> Cell:

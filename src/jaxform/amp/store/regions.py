@@ -42,7 +42,7 @@ def find(decided: Decisions) -> list[range]:
         return []
     barriers = {i for i, c in enumerate(held) if c.barrier or c.products > _PRODUCTS_IN_A_LAYER}
     edges = {0, len(held), *barriers, *(i + 1 for i in barriers)}
-    spans = itertools.pairwise(sorted(edges | _cuts(decided, barriers)))
+    spans = itertools.pairwise(sorted(_shortened(decided, edges | _cuts(decided, barriers))))
     return [_trimmed(decided, range(a, b)) for a, b in spans if a not in barriers]
 
 
@@ -112,6 +112,18 @@ def _cuts(decided: Decisions, barriers: set[int]) -> set[int]:
             cuts.add(i + 1)
             start, extra = i + 1, 0
     return cuts
+
+
+def _shortened(decided: Decisions, edges: set[int]) -> set[int]:
+    """Logits offer no cut, but a long chain of them needs some: before a product is the place."""
+    count, found = 0, set(edges)
+    for i, held in enumerate(decided.contents[:-1]):
+        count = 0 if i in edges else count
+        if held.products and count >= _PRODUCTS_IN_A_LAYER:
+            found.add(i)
+            count = 0
+        count += held.products
+    return found
 
 
 def _linear_run(decided: Decisions, product: int, barriers: set[int]) -> Iterator[int]:
