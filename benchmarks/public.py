@@ -109,6 +109,6 @@ CHECKPOINTS = {
         "timm/resnet50.a1_in1k", classifier, photographs, class_loss, (2, 224), (128, 224)
     ),
     "BART-large": Checkpoint(
-        "facebook/bart-large-cnn", backbone, pairs, token_loss, (2, 64), (8, 512)
+        "facebook/bart-large-mnli", backbone, pairs, token_loss, (2, 64), (8, 512)
     ),
 }

@@ -17,6 +17,7 @@ from tests.helpers import Halves, mesh, normal
 
 X = jnp.array([0.2, -0.15, 0.1, 0.25])
 W = jnp.eye(4) + normal(0, 4, 4) / 8
+TOKENS, WORDS = normal(1, 64, 4) / 2, normal(2, 4, 256)
 STAGES = {"atan": lax.atan, "asinh": lax.asinh, "atanh": lax.atanh, "erf": lax.erf}
 
 
@@ -90,6 +91,22 @@ def on_shards(fn, _):
     return run
 
 
+def rewriting(fn, _):
+    patterns = [jf.Pattern(f, X, replace=lambda x, f=f: 1.0625 * f(x)) for f in (lax.atan, lax.tan)]
+    return jf.rewrite(fn, *(pattern for pattern in patterns if pattern.find(fn, X)))
+
+
+def attending(fn):
+    """The result goes on through attention and a cross-entropy, for autocast to fuse."""
+
+    def run(x):
+        h = TOKENS + (y := fn(x))
+        h = jax.nn.softmax(h @ h.T) @ h
+        return y + (h[0] - jax.nn.log_softmax(h @ WORDS)[jnp.arange(64), jnp.arange(64)].mean() / 8)
+
+    return run
+
+
 def by_newton(fn):
     def improve(y, x):
         return x - jnp.linalg.solve(jax.jacfwd(fn)(x), fn(x) - y)
@@ -126,6 +143,9 @@ ENTRIES = {
     "stateful": Entry(stateful, stage="atanh", gain=1.125),
     "boxed": of(Boxed(), stage="erf", gain=1.25),
     "autocast": of(jf.autocast(dtype=jnp.float16)),
+    "fused": of(lambda fn: jf.autocast(attending(fn), jnp.float16), wrap=attending),
+    "FP8": of(jf.autocast(dtype=jnp.float8_e4m3fn, force="*")),
+    "rewrite": Entry(rewriting, stage="atan", gain=1.0625),
     "simplify": of(jf.simplify),
     "harvest": Entry(planting, shift=0.05),
     "sparsify": Entry(on_sparse_input),
@@ -138,6 +158,8 @@ ENTRIES = {
     "shard_map": Entry(on_shards),
     "checkify": of(lambda f: lambda x: checkify.checkify(f, checkify.float_checks)(x)[1]),
 }
+# The least and the greatest error of those that round the product.
+ROUNDINGS = {"autocast": (1e-5, 2e-3), "fused": (1e-5, 2e-3), "FP8": (2e-3, 0.1)}
 INSPECTIONS = ("walk", "explain", "cost", "draw", "ranges", "find_nans", "save", "to_onnx")
 
 
@@ -178,17 +200,16 @@ class Reason:
 REASONS = (
     Reason(
         "sparsify",
-        ("inverse", "grad", "jvp", "checkify"),
+        ("FP8", "inverse", "grad", "jvp", "checkify"),
         "would fill in the zeros",
-        "A derivative's formula, an inverse and a check for NaN all do arithmetic that can fill in "
-        "the zeros of a sparse array, such as `1 + x * x`, and `sparsify` refuses that. Put it "
-        "inside. Where they only multiply, as in the gradient of `m @ v` for `v`, it works.",
+        "These do arithmetic that can fill in the zeros of a sparse array, such as `1 + x * x`. "
+        "Put `sparsify` inside. Where they only multiply, as in the gradient of `m @ v`, it works.",
     ),
     Reason(
         "inverse",
-        ("grad", "jvp"),
+        ("fused", "FP8", "grad", "jvp"),
         "of its operands are unknown",
-        "A derivative multiplies terms that each depend on the unknown argument, and `inverse` "
+        "These multiply terms that each depend on the unknown argument, and `inverse` "
         "does not solve equations. Give the function a `custom_inverse`.",
     ),
     Reason(
@@ -200,9 +221,9 @@ REASONS = (
     ),
     Reason(
         "to_onnx",
-        ("sparsify", "inverse", "shard_map"),
-        r"cannot be converted to ONNX:\n.*(bcoo_|lu at|erf_inv at|shard_map at)",
-        "ONNX has no sparse arithmetic, no device mesh, and no solve or `erf_inv`, which this "
+        ("FP8", "sparsify", "inverse", "shard_map"),
+        r"cannot be converted to ONNX:\n.*(float8|bcoo_|lu at|shard_map at)",
+        "ONNX has no sparse or FP8 arithmetic, no device mesh, and no linear solve, which this "
         "inverse needs. An inverse made of supported primitives converts.",
     ),
 )

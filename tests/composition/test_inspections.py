@@ -15,6 +15,7 @@ from tests.helpers import relative_error
 PRODUCTS = dict.fromkeys(ENTRIES, 1) | {"grad": 2, "jvp": 2, "inverse": 0, "sparsify": 0}
 # A solve holds two more, which run only if it is differentiated.
 HELD = PRODUCTS | {"inverse": 2}
+DTYPES = {"autocast": "float16", "fused": "float16", "FP8": "float8_e4m3fn"}
 
 
 @functools.cache
@@ -22,8 +23,12 @@ def expected(name):
     return jax.jit(oracle(name))(X)
 
 
+def tolerance(name):
+    return pairs.ROUNDINGS.get(name, (0, 1e-5))[1]
+
+
 def assert_right(name, result):
-    assert relative_error(result, expected(name)) < (2e-3 if name == "autocast" else 1e-5)
+    assert relative_error(result, expected(name)) < tolerance(name)
 
 
 def products(items):
@@ -38,12 +43,13 @@ def check_walk(name, fn):
 def check_explain(name, fn):
     found = products(jf.amp.explain(fn, X).products)
     assert sum(product.calls for product in found) == HELD[name]
-    assert {p.dtype for p in found} <= {"float16" if name == "autocast" else "float32"}
+    assert {p.dtype for p in found} <= {DTYPES.get(name, "float32")}
 
 
 def check_cost(name, fn):
     shards = 2 if name == "shard_map" else 1
-    assert debug.cost(fn, X).matmul_flops == 2 * 4 * 4 * PRODUCTS[name] * shards
+    fused = 2 * 4 * (2 * 128 * 128 + 64 * 256) if name == "fused" else 0  # Attention is padded.
+    assert debug.cost(fn, X).matmul_flops == 2 * 4 * 4 * PRODUCTS[name] * shards + fused
 
 
 def check_draw(name, fn):
@@ -55,7 +61,7 @@ def check_draw(name, fn):
 def check_ranges(name, fn):
     constant, line = debug.ranges(lambda x: 1e9 * fn(x), X).unsafe()
     assert constant.largest == 1e9
-    assert line.largest == pytest.approx(1e9 * float(abs(expected(name)).max()), rel=2e-3)
+    assert line.largest == pytest.approx(1e9 * float(abs(expected(name)).max()), tolerance(name))
 
 
 def check_find_nans(name, fn):

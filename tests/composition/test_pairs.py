@@ -7,10 +7,11 @@ from jax.experimental import sparse
 
 import jaxform as jf
 from jaxform.sparse import sparsify
-from tests.composition.pairs import ENTRIES, X, oracle, refusal, transformed
+from tests.composition.pairs import ENTRIES, ROUNDINGS, X, oracle, refusal, transformed
 from tests.helpers import primitives, relative_error
 
 
+@pytest.mark.filterwarnings("ignore:autocast's force pattern")  # A sparse product is no matmul.
 @pytest.mark.parametrize("inner", ENTRIES)
 @pytest.mark.parametrize("outer", ENTRIES)
 def test_a_pair(inner, outer):
@@ -21,10 +22,10 @@ def test_a_pair(inner, outer):
         return
     error = relative_error(fn(X), jax.jit(oracle(inner, outer))(X))
     # Autocast must have rounded the dense product, if there still is one, and no more than that.
-    if inner == "autocast" or (outer == "autocast" and inner not in ("sparsify", "inverse")):
-        assert 1e-5 < error < 2e-3
-    else:
-        assert error < 1e-5
+    has_product = inner not in ("sparsify", "inverse") or outer == "fused"
+    rounding = next((name for name in (inner, outer)[: 1 + has_product] if name in ROUNDINGS), None)
+    low, high = ROUNDINGS.get(rounding, (0, 1e-5))
+    assert low <= error < high
 
 
 def test_sparsify_outside_a_gradient_that_only_multiplies():

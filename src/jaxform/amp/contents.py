@@ -62,7 +62,7 @@ def is_half(op: Op) -> bool:
 def is_undecided(op: Op) -> bool:
     """Whether `op` is a product that is autocast's to decide about."""
     if is_half(op):
-        return policy.marked_reason(op.local_scope) is None
+        return policy.marked_reason(op.local_scope) is None and not fused.is_decided(op)
     if not factors(op) or op.out_types[0].dtype != jnp.float32:
         return False
     dtypes = [type_.dtype for type_ in op.in_types[:2]]

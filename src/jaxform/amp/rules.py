@@ -196,7 +196,7 @@ def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> li
         arrays[k] = arrays[k].astype(decision.dtype)
         if checkpointed:  # The kernel's backward pass reads them as they are.
             arrays[k] = storage.stored_operand(arrays[k])
-    pairs = zip(op.bind(*arrays), op.out_types, strict=True)
+    pairs = zip(fused.decided(op).bind(*arrays), op.out_types, strict=True)
     return [x if x.dtype == t.dtype else _as_declared(x, t, checkpointed) for x, t in pairs]
 
 

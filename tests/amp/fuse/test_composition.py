@@ -195,6 +195,13 @@ def test_fusion_can_be_turned_off():
         assert ({"AttentionBackward", "CrossEntropyBackward"} <= names) == fuse
 
 
+def test_a_loss_that_is_under_autocast_already_stays_fused():
+    inner = jf.autocast(lambda p, x, y: loss(p, jnp.exp(x / 9), y))
+    step = TrainStep(lambda p, batch: inner(p, *batch), optax.sgd(0.1))
+    names = {op.name for op in jf.walk(step, step.init(PARAMS), (X, Y))}
+    assert {"AttentionBackward", "CrossEntropyBackward"} <= names
+
+
 @pytest.mark.parametrize("recompute", [True, False])
 def test_the_backward_pass_keeps_no_scores(recompute):
     fn = cast(spellings.attend(spellings.causal), recompute=recompute)

@@ -99,7 +99,7 @@ class Fuse(Transform):
         self, inputs: Sequence, constants: Constants, op: Op, *args: Array
     ) -> Array | Sequence[Array]:
         is_closed = op.kind in ("solver", "kernel")
-        if is_closed or not any(may_fuse(contents.of_body(body)) for body in op.bodies):
+        if is_closed or not any(may_fuse(contents.of_body(body)) for body in contents.code_of(op)):
             return unchanged(op, *args)
         return op.using(Fuse(self.policy, tuple(map(constants.portable, inputs))))(*args)
 

@@ -24,7 +24,7 @@ from .sharding import KEYS, OUT, QUERIES, ROWS, SCORES, VALUES, on_shards
 
 Some = Sequence[Array | None]
 # The logarithm of the denominator of a row that sees no key: from it, every weight comes out as 0.
-_EMPTY = 1e30
+_EMPTY = float("inf")
 _OPERANDS = QUERIES, KEYS, VALUES, SCORES, SCORES, SCORES
 
 
@@ -87,6 +87,7 @@ class Attention(Fused):
     """From `q, k, v, mask, offsets, kept` to the result and the logarithms of the denominators."""
 
     scores: Scores
+    is_decided: bool = False
 
     def formula(self, *args: Array) -> list[Array]:
         q, k, v, mask, offsets, kept = args

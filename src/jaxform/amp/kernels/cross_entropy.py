@@ -50,6 +50,8 @@ class Summary(NamedTuple):
 class CrossEntropy(Fused):
     """From the operands to a `Summary`."""
 
+    is_decided: bool = False
+
     def formula(self, *args: Array) -> Summary:
         x, w, bias, labels = args
         products = _product(x, w)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from jaxform import Op
@@ -31,6 +32,15 @@ _DERIVATIVES = (
 def signature(op: Op) -> Signature | None:
     """None unless `op` is the forward pass of one of autocast's fused operations."""
     return _FORWARD.get(type(op.params.get("operation")))
+
+
+def decided(op: Op) -> Op:
+    """A forward operation, marked so that an outer autocast leaves it as it is."""
+    return op.replace(operation=dataclasses.replace(op.params["operation"], is_decided=True))
+
+
+def is_decided(op: Op) -> bool:
+    return signature(op) is not None and op.params["operation"].is_decided
 
 
 def describe(op: Op) -> str:
