@@ -1,0 +1,107 @@
+"""Check on a real GPU what a CPU cannot: the kernels' values and gradients, and then their speed.
+
+It needs only JAX with CUDA, and no network. It exits with 1 if any number is wrong.
+"""
+
+import argparse
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import h100
+import jaxform as jf
+import specialist
+from measure import flat, print_table
+
+TOLERANCES = {"bfloat16": 0.02, "float16": 0.003, "float8_e4m3fn": 0.08}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def attention(edit=lambda s, bias: s, length=256, groups=1, weights=lambda w: w):
+    def fn(q, k, v, bias):
+        k, v = (jnp.repeat(x, groups, 2) for x in (k, v))
+        scores = edit(jnp.einsum("btnh,bsnh->bnts", q, k) / 8, bias)
+        return jnp.einsum("bnts,bsnh->btnh", weights(jax.nn.softmax(scores)), v)
+
+    q, k, v = (normal(i, 2, length, n, 64) for i, n in enumerate((4, 4 // groups, 4 // groups)))
+    return fn, (q, k, v, normal(3, 4, length, length))
+
+
+def causal(scores, bias=None):
+    return jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, -jnp.inf)
+
+
+def low_scores():
+    """At this length and near -110, cuDNN's own gradient is NaN. Half holds the shift exactly."""
+    fn, (q, k, v, bias) = attention(length=192)
+    shifted = lambda q, k, *rest: fn(q.at[..., 0].set(32), k.at[..., 0].set(-28), *rest)
+    return shifted, (q, k, v, bias)
+
+
+def cross_entropy():
+    def fn(x, w, bias):
+        return -jax.nn.log_softmax(x @ w + bias - 100)[jnp.arange(512), jnp.arange(512) * 7]
+
+    return fn, (normal(0, 512, 256), normal(1, 256, 5001) / 8, normal(2, 5001))
+
+
+def layers():
+    fn = lambda x, a, b: jax.nn.gelu(x @ a) @ b
+    return fn, (normal(0, 512, 256), normal(1, 256, 512) / 16, normal(2, 512, 256) / 16)
+
+
+IS_REAL = np.arange(256) < np.array([100, 0])[:, None, None, None]
+KEPT = normal(4, 2, 4, 256, 256) < 1
+HALF = {
+    "no mask": attention,
+    "causal, grouped keys": lambda: attention(causal, groups=2),
+    "an odd length": lambda: attention(length=197),
+    "length 192, low scores": low_scores,
+    "padding, with empty rows": lambda: attention(lambda s, _: jnp.where(IS_REAL, s, -1e9)),
+    "padding by addition": lambda: attention(lambda s, _: s - 1e9 * ~IS_REAL),
+    "causal, a learned bias": lambda: attention(lambda s, bias: causal(s + bias)),
+    "dropout": lambda: attention(weights=lambda w: jnp.where(KEPT, w / 0.84, 0)),
+    "cross-entropy": cross_entropy,
+}
+CASES = [(name, dtype, HALF[name]) for name in HALF for dtype in ("bfloat16", "float16")]
+CASES.append(("two layers", "float8_e4m3fn", layers))
+
+
+def worst_error(dtype, fn, args):
+    """Of the result and of each gradient, against float32."""
+
+    def both(fn, *args):
+        out, pull = jax.vjp(fn, *args)
+        return out, *pull(normal(9, *out.shape))
+
+    cast = jf.autocast(fn, dtype, force="*" if "float8" in dtype else ())
+    found = jax.jit(both, static_argnums=0)(cast, *args)
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(both, static_argnums=0)(fn, *args)
+    pairs = zip(map(flat, found), map(flat, exact), strict=True)
+    return np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs])
+
+
+def check(cases):
+    """Print each error, and say whether all are within their tolerances."""
+    errors = {(name, dtype): worst_error(dtype, *build()) for name, dtype, build in cases}
+    is_right = {key: error <= TOLERANCES[key[1]] for key, error in errors.items()}
+    rows = ((*key, f"{errors[key]:.1e}", "ok" if is_right[key] else "WRONG") for key in errors)
+    print_table("Values and gradients", ("Case", "Dtype", "Worst error", ""), rows)
+    return all(is_right.values())
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    is_right = check(CASES)
+    if not h100.HAS_GPU:
+        sys.exit("There is no NVIDIA GPU here, so only the plain JAX kernels were checked.")
+    runs = ("gpt2", "bfloat16"), ("wide", "float8_e4m3fn")
+    rows = (row for name, dtype in runs for row in specialist.score(name, dtype))
+    print_table("Times are measured", specialist.HEADINGS, map(specialist.cells, rows))
+    sys.exit(not is_right)

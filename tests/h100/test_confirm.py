@@ -1,0 +1,22 @@
+"""The script for a real GPU must try the kernels, and must be able to fail."""
+
+import jax
+import pytest
+
+import confirm
+import h100
+import jaxform as jf
+
+
+@pytest.mark.parametrize("name", confirm.HALF)
+def test_each_case_reaches_its_kernel(name):
+    fn, args = confirm.HALF[name]()
+    assert [fusion.fused for fusion in jf.amp.explain(jf.autocast(fn), *args).fusions] == [True]
+    text = h100.compiled(jax.grad(lambda *xs: jf.autocast(fn)(*xs).sum()), *args).as_text()
+    assert ("fmha" in text) == (name not in ("dropout", "cross-entropy"))
+
+
+def test_a_wrong_number_fails(monkeypatch):
+    assert confirm.check(confirm.CASES[:1])
+    monkeypatch.setattr(jf, "autocast", lambda fn, *_, **__: lambda *xs: 1.1 * fn(*xs))
+    assert not confirm.check(confirm.CASES[:1])
