@@ -1,5 +1,6 @@
 """The parts of the manual that come from the code. `make tables` writes them again."""
 
+import collections
 import functools
 import pathlib
 import re
@@ -134,10 +135,11 @@ def harvest_modes():
 
 def composition():
     numbers = {reason: str(i) for i, reason in enumerate(pairs.REASONS, 1)}
-    rows = [
-        [outer, *(numbers.get(pairs.refusal(inner, outer), "✓") for inner in pairs.ENTRIES)]
-        for outer in (*pairs.ENTRIES, *pairs.INSPECTIONS)
-    ]
+    alike = collections.defaultdict(list)
+    for outer in (*pairs.ENTRIES, *pairs.INSPECTIONS):
+        cells = (numbers.get(pairs.refusal(inner, outer), "✓") for inner in pairs.ENTRIES)
+        alike[tuple(cells)].append(outer)
+    rows = [[", ".join(outers), *cells] for cells, outers in alike.items()]
     notes = (
         textwrap.fill(f"{number}. {reason.why}", 100, subsequent_indent="   ") + "\n"
         for reason, number in numbers.items()
