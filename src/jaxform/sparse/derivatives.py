@@ -82,7 +82,7 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
 
     wanted = [i for i, t in enumerate(op.out_types) if jnp.issubdtype(t.dtype, jnp.inexact)]
 
-    if op.primitive.name == "custom_jvp_call":
+    if op.kind == "custom_jvp":
 
         def jvp(primals: Any, tangents: Any) -> Any:
             (xs,), given = primals, [*map(_values, tangents[0])]
