@@ -35,10 +35,32 @@ def rounded(x, axis):
 
 def test_both_passes_match_rounding_by_hand():
     x, ct = (a.astype(jnp.bfloat16).astype(float) for a in (X, normal(2, *X.shape)))
-    out, pull = jax.vjp(forced(jnp.matmul), x, W)
+    out, pull = jax.vjp(forced(lambda x, w: -x @ -w), x, W)
     x, w, g = rounded(x, -1), rounded(W, None), rounded(ct, -1)
     assert relative_error(out, x @ w) < 1e-6
     assert relative_error(pull(ct), (g @ w.T, np.einsum("btk,btn->kn", x, g))) < 3e-3
+
+
+LANES = {
+    "weight first": (lambda x, w: jax.vmap(lambda x: w @ x)(x), X[0], W),
+    "transposed": (lambda x, w: x @ w.T, X[0], W),
+    "a weight of higher rank": (lambda x, w: jnp.tensordot(x, w, 1), X[0], W.reshape(32, 4, 8)),
+    "a weight for each": (lambda w, x: jax.vmap(jnp.matmul)(x @ W, w), X.mT, X[:, :2]),
+}
+
+
+@pytest.mark.parametrize("name", LANES)
+@pytest.mark.parametrize("factor", [1e6, np.nan])
+def test_examples_inside_the_function_share_no_scale(name, factor):
+    fn, examples, other = LANES[name]
+
+    def first(factors):
+        scaled = lambda x: (x.T * factors).T
+        out, pull = jax.vjp(lambda x: forced(fn)(x, other), scaled(examples))
+        return out[0], pull(scaled(normal(5, *out.shape)))[0][0]
+
+    ones = jnp.ones(len(examples))
+    assert relative_error(first(ones.at[1].set(factor)), first(ones)) == 0
 
 
 @pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.everything_saveable])

@@ -145,3 +145,15 @@ def test_bad_input():
         jf.amp.tune(cancelling, X, W, tolerance=-1)
     with pytest.raises(ValueError, match="even in float32"):
         jf.amp.tune(lambda x, w: jnp.log(x @ w), X, W)
+
+
+def test_each_row_names_its_weight():
+    def fn(x, gain, layers):
+        layer = jax.jit(lambda x, w: jnp.tanh(x @ w))
+        return layer(layer(x * gain, layers[0]), layers[1])
+
+    args = normal(0, 4, 8), normal(1, 8), [normal(2, 8, 8), normal(3, 8, 8)]
+    rows = sorted(jf.amp.tune(fn, *args).products)
+    assert [row.weight for row in rows] == ["layers[0]", "layers[1]"]
+    (row,) = jf.amp.explain(jf.autocast(fn), *args).products
+    assert row.weights == ("layers[0]", "layers[1]", "x", "gain")

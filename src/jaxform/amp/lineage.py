@@ -1,29 +1,40 @@
-"""For `explain`: where each product's operands come from, and whether a loop's test reads it."""
+"""For reports: where each product's operands come from, and whether a loop's test reads it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxform import Body, Op
 from jaxform._common.products import is_product
 
 from . import contents
 from .decide.analysis import ANALYSIS
-from .decide.dataflow import Bits, Dataflow, read, union
-from .decide.facts import PATTERNS_SHIFT, VARIES
+from .decide.dataflow import Bits, Dataflow, read
+from .decide.facts import DERIVED, PATTERNS_SHIFT, VARIES
 
 
-def suppliers(body: Body, facts: Bits | None = None) -> Iterator[int]:
-    """For each product at any depth, a bit for each argument that supplies an operand."""
+def suppliers(
+    body: Body,
+    is_wanted: Callable[[Op], bool] = is_product,
+    bodies: Callable[[Op], Sequence[Body]] = lambda op: op.bodies,
+    facts: Bits | None = None,
+) -> Iterator[list[int]]:
+    """For each wanted operation at any depth, the arguments that supply its operands.
+
+    The likeliest weight is first: it is no activation, and few arguments have gone into it.
+    """
     if facts is None:
         facts = tuple(VARIES | 1 << (PATTERNS_SHIFT + i) for i in range(len(body.inputs)))
     table = ANALYSIS.facts(body, facts)
     for op in body.ops:
         given = ANALYSIS.facts_of(table, op.inputs)
-        if is_product(op):
-            yield union(given[:2]) >> PATTERNS_SHIFT
-        for inner in op.bodies:
-            yield from suppliers(inner, ANALYSIS.input_facts(inner, ANALYSIS.through(op, given)[0]))
+        if is_wanted(op):
+            ranked = sorted(given, key=lambda b: (b & DERIVED, (b >> PATTERNS_SHIFT).bit_count()))
+            each = (bits >> PATTERNS_SHIFT for bits in ranked)
+            yield [i for bits in each for i in range(bits.bit_length()) if bits >> i & 1]
+        for inner in bodies(op):
+            inputs = ANALYSIS.input_facts(inner, ANALYSIS.through(op, given)[0])
+            yield from suppliers(inner, is_wanted, bodies, inputs)
 
 
 class _Tests(Dataflow):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,6 @@ from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import PyTree, is_inexact
 
 from . import lineage, policy
-from .decide.dataflow import union
 from .fuse.fusing import MISS
 from .kernels import eight, fused, products
 
@@ -157,7 +157,9 @@ class Explanation(Printable):
 
 
 def _abridged(paths: Sequence[str]) -> str:
-    return ", ".join(paths) if len(paths) <= 3 else f"{paths[0]}, {paths[1]}, ... {paths[-1]}"
+    return (
+        ", ".join(paths) if len(paths) <= 3 else f"{paths[0]}, {paths[1]} and {len(paths) - 2} more"
+    )
 
 
 def explain(
@@ -231,7 +233,7 @@ def _dtype(op: Op) -> str:
 
 
 def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
-    found: dict[tuple, list[tuple[int, int, int]]] = collections.defaultdict(list)
+    found: dict[tuple, list[tuple[int, int, list[int]]]] = collections.defaultdict(list)
     products = (each for each in _operations(body) if is_product(each[0]))
     for (op, trips, call), inputs in zip(products, lineage.suppliers(body), strict=True):
         reason = policy.marked_reason(op.scope) or policy.marked_half(op.scope)
@@ -241,8 +243,8 @@ def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
     for key, each in found.items():
         calls, flops, each_inputs = zip(*each, strict=True)
         rows.append(Product._make((*key, sum(calls), sum(flops))))
-        bits = union(each_inputs)
-        rows[-1].weights = tuple(path for i, path in enumerate(paths) if bits >> i & 1)
+        ranked = (i for rank in itertools.zip_longest(*each_inputs) for i in rank if i is not None)
+        rows[-1].weights = tuple(paths[i] for i in dict.fromkeys(ranked) if i < len(paths))
     return tuple(rows)
 
 

@@ -160,15 +160,15 @@ def equinox_dropout(q, k, v):
 DROPOUT = "no cuDNN kernel for dropout"
 # Each has what `explain` must say of it.
 ATTENTIONS = {
-    "dropout": (lambda: (attend(causal, dropped), qkv()), f"causal, {DROPOUT}"),
+    "dropout": (lambda: (attend(causal, dropped), qkv()), DROPOUT),
     "linen_dropout": (
         lambda: (linen_dropout, (*qkv(), valid(30, 0))),
-        f"a mask array, a bias, {DROPOUT}",
+        DROPOUT,
     ),
     "equinox_dropout": (lambda: (equinox_dropout, qkv()), DROPOUT),
     "dropout_with_a_bias": (
         lambda: (attend(lambda s, b: causal(s, -1e4) + b, dropped), (*qkv(), normal(3, N, T, T))),
-        f"a mask array, a bias, {DROPOUT}",
+        DROPOUT,
     ),
     "gain": (lambda: (attend(softmax=lambda s: jax.nn.softmax(s) / 3), qkv()), "no mask"),
     "plain": (lambda: (attend(), qkv()), "no mask"),

@@ -151,11 +151,9 @@ class Decisions:
             op, facts, self.uses, is_logit=half.is_logit, is_forced=is_forced
         ):
             return half._replace(stays_half=why)
-        side, dtype = (
-            eights.activation(op, facts, self.uses),
-            eight.HALF if half.is_narrow else np.float32,
-        )
-        return half._replace(fp8=eight.Form(Spelling.of(op), side, dtype))
+        side, is_unsure = eights.activation(op, facts, self.uses)
+        dtype = eight.HALF if half.is_narrow else np.float32
+        return half._replace(fp8=eight.Form(Spelling.of(op), side, dtype, is_unsure=is_unsure))
 
     def _decide(self, op: Op) -> Decision:
         facts, demand = union(self.facts_of(op.inputs)), union(read(self.demands, op.outputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jaxform import Op
+from jaxform._common.primitives import REARRANGEMENTS
 from jaxform._common.products import contracted_size, size
 
 from ..policy import Half
@@ -30,7 +31,14 @@ def objection(op: Op, facts: Bits, uses: Uses, *, is_logit: bool, is_forced: boo
     return None if work > _BALANCE * (result + sum(operands)) else Half.SMALL
 
 
-def activation(op: Op, facts: Bits, uses: Uses) -> int:
-    """The operand that gets a scale for each row. The other one is the weight."""
-    is_made = [uses.maker(v) is not None for v in op.inputs]
-    return max((0, 1), key=lambda k: (facts[k] & DERIVED, op.in_types[k].ndim, is_made[k]))
+def activation(op: Op, facts: Bits, uses: Uses) -> tuple[int, bool]:
+    """The operand that is not the weight, and whether that is only a guess.
+
+    Before the first product, it is known if it has the higher rank and is not just an argument.
+    """
+    side = max((0, 1), key=lambda k: (facts[k] & DERIVED, op.in_types[k].ndim))
+    if (facts[0] ^ facts[1]) & DERIVED:
+        return side, False
+    maker = uses.maker(op.inputs[side])
+    is_made = maker is not None and maker.primitive.name not in REARRANGEMENTS - {"gather"}
+    return side, not (is_made and op.in_types[side].ndim > op.in_types[1 - side].ndim)

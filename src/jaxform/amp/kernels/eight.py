@@ -54,16 +54,20 @@ class Form(NamedTuple):
         activation: Which operand is not the weight.
         dtype: That of the raw result.
         is_gathered: Whether the weight comes from other devices, where its gradient must go.
+        is_unsure: Whether the other may hold the examples. Then both have a scale for each row.
     """
 
     spelling: Spelling
     activation: int
     dtype: DTypeLike
     is_gathered: bool = False
+    is_unsure: bool = False
 
     def rows(self, side: int) -> Axes | None:
         """The axes along which an operand shares a scale, or None for all."""
-        return self.spelling.summed(side) if side == self.activation else None
+        if side == self.activation or self.is_unsure:
+            return self.spelling.summed(side)
+        return self.spelling.within_lanes(side)
 
 
 def quantise(x: Array, axes: Axes | None) -> Quantised:
@@ -175,7 +179,9 @@ class Tangent(Fused):
                 carrier, *copy = map(jnp.asarray, args[5:] if side == 0 else args[2:5])
                 spelling = form.spelling.transposed(side, like.sharding)
                 other = Quantised(*lax.stop_gradient(copy))
-                if side == form.activation:
+                if form.is_unsure:
+                    result = _requantised(spelling, cotangent, other)
+                elif side == form.activation:
                     result = _along_rows(spelling, own, other)
                 else:  # XLA scales a float32 result in the product's own kernel.
                     result = _across_rows(
@@ -193,6 +199,12 @@ class Tangent(Fused):
 def _along_rows(spelling: Spelling, x: Quantised, y: Quantised) -> Array:
     scale = spelling.spread(0, x.scale) * spelling.spread(1, y.scale)
     return spelling.dot(x.values, y.values, HALF) * scale
+
+
+def _requantised(spelling: Spelling, cotangent: Array, y: Quantised) -> Array:
+    """The scales of `y` go into the cotangent, which is then quantised for this product alone."""
+    x = quantise(cotangent.astype(jnp.float32) * spelling.moved(1, y.scale), spelling.summed(0))
+    return spelling.dot(x.values, y.values, jnp.float32) * spelling.spread(0, x.scale)
 
 
 def _across_rows(spelling: Spelling, x: Quantised, y: Quantised, dtype: DTypeLike) -> Array:

@@ -48,13 +48,14 @@ def describe(op: Op) -> str:
     operation, given, types = op.params["operation"], op.params["given"], op.in_types
     if isinstance(operation, cross_entropy.CrossEntropy):
         return f"{types[1].shape[0]} classes" + ", a bias" * given[2]
+    if given[5]:  # Its masks have become offsets.
+        return "no cuDNN kernel for dropout"
     size, value_size = types[0].shape[-1], types[2].shape[-1]
     features = {
         "causal": operation.scores.causal,
         "a mask array": given[3],
         "a bias": given[4],
         "grouped keys": types[0].shape[-2] != 1,
-        "no cuDNN kernel for dropout": given[5],
         f"no cuDNN kernel for heads of {size}": not cudnn.takes_heads(size, value_size),
     }
     return ", ".join(text for text, is_so in features.items() if is_so) or "no mask"

@@ -40,6 +40,11 @@ class Spelling:
         """The dimensions of an operand that the result lacks."""
         return tuple(d for d, a in enumerate(self._of(side)) if a not in self.result)
 
+    def within_lanes(self, side: int) -> Axes | None:
+        """An operand's dimensions other than the batch's, or None if there is no batch."""
+        batch = {*self.left} & {*self.right} & {*self.result}
+        return tuple(d for d, a in enumerate(self._of(side)) if a not in batch) if batch else None
+
     def dot(self, x: Array, y: Array, dtype: DTypeLike) -> Array:
         shared = [a for a in self.left if a in self.right]
         batch = [a for a in shared if a in self.result]

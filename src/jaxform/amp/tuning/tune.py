@@ -19,7 +19,7 @@ from jaxform import Source, stage
 from jaxform._common.tables import Printable, Table, place
 from jaxform._common.trees import PyTree
 
-from .. import units
+from .. import lineage, units
 from ..autocasting import autocast
 from ..policy import Patterns, Policy, unmarked
 from .trials import Outcome, Trials
@@ -38,6 +38,7 @@ class Share(NamedTuple):
         name: What `keep` knows it by.
         error: The error that it causes alone. Infinite if it overflows, or makes a loop run on.
         share: Its part of the sum of the squared errors.
+        weight: The path of the argument that seems to be its weight, or "".
     """
 
     name: str
@@ -45,6 +46,7 @@ class Share(NamedTuple):
     scope: str
     error: float
     share: float
+    weight: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,11 +70,20 @@ class Tuning(Printable):
 
     def _sections(self) -> Sequence[str | Table]:
         rows = [
-            (place(p.source), p.scope, p.name, _size(p.error), f"{p.share:.1%}", "yes" * is_kept)
+            (
+                place(p.source),
+                p.weight or p.scope,
+                p.name,
+                _size(p.error),
+                f"{p.share:.1%}",
+                "yes" * is_kept,
+            )
             for i, p in enumerate(self.products)
             if (is_kept := p.name in self.keep) or i < _SHOWN
         ]
-        table = Table(("Products", "scope", "name", "error alone>", "share>", "kept"), rows)
+        table = Table(
+            ("Products", "weight or scope", "name", "error alone>", "share>", "kept"), rows
+        )
         return [*([table] if rows else []), self._verdict()]
 
     def _verdict(self) -> str:
@@ -140,8 +151,10 @@ def tune(
     ranked = sorted(range(len(names)), key=lambda i: -effects[i])
     kept = _search(trials, real, ranked, tolerance)
     ops, shares = list(units.each(program)), _shares(effects)
+    supplied = lineage.suppliers(program, units.is_unit, units.bodies)
+    weights = [program.paths[inputs[0]] if inputs else "" for inputs in supplied]
     rows = (
-        Share(names[i], ops[i].source, unmarked(ops[i].scope), effects[i], shares[i])
+        Share(names[i], ops[i].source, unmarked(ops[i].scope), effects[i], shares[i], weights[i])
         for i in ranked
     )
     after, before = (math.inf if each.slow else each.error for each in (real(*kept), real()))
