@@ -105,6 +105,8 @@ def test_a_large_bound_is_safe():
     assert not ranges(lambda x: jnp.clip(x, -1e9, 1e9), X).unsafe()
     assert not ranges(lambda x: jnp.clip(x, jnp.full(x.shape, -1e9)), X).unsafe()
     assert not ranges(lambda x: lax.clamp(-1e9, x, 1e9), X).unsafe()
+    assert not ranges(jax.grad(lambda x: jnp.clip(x, -1e9, 10**9).sum()), X).unsafe()
+    assert ranges(lambda x: jnp.clip(x, -1e9, 10**9) / 10**9, X).unsafe()
 
 
 def test_no_scale_is_suggested_after_an_overflow():

@@ -83,7 +83,7 @@ def first_of_largest(a, b):
 def keys(x):
     key = jax.random.wrap_key_data(jax.random.key_data(jax.random.key(x.argmax())))
     first, second = jax.random.split(jax.random.fold_in(jax.random.clone(key), 3))
-    words = jax.random.bits(first, (4,))
+    words = jax.random.bits(jnp.take(jax.random.split(first, 3), jnp.array([2, 0]))[0], (4,))
     return words, threefry_2x32(jax.random.key_data(second), words)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from fractions import Fraction
 
 import equinox as eqx
 import jax
@@ -46,8 +47,18 @@ class Config:
     scale: float
 
 
+class Private:
+    def __init__(self, scale):
+        self._scale = scale
+
+
+def times(factor):
+    return lambda x: factor * x
+
+
 HOLDERS = Gain, Registered, Static, lambda setting: {"w": X, "setting": setting}
 CHANGES = (2.0, 5.0), (1j, 2j), (Mode.ONE, Mode.TWO), (Config(1), Config(2)), (jnp.sin, jnp.cos)
+CHANGES += (Fraction(1, 2), Fraction(1, 4)), (Private(2), Private(3)), (times(2), times(3))
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
@@ -60,10 +71,22 @@ def test_a_change_is_refused_by_its_path(holder, tmp_path):
             served(holder(other))
 
 
-def test_vmap(tmp_path):
-    export.save(tmp_path / "f", jnp.cumsum, X)
-    xs = normal(0, 4, 3)
-    assert_close(jax.jit(jax.vmap(export.load(tmp_path / "f")))(xs), jnp.cumsum(xs, 1))
+BATCHED = {
+    "vmap": jax.vmap,
+    "vmap of jit": lambda f: jax.vmap(jax.jit(f)),
+    "vmap of a loop": lambda f: lambda xs: jax.vmap(lambda xs: jax.lax.map(f, xs))(xs[None]),
+    "vmap of grad": lambda f: jax.vmap(jax.grad(lambda x: f(x)[0].sum())),
+    "grad of vmap": lambda f: jax.grad(lambda xs: jax.vmap(f)(xs)[0].var()),
+    "jacrev": lambda f: lambda xs: jax.jacrev(f, has_aux=True)(xs[0]),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_vmap(name, tmp_path):
+    fn, xs = lambda x, n: (jnp.cumsum(jnp.sin(x * X)) * n, x.argmax()), normal(0, 4, 3)
+    export.save(tmp_path / "f", fn, X, jnp.int32(1), gradients="grad" in name or "jac" in name)
+    run = lambda f: BATCHED[name](lambda x: f(x, jnp.int32(2)))(xs)
+    assert_close(run(export.load(tmp_path / "f")), run(fn))
 
 
 def test_a_shape_that_is_no_shape(tmp_path):

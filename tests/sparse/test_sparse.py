@@ -238,7 +238,7 @@ def test_an_nnx_module_beside_a_sparse_array_is_updated():
     assert counter.calls[...] == 1
 
 
-@pytest.mark.parametrize("bounds", [(-1.0, 1.0), (0, None), (None, 2)])
+@pytest.mark.parametrize("bounds", [(-1.0, 1.0), (0, None), (None, 2), (None, None)])
 def test_clip_around_zero_and_bcsr(bounds):
     dense = np.float32([[0, 3, 0], [-4, 0, 0.5]])
     clipped, product = sparsify(lambda m: (jnp.clip(m, *bounds), m @ dense.T))(

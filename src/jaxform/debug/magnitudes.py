@@ -26,7 +26,7 @@ _HALVES = ("float16", "bfloat16")
 _FLOAT16_MAX = 65504.0
 _SHOWN = 12
 # For these, a bound that rounds to infinity does as well.
-_BOUNDS = primitives.names("clamp ge gt le lt max min")
+_BOUNDS = primitives.names("clamp eq ge gt le lt max min ne")
 
 
 class Line(NamedTuple):
@@ -137,9 +137,12 @@ def _measure(x: jax.Array, is_new: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _only_strengthens(op: Op) -> bool:
-    """Whether it casts a weakly typed number, such as a bound of `jnp.clip`, to its own dtype."""
-    is_cast = op.primitive.name == "convert_element_type"
-    return is_cast and op.in_types[0].dtype == op.out_types[0].dtype
+    """Whether it only gives a dtype to a Python number, such as a bound of `jnp.clip`."""
+    if op.primitive.name != "convert_element_type":
+        return False
+    (before,), (after,) = op.in_types, op.out_types
+    is_number = before.weak_type and not before.shape and after.dtype == jnp.float32
+    return is_number or before.dtype == after.dtype
 
 
 def _key(op: Op) -> tuple[Source, bool, str]:
@@ -207,7 +210,8 @@ def _too_large(program: Program) -> Iterator[Line]:
                 and known[0]
                 and (_only_strengthens(op) or op.primitive is lax.broadcast_in_dim_p)
             ):
-                given[op.outputs[0]] = known[0]
+                (name, x), dtype = known[0], op.out_types[0].dtype
+                given[op.outputs[0]] = name, x if jax.typeof(x).dtype == dtype else dtype.type(x)
                 continue
             for name, x in () if op.bodies or op.primitive.name in _BOUNDS else filter(None, known):
                 if id(x) not in seen and is_float(jax.typeof(x)):

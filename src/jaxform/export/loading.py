@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import jax
 from jax import Array
 
 from jaxform import UnsupportedError
 from jaxform._common import extras
-from jaxform._common.trees import PyTree
+from jaxform._common.trees import PyTree, is_inexact
 
 from . import files, structures, weights
+
+T = TypeVar("T")
+Arrays = list[Array]
+# From the weights and the arguments' arrays to the results'.
+Call = Callable[[Arrays, Arrays], Arrays]
 
 
 class Loaded:
@@ -25,9 +30,8 @@ class Loaded:
         counts = (structures.count_arrays(header[part]) for part in ("args", "results"))
         if (*counts,) != (len(exported.in_avals) - len(weights), len(exported.out_avals)):
             raise ValueError("the header does not describe the program")
-        self._call = jax.jit(
-            exported.call if exported.has_vjp() else _without_gradients(exported.call)
-        )
+        wrap = _with_gradients if exported.has_vjp() else _without_gradients
+        self._call = jax.jit(wrap(exported.call))
 
     def __call__(self, *args: PyTree) -> PyTree:
         if len(args) != len(self._parameters):
@@ -39,12 +43,7 @@ class Loaded:
         inputs = [
             x for (name, node), arg in pairs for x in structures.match(node, arg, name, sizes)
         ]
-        inputs = self._place(inputs)
-        try:
-            outputs = self._call(self._weights, inputs)
-        except NotImplementedError:  # JAX cannot batch a compiled program, so it runs in turns.
-            outputs = jax.custom_batching.sequential_vmap(self._call)(self._weights, inputs)
-        return structures.build(self._results, iter(outputs))
+        return structures.build(self._results, iter(self._call(self._weights, self._place(inputs))))
 
     def _place(self, inputs: list[Array]) -> list[Any]:
         """A program for several devices takes the first ones, unless its caller has chosen."""
@@ -64,11 +63,30 @@ def _is_placed(x: object) -> bool:
     return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.devices()) > 1)
 
 
-def _without_gradients(call: Callable[..., Any]) -> Callable[..., Any]:
-    def refuse(*_: Any) -> Any:
+def _in_turns(fn: Callable[..., T]) -> Callable[..., T]:
+    """JAX cannot batch a compiled program, so under `vmap` it runs once for each example."""
+    return jax.custom_batching.sequential_vmap(lambda *args: fn(*args))
+
+
+def _with_gradients(call: Call) -> Call:
+    def pull(weights: Arrays, inputs: Arrays, cotangents: Arrays) -> list[Array | None]:
+        _, back = jax.vjp(lambda inputs: [*filter(is_inexact, call(weights, inputs))], inputs)
+        pairs = zip(inputs, *back(cotangents), strict=True)
+        return [found if is_inexact(x) else None for x, found in pairs]
+
+    def backward(args: tuple[Arrays, Arrays], cotangents: Arrays) -> tuple[None, PyTree]:
+        return None, _in_turns(pull)(*args, [*filter(is_inexact, cotangents)])
+
+    guarded = jax.custom_vjp(lambda weights, inputs: _in_turns(call)(weights, inputs))
+    guarded.defvjp(lambda *args: (guarded(*args), args), backward)
+    return guarded
+
+
+def _without_gradients(call: Call) -> Call:
+    def refuse(*_: object) -> NoReturn:
         raise UnsupportedError("To differentiate a loaded function, save it with gradients=True.")
 
-    guarded = jax.custom_jvp(lambda weights, inputs: call(weights, inputs))
+    guarded = jax.custom_jvp(lambda weights, inputs: _in_turns(call)(weights, inputs))
     guarded.defjvp(refuse)
     return guarded
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import inspect
 import zlib
 from collections.abc import Container, Mapping
+from types import MemberDescriptorType
 
 import jax
 import numpy as np
@@ -16,6 +18,8 @@ from jaxform._common.trees import PyTree
 
 PLAIN = (bool, int, float, str, type(None))
 _DEPTH = 8
+# Their private attributes hold caches and counters.
+_FRAMEWORKS = "equinox", "flax", "haiku", "jax", "jaxlib", "keras"
 
 
 def name(leaf: object) -> str:
@@ -49,7 +53,20 @@ def of_leaf(leaf: object) -> dict[str, str]:
 def _attributes(x: object) -> dict[str, object]:
     if dataclasses.is_dataclass(x):
         return {field.name: getattr(x, field.name, None) for field in dataclasses.fields(x)}
-    return getattr(x, "__dict__", {})
+    slots = (
+        n for c in type(x).__mro__ for n, d in vars(c).items() if type(d) is MemberDescriptorType
+    )
+    return {name: getattr(x, name, None) for name in slots} | getattr(x, "__dict__", {})
+
+
+def _closed_over(fn: object) -> dict[str, object]:
+    """The numbers and strings that tell a function from others with the same code."""
+    held = inspect.getclosurevars(fn).nonlocals if inspect.isfunction(fn) else {}
+    return {key: x for key, x in held.items() if type(x) in PLAIN}
+
+
+def _is_frameworks(x: object) -> bool:
+    return any(c.__module__.partition(".")[0] in _FRAMEWORKS for c in type(x).__mro__)
 
 
 def _text(x: object, depth: int) -> str:
@@ -61,14 +78,13 @@ def _text(x: object, depth: int) -> str:
         return f"{x.dtype}{list(x.shape)} with checksum {zlib.crc32(x.tobytes())}"
     inner = functools.partial(_text, depth=depth - 1)
     if not depth or isinstance(x, enum.Enum) or hasattr(x, "__name__"):
-        return name(x)
+        return name(x) + str(_closed_over(x) or "")
     if isinstance(x, functools.partial):
         return inner((x.func, x.args, x.keywords))
     if isinstance(x, tuple | list | set | frozenset):
         parts = [*map(inner, x)]
         return f"[{', '.join(sorted(parts) if isinstance(x, set | frozenset) else parts)}]"
     items = x if isinstance(x, Mapping) else _attributes(x)
-    parts = [
-        f"{key}={inner(value)}" for key, value in items.items() if not str(key).startswith("_")
-    ]
+    hidden = "_" if _is_frameworks(x) else "__"
+    parts = [f"{key}={inner(v)}" for key, v in items.items() if not str(key).startswith(hidden)]
     return f"{name(x)}({', '.join(sorted(parts))})"

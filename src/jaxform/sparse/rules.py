@@ -67,6 +67,8 @@ def clip(op: Op, x: Sparse, *bounds: Array | Box) -> Sparse | None:
     limits = [v.val for v in atoms if type(v) is Literal and not v.aval.shape]
     if len(limits) != len(bounds) or x.data.dtype != op.out_types[0].dtype:
         return None
+    if not limits:
+        return x
     if len(limits) == 1:
         is_lower = any(inner.primitive is lax.max_p for inner in op.bodies[0].ops)
         limits.insert(int(is_lower), None)

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxform import Op
 
-from .graph import Graph, Rule
+from .graph import Graph, Rule, is_key
 from .shapes import reshape
 from .tools import emit, in_jax, is_float, keeping_nans, signed, unsigned
 
@@ -90,7 +90,8 @@ def _gather(op: Op, x: Array, indices: Array) -> Array:
     like = jax.ShapeDtypeStruct((*rows.numbers.shape, rows.width), x.dtype)
     found = emit("Gather", matrix, rows.numbers, like=like, indices=[1])
     if op.params["mode"] == _Mode.FILL_OR_DROP:
-        found = jnp.where(rows.fits[..., None], found, np.array(op.params["fill_value"], x.dtype))
+        fill = jnp.zeros_like(found) if is_key(x.dtype) else x.dtype.type(op.params["fill_value"])
+        found = jnp.where(rows.fits[..., None], found, fill)
     places = _places(type_.ndim, n.offset_dims, rows.window)
     return found.reshape([type_.shape[axis] for axis in places]).transpose(np.argsort(places))
 

@@ -106,7 +106,7 @@ def _incomplete_gamma(is_upper: bool, a: Array, x: Array) -> Array:
     start = jnp.float64(1), jnp.array(True), 1 / a, 1 / a, jnp.full_like(x, 1e300), first, first
     *_, total, _, _, fraction = lax.while_loop(lambda c: c[1] & (c[0] < 1e5), step, start)
     front = jnp.exp(a * jnp.log(x) - x - _lgamma(a))
-    part = jnp.where(jnp.isinf(x), 0, front * jnp.where(is_low, total, fraction))
+    part = jnp.where(jnp.isinf(x) | jnp.isinf(a), 0, front * jnp.where(is_low, total, fraction))
     part = jnp.where(a == 0, 0, part)
     value = jnp.where((is_low & (a != 0)) == is_upper, 1 - part, part)
     return jnp.where((a < 0) | (x < 0) | ((a == 0) & (x == 0)) | (x != x), jnp.nan, value)
