@@ -46,7 +46,8 @@ def pairs(repository, rows, length):
 
 def photographs(repository, rows, size):
     images = jax.image.resize(np.stack(load_sample_images().images), (2, size, size, 3), "linear")
-    return np.resize(images / 127.5 - 1, (rows, size, size, 3)), np.arange(rows) % 1000
+    labels = np.arange(rows, dtype=np.int32) % 1000
+    return np.resize(images / 127.5 - 1, (rows, size, size, 3)), labels
 
 
 def token_loss(model, weights, hidden, targets):
