@@ -1,9 +1,10 @@
+import gc
 import os
 
 # Four devices, quick compiles, and every rounding that a program asks for.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
-    "--xla_allow_excess_precision=false"
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_allow_excess_precision=false"
 )
 # A GPU would otherwise run the float32 oracles in TensorFloat-32.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
@@ -14,6 +15,12 @@ import jax.numpy as jnp
 import pytest
 
 import gpt2
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking the imported libraries again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="module")
