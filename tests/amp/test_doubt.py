@@ -129,6 +129,26 @@ def test_a_batch_axis_in_the_middle():
     assert relative_error(got, np.einsum("thd,hde->the", x, w)) < 0.01
 
 
+TRANSPOSING = {
+    "transpose": lambda y: y.T,
+    "solve": lambda y: jnp.linalg.solve(jnp.tri(16) + 16 * jnp.eye(16), y),
+    "fft": lambda y: jnp.fft.fft(y, axis=0).real,
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSING)
+def test_a_product_whose_result_is_transposed(name):
+    def f(x, w):
+        y = TRANSPOSING[name](x @ w)
+        return jnp.sum(y**2), y
+
+    x, w = normal(0, 16, 16), normal(1, 16, 16)
+    run = lambda f: jax.jit(jax.grad(f, has_aux=True))(x, w)
+    assert relative_error(run(jf.autocast(f)), run(f)) < 0.01
+    got = jax.jit(jf.autocast(lambda x, w: f(x, w)[1]))(x, w)
+    assert relative_error(got, f(x, w)[1]) < 0.01
+
+
 def test_every_primitive_of_jax_is_classified():
     script = """
 import gc, jax, jax.extend.core, jax.experimental.checkify, jax.export, jax.scipy.special

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxform import Op
 
-from . import batched, eight
+from . import eight, fences
 
 # The names of the calls, which tell a report how the result is stored.
 NARROW: Final = "half_product"
@@ -38,11 +38,13 @@ def _binder(op: Op) -> Callable[..., jax.Array]:
     def fenced(dtype: DTypeLike, x: jax.Array, y: jax.Array) -> jax.Array:
         if x.dtype != jnp.bfloat16 or dtype != jnp.float32:
             return bind(dtype, x, y)
+        _, (batch, _) = params["dimension_numbers"]
+        if not batch:
+            return fences.result(bind(dtype, x, y))
         product = lambda x, y, numbers: bind(dtype, x, y, dimension_numbers=numbers)
-        return batched.dot(product, x, y, params["dimension_numbers"])
+        return fences.batched(product, x, y, params["dimension_numbers"])
 
-    is_batched = primitive is lax.dot_general_p and params["dimension_numbers"][1][0]
-    return fenced if is_batched else bind
+    return fenced if primitive is lax.dot_general_p else bind
 
 
 def _halves(dtype: DTypeLike, x: Array, y: Array, *rest: Any) -> tuple[Any, ...]:

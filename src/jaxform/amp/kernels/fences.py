@@ -1,14 +1,15 @@
-"""A batched matmul from bfloat16 to float32 that XLA can run on a CPU.
+"""Matmuls from bfloat16 to float32 that XLA can run on a CPU.
 
 Before JAX 0.12, XLA chooses a CPU kernel for such a matmul, then may fold a transpose into it that
-the kernel does not take, and fails when the program runs. So the transposes are done here, and on a
-CPU they are fenced off from the matmul.
+the kernel does not take, and fails when the program runs. So on a CPU, transposes are fenced off
+from the matmul: that of its result, and if it is batched, those of its operands too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import jax
 from jax import Array, lax
 
 from jaxform import Fused
@@ -26,7 +27,12 @@ class Fence(Fused):
         return lax.optimization_barrier(args) if platform == "cpu" else args
 
 
-def dot(
+def result(product: Array) -> Array:
+    """The result of a matmul with no batch."""
+    return Fence()(product)[0] if jax.__version_info__ < (0, 12) else product
+
+
+def batched(
     product: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, numbers: Numbers
 ) -> Array:
     """`product(x, y, numbers)`, which is a `dot_general`, with each operand's summed axes last."""
