@@ -18,6 +18,7 @@ from . import contents, units
 from .decide.decisions import Decisions, Place
 from .fuse.fusing import Fuse, may_fuse
 from .idle import warn_of_idle_patterns
+from .kernels.batching import axis_first
 from .kernels.widening import Wide
 from .policy import Patterns, Policy
 from .rules import Rules
@@ -43,6 +44,9 @@ class Autocast(Transform):
         may_widen = (held.halves and is_asked) or any(isinstance(x, Wide) for x in args)
         rules = Rules(decided, plan, functools.partial(Autocast, self.policy), may_widen).all()
         results = body.run(*args, rules=rules, regions=plan.regions, share=True)
+        if decided.place.has_rules:
+            pairs = zip(map(materialize, results), body.results, strict=True)
+            return [x if index is None else axis_first(x) for x, index in pairs]
         return [
             x if isinstance(x, Wide) and decided.place.is_call else materialize(x) for x in results
         ]

@@ -40,6 +40,8 @@ class Place:
     checkpointed: bool = False
     # Whether it is a `jit`, whose results may stay wider than their types say.
     is_call: bool = False
+    # Whether it has products and a custom derivative, whose rules may be changed in other ways.
+    has_rules: bool = False
 
 
 class Decision(NamedTuple):
@@ -127,9 +129,10 @@ class Decisions:
         # JAX differentiates these bodies itself, and they have no checkpoint policy of their own.
         is_plain = op.kind in ("branch", "call", "loop", "shard") and op.bodies[0].trips is not None
         may_checkpoint = self.place.may_checkpoint and not checkpointed and is_plain
-        return Place(
-            facts, demands, self._inherited(op), may_checkpoint, checkpointed, op.kind == "call"
-        )
+        reason, is_call = self._inherited(op), op.kind == "call"
+        is_custom = op.kind in ("custom_jvp", "custom_vjp")
+        has_rules = is_custom and contents.of_body(op.bodies[0]).products > 0
+        return Place(facts, demands, reason, may_checkpoint, checkpointed, is_call, has_rules)
 
     def inside(self, op: Op) -> Iterator[Decisions]:
         """Those for each body of an operation."""

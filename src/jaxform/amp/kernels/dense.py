@@ -31,7 +31,7 @@ def _product(
         ([*batch, x.ndim + heads[0]], [*batch, y.ndim + heads[1]]),
     )
     product = functools.partial(lax.dot_general, preferred_element_type=dtype)
-    return fences.batched(product, x.astype(y.dtype), y, numbers)
+    return fences.dot(product, x.astype(y.dtype), y, numbers)
 
 
 def pairs(q: Array, k: Array, dtype: DTypeLike = jnp.float32) -> Array:

@@ -1,8 +1,8 @@
 """Matmuls from bfloat16 to float32 that XLA can run on a CPU.
 
 Before JAX 0.12, XLA chooses a CPU kernel for such a matmul, then may fold a transpose into it that
-the kernel does not take, and fails when the program runs. So on a CPU, transposes are fenced off
-from the matmul: that of its result, and if it is batched, those of its operands too.
+the kernel does not take, and fails when the program runs. So the transposes are done here, and on a
+CPU they are fenced off from the matmul, as are those of its result.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ import jax
 from jax import Array, lax
 
 from jaxform import Fused
+
+from .batching import stacked
 
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
@@ -26,21 +28,33 @@ class Fence(Fused):
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
         return lax.optimization_barrier(args) if platform == "cpu" else args
 
+    def batch(self, args: Sequence[Array | None], axes: Sequence[int | None]) -> Sequence[Array]:
+        """Moving the mapped axis is a transpose too, and the matmul may be on either side."""
+        return self(*stacked(self(*args), axes))
 
-def result(product: Array) -> Array:
-    """The result of a matmul with no batch."""
-    return Fence()(product)[0] if jax.__version_info__ < (0, 12) else product
+
+def are_needed(numbers: Numbers) -> bool:
+    _, (batch, _) = numbers
+    return bool(batch) or jax.__version_info__ < (0, 12)
 
 
-def batched(
+def dot(
     product: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, numbers: Numbers
 ) -> Array:
-    """`product(x, y, numbers)`, which is a `dot_general`, with each operand's summed axes last."""
-    (summed, batch), operands = numbers, []
-    for side, array in enumerate((x, y)):
-        free = [d for d in range(array.ndim) if d not in (*summed[side], *batch[side])]
-        operands.append(array.transpose(*batch[side], *free, *summed[side]))
+    """`product(x, y, numbers)`, which is a `dot_general`, with the summed axes of `x` last."""
+    summed, batch = numbers
+    x, of_x = _summed_last(x, summed[0], batch[0])
+    if batch[0]:
+        y, of_y = _summed_last(y, summed[1], batch[1])
+        x, y = Fence()(x, y)
+    else:  # With one fence for both, a `vmap` over examples would copy the weight for each.
+        (x,), (y,), of_y = Fence()(x), Fence()(y), summed[1]
     leading = tuple(range(len(batch[0])))
-    last = [tuple(range(array.ndim - len(summed[0]), array.ndim)) for array in operands]
-    x, y = Fence()(*operands)
-    return Fence()(product(x, y, ((last[0], last[1]), (leading, leading))))[0]
+    return Fence()(product(x, y, ((of_x, of_y), (leading, leading))))[0]
+
+
+def _summed_last(
+    x: Array, summed: Sequence[int], batch: Sequence[int]
+) -> tuple[Array, Sequence[int]]:
+    free = [d for d in range(x.ndim) if d not in (*summed, *batch)]
+    return x.transpose(*batch, *free, *summed), tuple(range(x.ndim - len(summed), x.ndim))

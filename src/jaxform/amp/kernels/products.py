@@ -19,12 +19,17 @@ from jax.typing import DTypeLike
 from jaxform import Op
 
 from . import eight, fences
+from .batching import axis_first
 
 # The names of the calls, which tell a report how the result is stored.
 NARROW: Final = "half_product"
 LOGITS: Final = "half_logits"
 TOTAL: Final = "half_total"
 NAMES: Final = NARROW, LOGITS, TOTAL, eight.NAME
+
+
+def _is_fenced(op: Op) -> bool:
+    return op.primitive is lax.dot_general_p and fences.are_needed(op.params["dimension_numbers"])
 
 
 def _binder(op: Op) -> Callable[..., jax.Array]:
@@ -38,13 +43,10 @@ def _binder(op: Op) -> Callable[..., jax.Array]:
     def fenced(dtype: DTypeLike, x: jax.Array, y: jax.Array) -> jax.Array:
         if x.dtype != jnp.bfloat16 or dtype != jnp.float32:
             return bind(dtype, x, y)
-        _, (batch, _) = params["dimension_numbers"]
-        if not batch:
-            return fences.result(bind(dtype, x, y))
         product = lambda x, y, numbers: bind(dtype, x, y, dimension_numbers=numbers)
-        return fences.batched(product, x, y, params["dimension_numbers"])
+        return fences.dot(product, x, y, params["dimension_numbers"])
 
-    return fenced if primitive is lax.dot_general_p else bind
+    return fenced if _is_fenced(op) else bind
 
 
 def _halves(dtype: DTypeLike, x: Array, y: Array, *rest: Any) -> tuple[Any, ...]:
@@ -62,6 +64,7 @@ def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
     out = dtype if name == NARROW else wide
     # Asked for a float32 result, XLA runs a whole convolution in float32.
     asked = out if op.primitive.name == "conv_general_dilated" else wide
+    is_fenced = _is_fenced(op) and dtype == jnp.bfloat16
 
     def tangent(primals: Sequence[Array], tangents: Sequence[Array]) -> jax.Array:
         (x, y, *rest), (dx, dy, *_) = primals, tangents
@@ -81,6 +84,7 @@ def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
         # The bare primitive, unlike a call of `product`, is seen by checkpoint policies, so it
         # gives what they should save. XLA sums in float32 whichever it gives.
         result = bind(out, *map(lax.stop_gradient, primals))
+        result = axis_first(result) if is_fenced else result
         return computed(result, *primals), tangent(primals, tangents)
 
     @jax.custom_jvp
