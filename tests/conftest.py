@@ -13,6 +13,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import gpt2
 
@@ -21,6 +22,14 @@ def pytest_collection_finish():
     """Spare the garbage collector from walking the imported libraries again and again."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_compiled_code(tmp_path_factory):
+    """Compile equal programs once. JAX takes no lock on the folder, so each worker has its own."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("compiled")))
+    compilation_cache.reset_cache()  # Collection has already compiled, without a folder.
 
 
 @pytest.fixture(autouse=True, scope="module")
