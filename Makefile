@@ -1,13 +1,14 @@
 # Each target makes the virtual environment that it needs. Delete it to start afresh.
 PYTHON ?= python3
 VENV ?= .venv
-# Set JAX=0.11.2, with its own VENV, to use that release and not the newest.
+# Set JAX=0.11.2, with its own VENV, to use that release and not the newest supported one.
 JAX ?=
 # Arguments for the demo, pytest or the benchmarks.
 ARGS ?=
 
 RUN := $(VENV)/bin/python
-PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
+# The frameworks that the tests use can lag behind a new JAX, so the default has a ceiling.
+PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX),'jax<=0.12.1' 'jaxlib<=0.12.1')
 
 .PHONY: demo test test-h100 lint docs tables benchmark
 .PRECIOUS: $(VENV)/.extra-%
