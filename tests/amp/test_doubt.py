@@ -153,6 +153,7 @@ def test_every_primitive_of_jax_is_classified():
     script = """
 import gc, jax, jax.extend.core, jax.experimental.checkify, jax.export, jax.scipy.special
 import jax.experimental.custom_partitioning, jax.custom_batching
+from jax.experimental import compute_on, fused, multihost_utils, rnn, xla_metadata
 print(*{x.name for x in gc.get_objects() if issubclass(type(x), jax.extend.core.Primitive)})
 """
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
