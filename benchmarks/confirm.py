@@ -50,6 +50,32 @@ def cross_entropy():
     return fn, (normal(0, 512, 256), normal(1, 256, 5001) / 8, normal(2, 5001))
 
 
+def packed(scale):
+    """With large keys the kernel's mask might leak, so tiles give the result in its place."""
+    document = np.arange(256) // 100
+    fn, (q, k, v, bias) = attention(lambda s, _: jnp.where(document[:, None] == document, s, -1e30))
+    return lambda q, k, *rest: fn(q.at[..., 0].set(0), k.at[..., 0].set(scale), *rest), (
+        q,
+        k,
+        v,
+        bias,
+    )
+
+
+def long_loss():
+    """It spans several blocks of tokens on a GPU, and its gradient is made in the forward pass."""
+
+    def fn(x, w):
+        logp = jax.nn.log_softmax(30 * jnp.tanh(x @ w / 30))
+        return (
+            -0.9 * logp[jnp.arange(len(x)), jnp.arange(len(x)) * 3].sum()
+            - 0.1 * logp.mean(-1).sum()
+        )
+
+    tokens, words = (8200, 65537) if h100.HAS_GPU else (300, 1001)
+    return fn, (normal(0, tokens, 64), normal(1, 64, words) / 4)
+
+
 def layers():
     fn = lambda x, a, b: jax.nn.gelu(x @ a) @ b
     return fn, (normal(0, 512, 256), normal(1, 256, 512) / 16, normal(2, 512, 256) / 16)
@@ -66,7 +92,11 @@ HALF = {
     "padding by addition": lambda: attention(lambda s, _: s - 1e9 * ~IS_REAL),
     "causal, a learned bias": lambda: attention(lambda s, bias: causal(s + bias)),
     "dropout": lambda: attention(weights=lambda w: jnp.where(KEPT, w / 0.84, 0)),
+    "a cap": lambda: attention(lambda s, _: causal(5 * jnp.tanh(s / 5))),
+    "packed documents": lambda: packed(0.0),
+    "packed documents, huge keys": lambda: packed(2.0**15),
     "cross-entropy": cross_entropy,
+    "a capped, smoothed loss": long_loss,
 }
 CASES = [(name, dtype, HALF[name]) for name in HALF for dtype in ("bfloat16", "float16")]
 CASES.append(("two layers", "float8_e4m3fn", layers))

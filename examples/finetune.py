@@ -3,7 +3,9 @@
 import argparse
 import pathlib
 import sys
+import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,7 +18,7 @@ from jaxform.train import TrainStep
 
 DTYPES = ("float32", "bfloat16", "float16")
 FILES = "tokenizer.json", "model.safetensors", "config.json"
-BATCH, LENGTH = 1, 128
+CONTEXT = 1024
 
 
 def load(folder, text):
@@ -26,7 +28,7 @@ def load(folder, text):
     except Exception as error:  # The hub's client raises many kinds, one for each way to fail.
         print(f"Could not download distilgpt2 ({type(error).__name__}); is the network down?")
         print("Training a small fresh model on the text's bytes instead.")
-        return gpt2.random_params(256, 128, depth=2, context=LENGTH), list(text.encode()), 1e-3
+        return gpt2.random_params(256, 128, depth=2, context=CONTEXT), list(text.encode()), 1e-3
     for path in paths:
         if not pathlib.Path(path).is_file():
             sys.exit(f"{path} is missing. The folder must hold a GPT-2 model from Hugging Face.")
@@ -38,9 +40,12 @@ def train(params, batches, rate, dtype):
     """One column of the table."""
     scale = jf.LossScale(2.0**10) if dtype == "float16" else None
     step = TrainStep(gpt2.loss, optax.adam(rate), dtype=dtype, loss_scale=scale)
-    state, column = step.init(params), {}
+    state, column, seconds = step.init(params), {}, []
+    memory = step.lower(state, batches[0]).compile().memory_analysis().temp_size_in_bytes
     for i, batch in enumerate(tqdm(batches, desc=f"{dtype:>8}", unit="step")):
-        state, metrics = step(state, batch)
+        start = time.perf_counter()
+        state, metrics = jax.block_until_ready(step(state, batch))
+        seconds.append(time.perf_counter() - start)
         column[f"loss at step {i + 1}"] = f"{metrics.loss:.4f}" + "*" * bool(metrics.skipped)
     report = jf.amp.explain(jf.autocast(gpt2.loss, dtype), params, batches[0])
     column["matmul work in half"] = f"{report.half_share:.0%}"
@@ -49,6 +54,8 @@ def train(params, batches, rate, dtype):
             sum(f.calls for f in report.fusions if f.fused and f.kind == kind)
         )
     column["kept for the backward pass"] = f"{report.stored_bytes / 1e6:.1f} MB"
+    column["working memory of a step"] = f"{memory / 1e6:.1f} MB"
+    column["time of the fastest step"] = f"{min(seconds):.2f} s"
     return column
 
 
@@ -57,10 +64,13 @@ def main(argv=None):
     own_text = pathlib.Path(__file__).with_name("harbour.txt")
     parser.add_argument("--model", help=f"a folder with {', '.join(FILES)}")
     parser.add_argument("--text", type=pathlib.Path, default=own_text, help="a UTF-8 text file")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--length", type=int, default=CONTEXT, help="the tokens in each step")
     options = parser.parse_args(argv)
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if options.length < 2:
+        parser.error("--length must be at least 2")
     try:
         text = options.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -69,14 +79,18 @@ def main(argv=None):
         parser.error(f"{options.text} holds no text")
 
     params, tokens, rate = load(options.model, text)
-    batches = jnp.asarray(np.resize(tokens, (options.steps, BATCH, LENGTH)))
+    length = min(options.length, len(params["wpe"]))
+    batches = jnp.asarray(np.resize(tokens, (options.steps, 1, length)))
     columns = [train(params, batches, rate, dtype) for dtype in DTYPES]
     print(f"\n{'':28}" + "".join(f"{dtype:>12}" for dtype in DTYPES))
     for row in columns[0]:
         print(f"{row:28}" + "".join(f"{column[row]:>12}" for column in columns))
     if any("*" in cell for column in columns for cell in column.values()):
         print("* The gradients overflowed, so the step was skipped and the loss scale halved.")
-    print("\nA CPU gains no speed from half precision, bar the few with bfloat16 matrix units.")
+    device = jax.devices()[0]
+    print(f"\nMeasured on this machine's {device.device_kind}, with {length} tokens in each step.")
+    if device.platform == "cpu":
+        print("A CPU gains no speed from half precision unless it has bfloat16 instructions.")
 
 
 if __name__ == "__main__":

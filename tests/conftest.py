@@ -16,6 +16,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import gpt2
+from jaxform._tiling import rows, running
 
 
 def pytest_collection_finish():
@@ -41,3 +42,14 @@ def _free_compiled_code():
 @pytest.fixture(scope="module")
 def distilgpt2():
     return gpt2.load_params(), jnp.array(gpt2.TOKENS)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Small arrays span several blocks, and the last is often ragged."""
+    monkeypatch.setattr(running, "_SIDE", 25)
+    monkeypatch.setattr(running, "_MASKED_SIDE", 25)
+    for name in ("_SMALL", "_ROWS_ON_CPU"):
+        monkeypatch.setattr(rows, name, 0)
+    for name in ("_ON_CPU", "_EXPORTED"):
+        monkeypatch.setattr(rows, name, 2**13)

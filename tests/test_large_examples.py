@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -8,14 +10,15 @@ import data_parallel
 import finetune
 import flow
 import gpt2
+import jaxform as jf
+import packed
 import patching
 
 
 def table(output):
-    rows = [
-        line for line in output.splitlines() if line.startswith(("loss", "matmul", "fused", "kept"))
-    ]
-    return {row[:28].strip(): row[28:].replace(" MB", "").split() for row in rows}
+    starts = "loss", "matmul", "fused", "kept", "working", "time"
+    rows = [line for line in output.splitlines() if line.startswith(starts)]
+    return {row[:28].strip(): re.sub(" (MB|s)", "", row[28:]).split() for row in rows}
 
 
 def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, capsys):
@@ -23,7 +26,7 @@ def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, cap
         raise ConnectionError
 
     monkeypatch.setattr(gpt2, "fetch", offline)
-    finetune.main(["--steps", "3"])
+    finetune.main(["--steps", "3", "--length", "128"])
     output = capsys.readouterr().out
     assert "is the network down?" in output
     assert "A CPU gains no speed" in output
@@ -36,6 +39,23 @@ def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, cap
     assert rows["fused cross-entropy"] == ["0", "1", "1"]
     wide, half, _ = map(float, rows["kept for the backward pass"])
     assert half < 0.4 * wide
+    for measured in ("working memory of a step", "time of the fastest step"):
+        assert len([*map(float, rows[measured])]) == 3
+
+
+def test_packed_documents_do_not_see_each_other():
+    params, (tokens, documents) = packed.init(jax.random.key(0)), packed.pack(512, seed=0)
+    losses = jax.jit(jf.fuse(packed.token_losses))
+    changed = np.where(documents == 0, 0, tokens)
+    before, after = (losses(params, x, documents) for x in (tokens, changed))
+    np.testing.assert_allclose(*(x[documents[1:] > 1] for x in (before, after)), rtol=1e-5)
+    assert not np.allclose(before, after)
+
+
+def test_training_on_packed_documents():
+    losses, plain, fused = packed.main(["--length", "2048", "--steps", "6"])
+    assert losses[-1] < 0.9 * losses[0]
+    assert fused < plain / 4
 
 
 def test_the_demo_names_a_bad_folder_or_file(tmp_path, capsys):

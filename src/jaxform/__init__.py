@@ -18,6 +18,7 @@ if typing.TYPE_CHECKING:
     from . import amp
     from ._patterns import Pattern, rewrite
     from ._simplify import simplify
+    from ._tiling.transform import fuse
     from .amp.autocasting import autocast
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
@@ -30,6 +31,7 @@ else:
         "amp": ".amp",
         "autocast": ".amp.autocasting",
         "full_precision": ".amp.policy",
+        "fuse": "._tiling.transform",
         "rewrite": "._patterns",
         "simplify": "._simplify",
     }
@@ -62,6 +64,7 @@ __all__ = [
     "any_primitive",
     "autocast",
     "full_precision",
+    "fuse",
     "graph",
     "markers",
     "materialize",

@@ -94,10 +94,20 @@ def test_the_calls_to_the_kernel_add_up_to_the_gradient(name):
     assert_close(got[1], gradient(fn, args)(*args)[1], 3e-3)
 
 
-def test_the_loss_is_right_in_its_one_pass():
-    fn, args = spellings.LOSSES["shifted_with_accuracy"]()
+@pytest.mark.parametrize("name", ["shifted_with_accuracy", "one_hot_ignoring", "large_bias"])
+def test_the_loss_is_right_in_its_one_pass(name):
+    fn, args = spellings.LOSSES[name]()
     got = jax.jit(OnCuda()(gradient(jf.autocast(fn, jnp.float16), args)))(*args)
     assert_close(got, gradient(fn, args)(*args), 5e-3)
+
+
+def test_logits_that_are_stored_in_half_keep_their_precision_however_large():
+    """The operands are exact in bfloat16, so any error comes from storing the logits."""
+    fn, (x, w, y) = spellings.head(spellings.each_token)
+    x, w = (a.astype(jnp.bfloat16).astype(float) for a in (x.at[..., 0].set(256), w.at[0].set(300)))
+    ours = jax.jit(OnCuda()(jf.autocast(fn))).lower(x, w, y)
+    assert "xf16>" in ours.as_text()
+    assert_close(ours.compile()(x, w, y), fn(x, w, y), 2e-3)
 
 
 def sharded(spec, kind=AxisType.Auto, wrap=lambda fn, mesh: fn):

@@ -1,10 +1,11 @@
 """Defining a primitive, through JAX's rule tables."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
-from jax._src import ad_util, core, dispatch
+from jax._src import ad_util, core, dispatch, sharding_impls
 from jax._src.interpreters import ad, batching, mlir
 from jax.extend.core import Primitive
 
@@ -43,7 +44,7 @@ def define(
         first, *others = context.platforms or module.platforms
         platform = None if others or module.lowering_parameters.for_export else first
         rule = mlir.lower_fun(lambda *xs: lower(platform, xs, **params), multiple_results=True)
-        return rule(context, *args)
+        return rule(_with_devices(context), *args)
 
     def jvp_rule(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
         results, found = jvp(primals, _without_zeros(tangents), **params)
@@ -56,11 +57,28 @@ def define(
         return list(transpose(_without_zeros(cotangents), known, types, **params))
 
     mlir.register_lowering(primitive, lowering)
-    # What it lowers to may be a `custom_partitioning`, which asks which devices there are.
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp_rule, transpose_rule
     batching.primitive_batchers[primitive] = batch
     return primitive
+
+
+@dataclasses.dataclass(frozen=True)
+class _AnyDevice:
+    id: int
+
+
+def _with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """A context in which a `custom_partitioning`, such as cuDNN's, can be lowered.
+
+    JAX passes the devices on only for primitives that always need them, and then refuses an
+    `AbstractMesh`. A partitioning rule reads only the mesh's shape and names, so stand-ins do.
+    """
+    module, axes = context.module_context, context.module_context.axis_context
+    if not isinstance(axes, sharding_impls.ShardingContext) or axes.device_assignment is not None:
+        return context
+    devices = tuple(map(_AnyDevice, range(axes.num_devices)))
+    axes = dataclasses.replace(axes, device_assignment=devices)
+    return context.replace(module_context=module.replace(axis_context=axes))
 
 
 def _without_zeros(tangents: Arrays) -> Some:

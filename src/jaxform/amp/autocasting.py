@@ -13,10 +13,11 @@ from jax.typing import DTypeLike
 
 from jaxform import Body, Box, Transform, materialize, stage
 from jaxform._common.functions import warn
+from jaxform._tiling.transform import may_fuse
 
 from . import contents, units
 from .decide.decisions import Decisions, Place
-from .fuse.fusing import Fuse, may_fuse
+from .fusion import MixedFuse
 from .idle import warn_of_idle_patterns
 from .kernels.batching import axis_first
 from .kernels.widening import Wide
@@ -61,8 +62,8 @@ class Autocast(Transform):
             if chosen:
                 choose = units.Choose(frozenset(chosen.values()))
                 body = stage(functools.partial(choose.evaluate, body), *args)
-        if self.policy.fuse and may_fuse(contents.of_body(body)):
-            body = stage(functools.partial(Fuse(self.policy).evaluate, body), *args)
+        if self.policy.fuse and contents.of_body(body).undecided and may_fuse(body):
+            body = stage(functools.partial(MixedFuse(self.policy).evaluate, body), *args)
         return body
 
 
@@ -125,8 +126,8 @@ def autocast(
         force: Products to run in `dtype` although autocast would not. `keep` takes priority.
         recompute: Keep only half-precision results for the backward pass, and repeat the cheap
             work between them. This changes no result of the function.
-        fuse: Make attention, and the cross-entropy of a linear layer, each one operation. On an
-            NVIDIA GPU, attention then runs in cuDNN, whose backward pass is not deterministic.
+        fuse: Run attention and losses on blocks, as `jaxform.fuse` does. On an NVIDIA GPU,
+            attention runs in cuDNN where it can, whose backward pass is not deterministic.
 
     Example:
         >>> import jax.numpy as jnp

@@ -13,9 +13,10 @@ from jax.extend.core import Literal
 from jaxform import Body, Op
 from jaxform._common.functions import is_jaxs
 from jaxform._common.products import is_product
+from jaxform._tiling.seeds import CROSS_ENTROPY
 
-from . import kinds, policy
-from .kernels import fused, products
+from . import fusion, kinds, policy
+from .kernels import products
 from .kernels.widening import HALVES
 
 
@@ -37,12 +38,12 @@ class Contents(NamedTuple):
 
 def code_of(op: Op) -> Sequence[Body]:
     """The bodies that work on arrays. A combiner or a formula is part of its operation."""
-    return [] if fused.is_fused(op) else [body for body in op.bodies if body.role != "combiner"]
+    return [] if fusion.is_opaque(op) else [body for body in op.bodies if body.role != "combiner"]
 
 
 def factors(op: Op) -> int:
     """How many of the first operands are multiplied, in a product or a fused operation."""
-    signature = fused.signature(op)
+    signature = fusion.signature(op)
     return signature.factors if signature else 2 * is_product(op)
 
 
@@ -61,8 +62,8 @@ def is_half(op: Op) -> bool:
 
 def is_undecided(op: Op) -> bool:
     """Whether `op` is a product that is autocast's to decide about."""
-    if is_half(op):
-        return policy.marked_reason(op.local_scope) is None and not fused.is_decided(op)
+    if is_half(op) or (factors(op) and fusion.is_opaque(op)):
+        return policy.marked_reason(op.local_scope) is None and not fusion.is_decided(op)
     if not factors(op) or op.out_types[0].dtype != jnp.float32:
         return False
     dtypes = [type_.dtype for type_ in op.in_types[:2]]
@@ -90,8 +91,8 @@ def _is_barrier(op: Op, inner: Contents) -> bool:
         return not all(map(_is_cheap, op.bodies))
     if op.kind == "call":
         return inner.barrier
-    if fused.signature(op) is fused.CROSS_ENTROPY:
-        return True  # Or its logits' cotangent could not overwrite them.
+    if (signature := fusion.signature(op)) and signature.kind == CROSS_ENTROPY:
+        return True  # It makes its gradient in the forward pass, and keeps that.
     if op.primitive.name not in kinds.CHEAP and any(map(is_complex, op.out_types)):
         return True  # JAX fails where a checkpoint stores a complex result.
     return op.has_lazy_rules or bool(code_of(op))
@@ -126,9 +127,9 @@ def _of_op(op: Op) -> Contents:
     if op.kind == "custom_jvp" and op.name in products.NAMES:  # Another autocast has made it.
         return Contents(products=1, barrier=True)
     undecided, inner = is_undecided(op), _total(map(of_body, code_of(op)))
-    signature = fused.signature(op)
+    signature = fusion.signature(op)
     return Contents(
-        inner.products + (signature.products if signature else is_product(op)),
+        signature.matmuls if signature else inner.products + is_product(op),
         inner.undecided or undecided,
         inner.lazy or op.has_lazy_rules,
         inner.draws or name in kinds.DRAWS,

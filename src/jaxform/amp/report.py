@@ -20,10 +20,11 @@ from jaxform._common.primitives import CHECKPOINT_SCOPES
 from jaxform._common.products import is_product, product_flops
 from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import PyTree, is_inexact
+from jaxform._tiling.seeds import ATTENTION, CROSS_ENTROPY
+from jaxform._tiling.transform import LEFT_WHOLE
 
-from . import lineage, policy
-from .fuse.fusing import MISS
-from .kernels import eight, fused, products
+from . import fusion, lineage, policy
+from .kernels import eight, products
 
 _REPEATED = "rematted_computation"
 _WHY_HALF = {
@@ -31,9 +32,10 @@ _WHY_HALF = {
     products.NARROW: "result stored in half",
     products.LOGITS: "logits stay float32",
     eight.NAME: "large enough for FP8, or forced",
-    "Attention": "in fused attention",
-    "CrossEntropy": "in fused cross-entropy",
+    "attention": "in fused attention",
+    "cross-entropy": "in fused cross-entropy",
 }
+_KINDS = ATTENTION, CROSS_ENTROPY
 _HALVES = ("bfloat16", "float16", eight.DTYPE.name)
 
 
@@ -213,13 +215,17 @@ def _gradient(body: Body, inputs: Sequence[Array], varied: Sequence[bool]) -> Py
     return outputs, backward(outputs)
 
 
-def _operations(body: Body, trips: int = 1, call: Any = None) -> Iterator[tuple[Op, int, Any]]:
-    """Each operation, with how often it runs and the name of the call that it is directly in."""
+def _operations(
+    body: Body, trips: int = 1, call: str | None = None
+) -> Iterator[tuple[Op, int, str | None]]:
+    """Each operation, with how often it runs and the kind of fusion or the call that it is in."""
     for op in body.ops:
         yield op, trips, call
+        signature = fusion.signature(op)
+        around = call if call in _KINDS else signature.kind if signature else op.name
         for inner in op.bodies:
             yield from _operations(
-                inner, trips * (1 if inner.trips is None else inner.trips), op.name
+                inner, trips * (1 if inner.trips is None else inner.trips), around
             )
 
 
@@ -237,7 +243,8 @@ def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
     products = (each for each in _operations(body) if is_product(each[0]))
     for (op, trips, call), inputs in zip(products, lineage.suppliers(body), strict=True):
         reason = policy.marked_reason(op.scope) or policy.marked_half(op.scope)
-        why = reason.value if reason else _WHY_HALF.get(call, "as written")
+        is_half = _dtype(op) in _HALVES
+        why = reason.value if reason else _WHY_HALF.get(str(call) * is_half, "as written")
         found[*_where(op), _dtype(op), why].append((trips, trips * product_flops(op), inputs))
     rows = []
     for key, each in found.items():
@@ -256,10 +263,10 @@ def _loop_tests(body: Body) -> tuple[Source, ...]:
 def _fusions(body: Body) -> tuple[Fusion, ...]:
     calls: collections.Counter[tuple] = collections.Counter()
     for op, trips, _ in _operations(body):
-        if signature := fused.signature(op):
-            calls[*_where(op), signature.name, True, fused.describe(op)] += trips
-        elif op.primitive.name == "name" and op.params["name"].startswith(MISS):
-            kind, _, reason = op.params["name"].removeprefix(MISS).partition(": ")
+        if signature := fusion.signature(op):
+            calls[*_where(op), signature.kind, True, fusion.describe(op)] += trips
+        elif op.primitive.name == "name" and op.params["name"].startswith(LEFT_WHOLE):
+            kind, _, reason = op.params["name"].removeprefix(LEFT_WHOLE).partition(": ")
             calls[*_where(op), kind, False, reason] += trips
     return tuple(Fusion._make((*key, count)) for key, count in calls.items())
 

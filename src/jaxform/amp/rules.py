@@ -15,9 +15,9 @@ from jaxform import Box, Op, Transform, materialize
 from jaxform._common.functions import is_jaxs, unchanged
 from jaxform._common.primitives import SCATTERS, names
 
-from . import contents, kinds
+from . import contents, fusion, kinds
 from .decide.decisions import Decision, Decisions, Place
-from .kernels import eight, fused, products, widening
+from .kernels import eight, products, widening
 from .kernels.widening import Wide
 from .policy import REQUESTS
 from .store import quantised, storage
@@ -68,7 +68,7 @@ class Rules:
         checkpointed = index in plan.checkpointed
         if decision and decision.reason is not None:
             return functools.partial(kept, decision)
-        if decision and fused.is_fused(op):
+        if decision and fusion.is_opaque(op):
             return functools.partial(_fused, decision, checkpointed)
         if decision and decision.fp8:
             return functools.partial(_in_fp8, decision.fp8)
@@ -146,11 +146,10 @@ def listed(results: Results) -> Sequence[Operand]:
 def kept(decision: Decision, op: Op, *args: Operand) -> Results:
     widens = decision.reason in REQUESTS and any(t.dtype in widening.HALVES for t in op.in_types)
     with jax.named_scope(decision.reason.mark if decision.reason else ""):
-        if not fused.is_fused(op):
+        if not fusion.is_opaque(op):
             return widening.in_float32(op, *args) if widens else op(*args)
-        arrays = iter(map(widening.widened, args))
-        operands = [next(arrays) if is_given else None for is_given in op.params["given"]]
-        return widening.boxed(op, op.params["operation"].formula(*operands))
+        arrays = map(widening.widened, args)
+        return widening.boxed(op, fusion.decided(op).bind(*arrays))
 
 
 def _product(
@@ -196,7 +195,7 @@ def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> li
         arrays[k] = arrays[k].astype(decision.dtype)
         if checkpointed:  # The kernel's backward pass reads them as they are.
             arrays[k] = storage.stored_operand(arrays[k])
-    pairs = zip(fused.decided(op).bind(*arrays), op.out_types, strict=True)
+    pairs = zip(fusion.decided(op).bind(*arrays), op.out_types, strict=True)
     return [x if x.dtype == t.dtype else _as_declared(x, t, checkpointed) for x, t in pairs]
 
 

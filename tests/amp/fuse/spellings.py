@@ -157,8 +157,8 @@ def equinox_dropout(q, k, v):
     return jax.vmap(jax.vmap(lambda q, k, v: drop(jax.nn.softmax(q @ k.T / 4)) @ v, 1))(q, k, v)
 
 
-DROPOUT = "no cuDNN kernel for dropout"
-# Each has what `explain` must say of it.
+DROPOUT = "not in cuDNN: the weights are changed after the softmax, as by dropout"
+# Each has how `explain` must end its description.
 ATTENTIONS = {
     "dropout": (lambda: (attend(causal, dropped), qkv()), DROPOUT),
     "linen_dropout": (
@@ -252,7 +252,10 @@ ATTENTIONS = {
         lambda: masked(lambda s, m: causal(jnp.where(m, s, -1e9)), valid(T, 9, left=True)),
         "causal, a mask array, a bias",
     ),
-    "small_heads": (lambda: (attend(), qkv(size=5)), "no cuDNN kernel for heads of 5"),
+    "small_heads": (
+        lambda: (attend(), qkv(size=5)),
+        "not in cuDNN: it takes no heads of 5 with values of 5",
+    ),
     "linen": (linen_module, "causal, a mask array"),
     "nnx": (nnx_module, "no mask"),
     "equinox": (equinox_module, "causal"),
@@ -364,51 +367,49 @@ def smoothed(z, y):
     return optax.softmax_cross_entropy(z, optax.smooth_labels(jax.nn.one_hot(y, WORDS), 0.3))
 
 
-# Each has a part of the reason that `explain` must give, or None if it is no near miss.
-LOOKALIKES = {
+# No kernel computes these, so they run in tiles. Each has a part of what `explain` must say.
+UNUSUAL = {
     "over_queries": (
         lambda: (attend(softmax=lambda s: jax.nn.softmax(s, -2)), qkv()),
-        "not over the axis",
+        "in whole rows",
     ),
-    "misaligned": (lambda: (attend(softmax=misaligned), qkv()), "go into div"),
-    "scaled_after_the_peak": (lambda: (attend(softmax=scaled_after_the_peak), qkv()), "go into"),
-    "weak_mask": (lambda: (attend(lambda s: causal(s, -2.0)), qkv()), "puts -2 in the scores"),
+    "scaled_after_the_peak": (
+        lambda: (attend(softmax=scaled_after_the_peak), qkv()),
+        "in whole rows",
+    ),
+    "weak_mask": (lambda: (attend(lambda s: causal(s, -2.0)), qkv()), "large negative number"),
     "undone_mask": (
         lambda: masked(lambda s, m: causal(s, -1e4) + (1.0 - m) * -1e4, valid(T, 9, left=True)),
         "the bias might undo",
     ),
-    "negated": (lambda: (attend(lambda s: -0.01 * causal(s, -1e3)), qkv()), "may not be positive"),
-    "capped": (
-        lambda: (attend(lambda s: 2 * jnp.tanh(s / 2)), qkv()),
-        "go into tanh at spellings.py",
+    "negated": (
+        lambda: (attend(lambda s: -0.01 * causal(s, -1e3)), qkv()),
+        "large negative number",
     ),
-    "detached": (
-        lambda: (attend(lambda s: s + lax.stop_gradient(s)), qkv()),
-        "go into stop_gradient",
-    ),
+    "capped": (lambda: (attend(lambda s: 2 * jnp.tanh(s / 2)), qkv()), "go through tanh"),
+    "detached": (lambda: (attend(lambda s: s + lax.stop_gradient(s)), qkv()), "go through add"),
     "reweighted": (
         lambda: (attend(softmax=lambda s: jax.nn.softmax(s) * normal(3, T)), qkv()),
-        "weights go into mul",
+        "changed after the softmax",
     ),
-    "weights_returned": (lambda: (weights_returned, qkv()), "weights are returned"),
-    "own_derivative": (lambda: (attend(softmax=sharp_softmax), qkv()), None),
-    "short": (lambda: (attend(), qkv(20)), "fewer than 64 queries"),
-    "smoothed": (lambda: head(smoothed), "logits go into mul"),
-    "capped_logits": (
-        lambda: head(lambda z, y: each_token(3 * jnp.tanh(z / 3), y)),
-        "go into tanh",
-    ),
+    "smoothed": (lambda: head(smoothed), "300 classes"),
+    "capped_logits": (lambda: head(lambda z, y: each_token(3 * jnp.tanh(z / 3), y)), "300 classes"),
     "two_temperatures": (
         lambda: head(lambda z, y: each_token(z, y) + jax.nn.logsumexp(z / 2, -1)),
-        "more than one temperature",
+        "300 classes",
     ),
-    "own_labels": (
-        lambda: head(lambda z, y: each_token(z, (z.max(-1) > -1) * y)),
-        "labels come from the logits",
-    ),
+    "own_labels": (lambda: head(lambda z, y: each_token(z, (z.max(-1) > -1) * y)), "300 classes"),
+}
+
+# Each has a part of the reason that `explain` must give, or None if it is no near miss.
+LEFT_WHOLE = {
+    "misaligned": (lambda: (attend(softmax=misaligned), qkv()), "by div at spellings.py"),
+    "weights_returned": (lambda: (weights_returned, qkv()), "scores are returned"),
+    "own_derivative": (lambda: (attend(softmax=sharp_softmax), qkv()), None),
+    "short": (lambda: (attend(), qkv(20)), "fewer than 64 queries"),
     "other_rows": (
         lambda: head(lambda z, y: jax.nn.log_softmax(z[0])[8 - jnp.arange(9), y[0]]),
-        "go into gather",
+        "mixed along their rows by gather",
     ),
     "few_classes": (
         lambda: head(lambda z, y: each_token(z, y % 9), lambda x, w: x @ w[:, :9]),

@@ -92,7 +92,7 @@ def cast(fn=loss, **options):
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_under_other_transformations(name):
+def test_under_other_transformations(name, either_kernel):
     got, want = (jax.jit(WRAPPERS[name](f))(PARAMS, X, Y) for f in (cast(), loss))
     assert_close(got, want, 5e-3)
 
@@ -128,7 +128,7 @@ def test_a_rule_reaches_the_operations_inside():
 
 def test_inspections_see_inside():
     ours, plain = (debug.cost(f, PARAMS, X, Y).matmul_flops for f in (cast(), loss))
-    assert plain <= ours < 1.02 * plain  # The length is padded by one.
+    assert ours == plain
     assert debug.find_nans(jax.grad(cast()), PARAMS, X, Y) is None
     assert debug.find_nans(jf.autocast(loss), PARAMS, 1e25 * X, Y).source.file == spellings.__file__
     assert "Attention" in debug.draw(cast(), PARAMS, X, Y).dot
@@ -176,15 +176,14 @@ def test_onnx():
 )
 def test_keep_reaches_the_products_of_a_fusion(keep, wide):
     assert lowered_products(cast(keep=keep), PARAMS, X, Y).count("f32") == wide
-    assert [f.fused for f in fusions(loss, (PARAMS, X, Y), keep=keep)].count(True) == 1
+    assert [f.fused for f in fusions(loss, (PARAMS, X, Y), keep=keep)] == [True, True]
 
 
 def test_full_precision_and_a_precision_do_too():
     fn, args = jax.jit(spellings.attend()), spellings.qkv()
     for kept in (jf.full_precision(fn), jax.default_matmul_precision("highest")(fn)):
         assert lowered_products(cast(kept), *args) == ["f32"] * 2
-        ((*_, is_fused, why, _),) = fusions(kept, args)
-        assert not is_fused and "stays in float32" in why
+        assert [f.fused for f in fusions(kept, args)] == [True]
 
 
 def test_fusion_can_be_turned_off():
@@ -192,14 +191,14 @@ def test_fusion_can_be_turned_off():
     for fuse in (True, False):
         step = TrainStep(lambda p, batch: loss(p, *batch), optax.sgd(0.1), fuse=fuse)
         names = {op.name for op in jf.walk(step, step.init(PARAMS), (X, Y))}
-        assert ({"AttentionBackward", "CrossEntropyBackward"} <= names) == fuse
+        assert ({"AttentionBackward", "Sweep"} <= names) == fuse
 
 
 def test_a_loss_that_is_under_autocast_already_stays_fused():
     inner = jf.autocast(lambda p, x, y: loss(p, jnp.exp(x / 9), y))
     step = TrainStep(lambda p, batch: inner(p, *batch), optax.sgd(0.1))
     names = {op.name for op in jf.walk(step, step.init(PARAMS), (X, Y))}
-    assert {"AttentionBackward", "CrossEntropyBackward"} <= names
+    assert {"AttentionBackward", "Sweep"} <= names
 
 
 @pytest.mark.parametrize("recompute", [True, False])
@@ -233,3 +232,24 @@ def test_large_logits_are_as_precise_as_they_are_in_float32(dtype):
         for fuse in (True, False)
     ]
     assert errors[0][0] < 1e-4 and errors[0][1] < 1.2 * errors[1][1]
+
+
+def test_autocast_of_a_function_that_is_fused_already():
+    ours = jf.amp.explain(cast(jf.fuse(loss)), PARAMS, X, Y)
+    assert [f[2:] for f in ours.fusions] == [f[2:] for f in fusions(loss, (PARAMS, X, Y))]
+    assert ours.half_share == 1
+    assert_close(jax.grad(cast(jf.fuse(loss)))(PARAMS, X, Y), jax.grad(loss)(PARAMS, X, Y), 5e-3)
+    assert lowered_products(cast(jf.fuse(loss), keep="*['head']"), PARAMS, X, Y).count("f32") == 1
+
+
+def test_lowering_needs_no_devices():
+    devices = jax.sharding.AbstractMesh((4,), ("i",))
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(devices, P("i")))
+    traced = jax.jit(jax.grad(cast(lambda x: loss(PARAMS, x, Y)))).trace(x)
+    assert "num_partitions = 4" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_a_loss_scale_reaches_small_gradients_in_float16():
+    fn, args = spellings.head(lambda z, y: 1e-7 * spellings.each_token(z, y).mean())
+    scaled = lambda f: jax.grad(lambda *xs: 2.0**30 * f(*xs), (0, 1))(*args)
+    assert_close(scaled(cast(fn)), scaled(fn), 5e-3)

@@ -86,7 +86,7 @@ def random_loss(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("build", [random_attention, random_loss])
-def test_a_random_variant_is_fused_and_right(build, seed):
+def test_a_random_variant_is_fused_and_right(build, seed, small_blocks):
     fn, args = build(seed)
     dtype, tolerance = [(jnp.bfloat16, 0.02), (jnp.float16, 0.003)][seed % 2]
     assert [f.fused for f in fusions(fn, args)] == [True]

@@ -16,7 +16,7 @@ from jaxform import Fused
 
 from .batching import stacked
 
-Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+Numbers = tuple[Sequence[Sequence[int]], Sequence[Sequence[int]]]
 
 
 class Fence(Fused):

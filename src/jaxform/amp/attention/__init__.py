@@ -1,0 +1,1 @@
+"""Recognising the attention that a vendor's kernel can run, and calling that kernel."""

@@ -1,0 +1,75 @@
+"""The matmuls of attention in plain JAX, with every score in memory.
+
+Queries are `[*batch, T, K, G, H]`, and keys and values `[*batch, S, K, H]`: each of K heads of keys
+serves a group of G heads of queries. Scores, and all that broadcasts to them, are
+`[*batch, K, G, T, S]`. Operands keep the dtype of the queries, and sums are float32.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from ..kernels import fences
+
+
+def _product(
+    x: Array,
+    y: Array,
+    summed: tuple[list[int], list[int]],
+    heads: tuple[int, int],
+    dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """The result's axes are the batch, the heads, the others of `x`, and the others of `y`."""
+    batch = range(x.ndim - 4)
+    numbers = (
+        ([x.ndim + d for d in summed[0]], [y.ndim + d for d in summed[1]]),
+        ([*batch, x.ndim + heads[0]], [*batch, y.ndim + heads[1]]),
+    )
+    product = functools.partial(lax.dot_general, preferred_element_type=dtype)
+    return fences.dot(product, x.astype(y.dtype), y, numbers)
+
+
+def pairs(q: Array, k: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """The product of each query with each key."""
+    return _product(jnp.swapaxes(q, -4, -2), k, ([-1], [-1]), (-3, -2), dtype)
+
+
+def over_keys(weights: Array, v: Array) -> Array:
+    """The weighted sum of the values, for each query."""
+    return jnp.moveaxis(_product(weights, v, ([-1], [-3]), (-4, -2)), -2, -4)
+
+
+def over_queries(weights: Array, q: Array) -> Array:
+    """The weighted sum of the queries, for each key."""
+    return jnp.swapaxes(_product(weights, q, ([-3, -2], [-2, -4]), (-4, -3)), -3, -2)
+
+
+def through_softmax(weights: Array, change: Array) -> Array:
+    """A softmax's Jacobian is symmetric, so this serves for a tangent and for a cotangent."""
+    return weights * (change - jnp.sum(weights * change, -1, keepdims=True))
+
+
+def hide(scores: Array, shape: tuple[int, int], causal: bool, keys: int | None) -> Array:
+    """Hide the keys after each query, if `causal`, and all but the first `keys`."""
+    full = (1,) * (scores.ndim - 2) + shape
+    column = lax.broadcasted_iota(jnp.int32, (*full[:-2], 1, full[-1]), scores.ndim - 1)
+    if causal:
+        row = lax.broadcasted_iota(jnp.int32, (*full[:-1], 1), scores.ndim - 2)
+        scores = jnp.where(column <= row, scores, -jnp.inf)
+    return scores if keys is None else jnp.where(column < keys, scores, -jnp.inf)
+
+
+def by_query(rows: Array) -> Array:
+    """Turn `[*batch, K, G, T, 1]` into an array that broadcasts to the queries."""
+    return jnp.moveaxis(rows, -2, -4)
+
+
+def sum_to(x: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
+    """The transpose of broadcasting `like`."""
+    axes = [i for i, (a, b) in enumerate(zip(x.shape, like.shape, strict=True)) if a != b]
+    return jnp.sum(x, axes, jnp.float32, keepdims=True).astype(like.dtype)

@@ -1,0 +1,93 @@
+"""Turning any mask and float32 offsets into the half bias that a kernel gets right."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from . import dense
+
+# In float32, adding an offset of this size to a score of ordinary size leaves only the offset.
+ABSORBING = 2.0**25
+_ROWS_AT_ONCE = 64
+
+
+class Prepared(NamedTuple):
+    """A bias, and two kinds of rows that need more than the kernel does, as `[..., T, 1]`.
+
+    Attributes:
+        bias: Each row's largest entry is 0. So no row is wholly masked, which would make cuDNN's
+            gradients wrong, and rounding spares the entries that have most of the weight.
+        empty: The rows that see no key. Their result is 0.
+        absorbed: The rows whose offsets drown the scores, as `scores - 1e9` does.
+    """
+
+    bias: Array
+    empty: Array
+    absorbed: Array | None
+
+
+def floor(dtype: DTypeLike) -> float:
+    """The bias of a hidden key, as in JAX's own masks for cuDNN."""
+    return -(2.0**15) if dtype == jnp.float16 else -(2.0**41)
+
+
+def prepare(offsets: Array, dtype: DTypeLike, *, may_absorb: bool) -> Prepared:
+    top = jnp.max(offsets, -1, keepdims=True)
+    empty = top == -jnp.inf
+    bias = jnp.where(empty, 0.0, jnp.maximum(offsets - top, floor(dtype))).astype(dtype)
+    return Prepared(bias, empty, (jnp.abs(top) >= ABSORBING) & ~empty if may_absorb else None)
+
+
+def without(rows: Array | None, q: Array) -> Array:
+    """Queries, or an array shaped like them, with zeros in some rows."""
+    return q if rows is None else jnp.where(dense.by_query(rows), 0, q)
+
+
+def add_absorbed_gradients(
+    found: tuple[Array, Array],
+    operands: tuple[Array, Array, Array],
+    mask: Array | None,
+    bias: Array,
+    absorbed: Array,
+    cotangent: Array,
+    scale: float,
+) -> tuple[Array, Array]:
+    """Add what the absorbed rows give to the cotangents of the queries and the keys.
+
+    Their scores do not change the result, so the kernel had zeros for their queries. But JAX
+    differentiates a sum however it rounds. Such rows are padding, and their cotangent is nearly
+    always zero, so this seldom runs.
+    """
+    (q, k, v), length = operands, operands[0].shape[-4]
+    rows = absorbed if mask is None else absorbed & mask.any(-1, keepdims=True)
+    size = min(length, _ROWS_AT_ONCE)
+
+    def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        start = jnp.minimum(index * size, length - size)
+
+        def block(x: Array, axis: int) -> Array:
+            return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, size, axis)
+
+        weights = jnp.exp(block(bias, -2).astype(jnp.float32))
+        weights /= weights.sum(-1, keepdims=True)
+        change = scale * dense.through_softmax(weights, dense.pairs(block(cotangent, -4), v))
+        is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start
+        counted = block(rows, -2) & is_new.reshape(*(1,) * (rows.ndim - 2), size, 1)
+        change = jnp.where(counted if mask is None else counted & block(mask, -2), change, 0.0)
+        dq = block(sums[0], -4) + dense.over_keys(change, k).astype(q.dtype)
+        return (
+            lax.dynamic_update_slice_in_dim(sums[0], dq, start, -4),
+            sums[1] + dense.over_queries(change, block(q, -4)),
+        )
+
+    def add(dq: Array, dk: Array) -> tuple[Array, Array]:
+        steps = jnp.int32(-(-length // size))
+        dq, wide = lax.fori_loop(jnp.int32(0), steps, step, (dq, dk.astype(jnp.float32)))
+        return dq, wide.astype(dk.dtype)
+
+    is_needed = jnp.any(dense.by_query(rows) & (cotangent != 0))
+    return lax.cond(is_needed, add, lambda dq, dk: (dq, dk), *found)

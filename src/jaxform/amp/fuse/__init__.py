@@ -1,1 +1,0 @@
-"""Pass 1: find attention and cross-entropy, and replace each by a few fused operations."""

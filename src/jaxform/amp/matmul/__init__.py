@@ -1,0 +1,1 @@
+"""Half-precision matmuls inside tiled regions."""

@@ -1,0 +1,152 @@
+"""Preparing a head's operands, once for all blocks, so that its matmuls run fast on a GPU.
+
+The vocabulary is padded. With bfloat16, two more features make the matmul subtract each token's
+mean logit, so what it writes keeps its precision in float16, however large the logits are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import cast
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxform._analysis.axes import Axes, Axis
+from jaxform._tiling import terms
+from jaxform._tiling.plans import Plan
+from jaxform._tiling.terms import Dot, Kind, Term
+
+from .. import kinds
+from .half import HalfMultiply
+
+# Matmuls are fastest with a multiple of this many classes, and a multiple of 8 features.
+_CLASSES, _FEATURES = 128, 8
+# The unit of a stored logit. With it, float16 holds differences from 2e-5 to 2e7.
+_UNIT = 256.0
+# The mean logit is taken over this many classes, evenly spaced. Any shift gives the same function.
+_SAMPLE = 256
+
+
+def prepared(plan: Plan, args: Sequence[Array]) -> tuple[Plan, tuple[Array, ...]]:
+    """A plan with the same results, and its operands."""
+    arrays = dict(zip(plan.operands, args, strict=True))
+    may_round = not _ranks_logits(plan)
+
+    def stand_in(array: Array, axes: Axes, dtype: jnp.dtype) -> Term:
+        x = terms.operand(len(arrays), axes, dtype)
+        arrays[x] = array
+        return x
+
+    def replace(_: Term, matmul: Term) -> Term:
+        if not _is_head(plan, matmul):
+            return matmul
+        x, w = sorted(matmul.inputs, key=lambda y: plan.row not in y.axes)
+        dot = cast(Dot, matmul.detail)
+        multiply, (feature,) = cast(HalfMultiply, dot.multiply), matmul.over
+        (column,) = (axis for axis in w.axes if axis is not feature)
+        is_shifted = may_round and multiply.dtype == jnp.bfloat16
+        extra = 2 + -(feature.size + 2) % _FEATURES if is_shifted else 0
+        longer = {
+            feature: _longer(feature, extra),
+            column: _longer(column, -column.size % _CLASSES),
+        }
+        swap = lambda axes: tuple(longer.get(axis, axis) for axis in axes)
+        features, weights = (arrays[y].astype(multiply.dtype) for y in (x, w))
+        widths = [
+            (0, new.size - old.size, 0) for old, new in zip(w.axes, swap(w.axes), strict=True)
+        ]
+        weights = lax.pad(weights, jnp.ones((), weights.dtype), widths)
+        if is_shifted:
+            mean = _mean_class(weights, w.axes.index(column), column.size)[: feature.size]
+            features, shift = _with_shift(features, x.axes.index(feature), mean, extra)
+        padded = matmul.but(
+            inputs=[stand_in(a, swap(y.axes), y.dtype) for a, y in ((features, x), (weights, w))],
+            axes=swap(matmul.axes),
+            over=swap(matmul.over),
+            dtype=jnp.float32,
+            detail=dot._replace(
+                multiply=dataclasses.replace(multiply, is_stored_in_half=is_shifted)
+            ),
+        )
+        logits = _first(padded, longer[column], column)
+        if is_shifted:
+            tokens = tuple(axis for axis in x.axes if axis is not feature)
+            parts = logits, stand_in(shift, tokens, jnp.dtype(jnp.float32))
+            logits = terms.term(Kind.CUSTOM, parts, matmul.axes, jnp.float32, _unshifted)
+        return terms.cast(logits, matmul.dtype)
+
+    results = terms.rewrite(plan.results, replace)
+    used = [x for x in terms.in_order(results) if x.kind is Kind.OPERAND]
+    columns = (*plan.columns, *(_longer(axis, -axis.size % _CLASSES) for axis in plan.columns))
+    plan = dataclasses.replace(plan, results=tuple(results), columns=tuple(dict.fromkeys(columns)))
+    return plan.with_operands(used), tuple(arrays[x] for x in used)
+
+
+def _is_head(plan: Plan, x: Term) -> bool:
+    if x.kind is not Kind.MATMUL or cast(Dot, x.detail).multiply is None or not plan.is_large(x):
+        return False
+    are_operands = all(y.kind is Kind.OPERAND and set(x.over) <= set(y.axes) for y in x.inputs)
+    weights = [y for y in x.inputs if plan.row not in y.axes and len(y.axes) == 2]
+    is_static = all(isinstance(axis.size, int) for axis in x.over)
+    return (
+        are_operands
+        and is_static
+        and len(x.over) == len(weights) == 1
+        and sum(y.has(plan.columns) for y in x.inputs) == 1
+    )
+
+
+def _ranks_logits(plan: Plan) -> bool:
+    """Whether rounding could make a tie that changes a result, as that of an `argmax`."""
+    logits = terms.dependents(plan.results, plan.matmuls, smooth=False)
+    smooth = terms.in_order(plan.results, stop=lambda x: x.name == "stop_gradient")
+    is_read = lambda x: any(plan.is_large(y) and y in logits for y in x.inputs)
+    ranks = (x for x in plan.terms if x.name in kinds.RANKINGS | kinds.COMPARISONS)
+    return any(
+        map(is_read, (*ranks, *(x for x in smooth if x.name in ("reduce_max", "reduce_min"))))
+    )
+
+
+def _longer(axis: Axis, by: int) -> Axis:
+    return _padded_axis(axis, by) if by else axis
+
+
+@functools.cache
+def _padded_axis(axis: Axis, by: int) -> Axis:
+    return Axis(axis.size + by)
+
+
+def _first(x: Term, padded: Axis, axis: Axis) -> Term:
+    if padded is axis:
+        return x
+    axes = (axis if each is padded else each for each in x.axes)
+    return terms.term(Kind.SLICE, [x], axes, x.dtype, 0, [padded], [(padded,), (axis,)])
+
+
+def _mean_class(weights: Array, dim: int, classes: int) -> Array:
+    # Without the barrier, XLA would read the float32 weights again.
+    weights = lax.optimization_barrier(lax.stop_gradient(weights))
+    sample = lax.slice_in_dim(weights, 0, classes, max(classes // _SAMPLE, 1), dim)
+    return jnp.mean(sample, dim, jnp.float32)
+
+
+def _with_shift(x: Array, dim: int, mean: Array, extra: int) -> tuple[Array, Array]:
+    """The features with the negated mean logit appended, in units, and that mean logit."""
+    info = jnp.finfo(x.dtype)
+    shape = [n if i == dim else 1 for i, n in enumerate(x.shape)]
+    exact = lax.stop_gradient(
+        jnp.sum(x.astype(jnp.float32) * mean.reshape(shape), dim, keepdims=True)
+    )
+    exact = jnp.where(jnp.isfinite(exact), exact, 0)
+    high = lax.reduce_precision(exact, info.nexp, info.nmant)  # XLA may skip a pair of casts.
+    low = lax.reduce_precision(exact - high, info.nexp, info.nmant)
+    zeros = jnp.zeros_like(x, shape=(*x.shape[:dim], extra - 2, *x.shape[dim + 1 :]))
+    features = jnp.concatenate([x, -high.astype(x.dtype), -low.astype(x.dtype), zeros], dim)
+    return features / _UNIT, jnp.squeeze(high + low, dim)
+
+
+def _unshifted(offsets: Array, shift: Array) -> Array:
+    return offsets * _UNIT + shift
