@@ -48,7 +48,7 @@ def check_explain(name, fn):
 
 def check_cost(name, fn):
     shards = 2 if name == "shard_map" else 1
-    fused = 2 * 4 * (2 * 128 * 128 + 64 * 256) if name == "fused" else 0  # Attention is padded.
+    fused = 2 * 4 * (2 * 64 * 64 + 64 * 256) if name == "fused" else 0
     assert debug.cost(fn, X).matmul_flops == 2 * 4 * 4 * PRODUCTS[name] * shards + fused
 
 

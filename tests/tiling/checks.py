@@ -23,7 +23,10 @@ def assert_rows_close(actual, expected, tolerance=1e-5):
 def assert_same_function(fn, args, tolerance=1e-5):
     """In its value, a gradient and a tangent. Arguments that are not floats come last."""
     assert {f.fused for f in fusions(fn, *args)} == {True}
-    got, want = derivatives(jf.fuse(fn), args), derivatives(fn, args)
+    program, want = jf.stage(fn, *args), derivatives(fn, args)
+    replayed = lambda *xs: program.unflatten(program(*jax.tree.leaves(xs)))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = derivatives(jf.fuse(replayed), args)
     assert types(got) == types(want)
     assert_rows_close(got, want, tolerance)
 

@@ -182,3 +182,29 @@ def test_tracing_does_not_depend_on_the_length():
         return [op.primitive for op in jf.walk(jax.grad(jf.autocast(fn)), x)]
 
     assert operations(2**20) == operations(2**17)  # A whole mask would take a terabyte.
+
+
+def test_a_mask_on_exponentials_that_have_no_maximum_taken_off():
+    def fn(q, k, v):
+        terms = jnp.where(J < 99, jnp.exp(q @ k.mT + jnp.where(J < 99, -30.0, 80.0)), 0)
+        return terms @ v / terms.sum(-1, keepdims=True)
+
+    args = QKV[0] / 4, *QKV[1:]
+    assert np.isfinite(fn(*args)).all()
+    assert_rows_close(jf.fuse(fn)(*args), fn(*args))
+
+
+def test_complex_values():
+    assert_same_function(lambda q, k, v: (jax.nn.softmax(q @ k.mT) @ (v + 1j * k)).imag, QKV)
+
+
+def test_a_bias_from_a_matmul_is_listed_once():
+    def edit(s, i, j, table):
+        return s + jax.nn.one_hot(jnp.clip(i - j, 0, 7), 8) @ table
+
+    assert_same_function(attend(edit), (*QKV, normal(3, 8)))
+
+
+def test_weights_that_leave_a_checkpoint():
+    weigh = jax.checkpoint(lambda q, k: jax.nn.softmax(q @ k.mT))
+    assert_same_function(lambda q, k, v: weigh(q, k) @ v, QKV)

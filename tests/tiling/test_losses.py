@@ -103,3 +103,37 @@ def test_a_loss_without_a_softmax_is_tiled_once_it_is_large():
 def test_logits_that_stay_whole_are_listed_with_the_reason(fn, reason):
     (fusion,) = fusions(lambda x, w: fn(x @ w), X, W)
     assert not fusion.fused and reason in fusion.detail
+
+
+UNUSUAL = {
+    "custom_derivative": lambda z, y: optax.safe_softmax_cross_entropy(z, jax.nn.one_hot(y, WORDS)),
+    "rolled": lambda z, y: each_token(z + jnp.roll(z, 1, -1) / 2, y),
+    "base_two": lambda z, y: jnp.log2(jnp.exp2(z).sum(-1)),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_function_of_a_row(name):
+    assert_same_function(lambda x, w, y: UNUSUAL[name](x @ w, y), (X, W, Y))
+
+
+def test_a_contrastive_loss():
+    fn = lambda a, b: jax.nn.log_softmax(a @ b.T)[jnp.arange(WORDS), jnp.arange(WORDS)].mean()
+    assert_same_function(fn, (W.T, normal(2, WORDS, 6)))
+
+
+def test_a_loss_that_is_printed(capsys):
+    def fn(x, w):
+        loss = each_token(x @ w, Y).mean()
+        jax.debug.print("{:.3f}", loss)
+        return loss
+
+    assert [f.fused for f in fusions(fn, X, W)] == [True]
+    loss = jax.block_until_ready(jf.fuse(fn)(X, W))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == f"{loss:.3f}\n"
+
+
+def test_an_empty_slice_of_the_logits():
+    fn = lambda x, w: each_token(z := x @ w, Y).mean() + z[:, :0].sum()
+    assert_rows_close(jf.fuse(fn)(X, W), fn(X, W))

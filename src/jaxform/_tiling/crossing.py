@@ -100,15 +100,16 @@ def _may_open(op: Op) -> bool:
 
 
 def _crossing(node: Node) -> tuple[list[int], list[int]]:
-    """The operands that go on to a softmax inside, and the results that go on to one outside."""
+    """The operands and the results that are the scores, logits or weights of a softmax."""
     arriving = [i for i, v in enumerate(node.inputs) if _maker(v) is not None]
-    leaving = [i for i, v in enumerate(node.outputs) if _may_be_large(v) and meets_softmax(v)]
+    leaving = [i for i, v in enumerate(node.outputs) if _may_be_large(v)]
     if not (arriving or leaving):
         return [], []
     inner = Graph(node.op.bodies[0])
+    makers = {i: maker for i in leaving if (maker := _maker(inner.outputs[i]))}
     return (
         [i for i in arriving if meets_softmax(inner.inputs[i])],
-        [i for i in leaving if _maker(inner.outputs[i]) is not None],
+        [i for i, x in makers.items() if any(map(meets_softmax, (node.outputs[i], *x.outputs)))],
     )
 
 

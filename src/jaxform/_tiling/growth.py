@@ -193,7 +193,9 @@ class Growth(Upstream):
             raise self._refusal(node, objection)
         for value in node.outputs:
             if value.is_output and self.members[value].role is Role.LARGE:
-                raise CannotTile(f"the {self._noun} are returned, or leave a loop or a branch")
+                raise CannotTile(
+                    f"the {self._noun} are returned, or leave a loop, a branch or a call"
+                )
             if self.stage(self.members[value].term) >= _MOST_STAGES:
                 raise self._refusal(node, "would be computed too many times to reach")
 
@@ -209,19 +211,18 @@ class Growth(Upstream):
         stage = max(map(self._stage_after, inside))
         if any(self._stage_after(v) >= stage for v in node.inputs if v not in inside):
             return False
-        if max(element_count(v.type) for v in node.outputs) > max(
-            element_count(v.type) for v in inside
+        largest = max(element_count(v.type) for v in inside)
+        if node.op.effects or any(
+            element_count(v.type) > largest for v in (*node.inputs, *node.outputs)
         ):
             return False
         if roles == {Role.ROW}:
             return name != "dot_general"
         if roles == {Role.SUMMED}:
             return _is_linear(node, inside)
-        return (
-            name in MOVES
-            if roles == {Role.MIXED}
-            else (roles == {Role.MIXED, Role.ROW} and name in ("div", "mul"))
-        )
+        if roles == {Role.MIXED}:
+            return name in MOVES
+        return roles == {Role.MIXED, Role.ROW} and name in ("div", "mul")
 
     def _join(self, node: Node, roles: set[Role]) -> str | None:
         """Make a node's results members, or else say what the large arrays do there."""
@@ -242,7 +243,7 @@ class Growth(Upstream):
             inside = {i: self._relabelled(m, summed[i]) for i, m in inside.items()}
         if not all(unify_layouts(lifted.inputs[i], m.layout) for i, m in inside.items()):
             return "are reshaped across their axes by"
-        if name in ("concatenate", "pad", "slice", "split"):
+        if name in ("concatenate", "pad", "slice", "split") or node.op.kind:
             self.widen_families(lifted)
         inputs = [
             inside[i].term if i in inside else self.pull(*pair)

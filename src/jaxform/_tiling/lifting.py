@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxform import Op
@@ -51,7 +52,7 @@ class Lifted(NamedTuple):
 
 def lift(op: Op) -> Lifted | None:
     name = op.primitive.name
-    if op.effects or not all(hasattr(t, "shape") for t in (*op.in_types, *op.out_types)):
+    if op.effects or not all(getattr(t, "size", 0) != 0 for t in (*op.in_types, *op.out_types)):
         return None
     if op.kind in CUSTOM_DERIVATIVES:
         return _custom(op)
@@ -64,7 +65,7 @@ def lift(op: Op) -> Lifted | None:
         return _reduction(op)
     if name in _MIXING:
         mixed = op.params.get(_MIXING[name], op.in_types[0].ndim - 1)
-        return _positional(op, [mixed] if isinstance(mixed, int) else mixed)
+        return _positional(op, np.ravel(mixed).tolist())
     return _RULES[name](op) if name in _RULES else None
 
 
@@ -104,9 +105,15 @@ def _elementwise(op: Op) -> Lifted | None:
 
 
 def _custom(op: Op) -> Lifted | None:
-    if (call := custom.elementwise_call(op)) is None:
+    if (call := custom.on_blocks(op)) is None:
         return None
     (type_,), layout = op.out_types, fresh(op.out_types[0].shape)
+    if call.rows is not None:
+        rows = fresh(call.rows)
+        layouts = [(*rows, *fresh(t.shape[-1:]))[: t.ndim] for t in (*op.in_types, type_)]
+        over = leaves(*(axes for layout in layouts for axes in layout[len(rows) :]))
+        of_rows = lambda *inputs: [terms.positional(call, inputs, layouts, type_.dtype, over)]
+        return Lifted(layouts[:-1], layouts[-1:], of_rows)
     build = lambda *inputs: [terms.function(call, *inputs, dtype=type_.dtype)]
     return Lifted(_broadcast_operands(op, layout), [layout], build)
 
@@ -130,7 +137,7 @@ def _reshape(op: Op) -> Lifted | None:
     old, new = fresh(op.in_types[0].shape), fresh(op.out_types[0].shape)
     order = op.params["dimensions"] if op.primitive.name == "reshape" else None
     flat = leaves(*(old if order is None else (old[i] for i in order)))
-    return _renamed(old, new) if op.in_types[0].size != 0 and unify(leaves(*new), flat) else None
+    return _renamed(old, new) if unify(leaves(*new), flat) else None
 
 
 def _iota(op: Op) -> Lifted:
@@ -319,6 +326,8 @@ def _pick(
                 return None
     pairs = [pair for pair in zip(components, indexed, strict=True) if not _is_zero(*pair)]
     ramps = [affine.plain_position(part) if len(pairs) > 1 else None for part, _ in pairs]
+    if ramps and None not in ramps:  # A diagonal, as in a contrastive loss.
+        ramps[-1] = None
     lookups = [pair for pair, ramp in zip(pairs, ramps, strict=True) if ramp is None]
     if len(lookups) != 1 or not lookups[0][1]:
         return None

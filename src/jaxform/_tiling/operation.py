@@ -37,5 +37,5 @@ class Tiled(Fused):
         )
         if self.kind != ATTENTION:
             return f"{next(widths)} classes"
-        text = f"{plan.row.size} queries, {next(widths)} keys"
+        text = f"{plan.length} queries, {next(widths)} keys"
         return text if softmax.split(plan) else f"{text}, in whole rows"

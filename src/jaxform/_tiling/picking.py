@@ -48,9 +48,12 @@ def _selected(x: Array, index: Array) -> Array:
     return jnp.sum(x, -1, x.dtype, where=is_chosen)
 
 
+def _widened(index: Array) -> Array:
+    return index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
+
+
 def _clipped(length: int, index: Array) -> Array:
-    wide = index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
-    return jnp.clip(wide, 0, length - 1).astype(jnp.int32)
+    return jnp.clip(_widened(index), 0, length - 1).astype(jnp.int32)
 
 
 def _out_of_range(lookup: Lookup, length: int, chosen: Array, index: Array) -> Array:
@@ -58,7 +61,7 @@ def _out_of_range(lookup: Lookup, length: int, chosen: Array, index: Array) -> A
         return chosen
     is_filled = lookup.mode is lax.GatherScatterMode.FILL_OR_DROP
     other = jnp.full_like(chosen, lookup.fill) if is_filled else lax.stop_gradient(chosen)  # type: ignore[arg-type]
-    in_range = _clipped(length, index).astype(jnp.promote_types(index.dtype, jnp.int16)) == index
+    in_range = (index >= 0) & (_widened(index) < length)
     return jnp.where(in_range, chosen, other)
 
 

@@ -24,12 +24,14 @@ class Plan:
     Attributes:
         row: The axis to cut into blocks. Each result lies along it, or is a sum over it.
         columns: The other axes of the large arrays, such as the keys or the classes.
+        length: How many rows the user's code has. A reshape may have made `row` a part of them.
     """
 
     results: tuple[Term, ...]
     operands: tuple[Term, ...]
     row: Axis
     columns: Axes
+    length: int
 
     @property
     def terms(self) -> list[Term]:

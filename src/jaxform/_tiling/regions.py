@@ -13,11 +13,13 @@ from jax import Array
 
 from jaxform import Op
 from jaxform._analysis.axes import Axes, Axis, estimated_size, leaves, size, split
+from jaxform._common.products import is_product
 from jaxform._common.products import size as element_count
 from jaxform._common.tables import place
 from jaxform.graph import Graph, Node, Replacement, Value
 
 from . import terms
+from .custom import CustomCall
 from .evaluation import Evaluator
 from .growth import CannotTile, Growth, per_row
 from .lifting import MOVES
@@ -25,6 +27,7 @@ from .plans import Frozen, Plan, Runner, as_operands
 from .seeds import (
     ATTENTION,
     CROSS_ENTROPY,
+    EXPONENTIALS,
     FEWEST_CLASSES,
     LARGE,
     SHORTEST_SEQUENCE,
@@ -42,12 +45,14 @@ class Region(NamedTuple):
 
     Attributes:
         members: The operations that depend on its seeds.
+        matmuls: The others that it has taken in, such as one that looks up a bias.
         nodes: Those, and the ones that make its large operands.
         left_whole: Why each large operand is held whole, with the node that makes it.
     """
 
     seed: Seed
     members: set[Node]
+    matmuls: set[Node]
     nodes: set[Node]
     replacements: list[Replacement]
     left_whole: dict[Node, str]
@@ -124,7 +129,12 @@ def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -
         if element_count(n.outputs[0].type) >= area and n.op.primitive.name not in MOVES
     }
     return Region(
-        seed._replace(kind=kind), growth.nodes, growth.nodes | makers, replacements, left_whole
+        seed._replace(kind=kind),
+        growth.nodes,
+        {n for n in growth.absorbed if is_product(n.op)},
+        growth.nodes | makers,
+        replacements,
+        left_whole,
     )
 
 
@@ -132,17 +142,14 @@ def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
     every = terms.in_order(growth.members[value].term for value in results)
     columns = set(leaves(growth.columns))
     sums = [x for x in every if x.is_sum and not columns.isdisjoint(leaves(x.over))]
-    exponentials = [x for x in every if x.name == "exp" and growth.is_large([x.axes])]
-    after = terms.dependents(every, exponentials, smooth=False)
-    has_softmax = any(x in after and x.has(growth.rows) for x in sums if x.kind is Kind.REDUCE)
-    is_attention = (
-        any(
-            x.kind is Kind.MATMUL and not after.isdisjoint(x.inputs) and not growth.stage(x)
-            for x in every
-        )
-        if has_softmax
-        else any(x.kind is Kind.MATMUL for x in sums)
-    )
+    exponentials = [x for x in every if x.name in EXPONENTIALS and growth.is_large([x.axes])]
+    # A softmax may also lie inside a function of each row that has a custom derivative.
+    hidden = [x for x in every if isinstance(x.detail, CustomCall) and x.over and seed.is_notable]
+    after = terms.dependents(every, exponentials + hidden, smooth=False)
+    totals = (x for x in sums if x.kind is Kind.REDUCE and x in after and x.has(growth.rows))
+    has_softmax = bool(hidden) or any(totals)
+    matmuls = [x for x in (every if has_softmax else sums) if x.kind is Kind.MATMUL]
+    is_attention = any(x in after or not has_softmax for x in matmuls if not growth.stage(x))
     elements = element_count(seed.node.outputs[0].type)
     width = size(a for a in leaves(*growth.order) if a in columns)
     if not has_softmax:
@@ -185,7 +192,9 @@ def _replacement(
     operands = [*filter(is_outside, terms.in_order(inner, stop=is_outside))]
     plan = None
     if row is not None:
-        plan = Plan(tuple(dict.fromkeys(inner)), (), frozen.axes([row])[0], frozen.axes(columns))
+        plan = Plan(
+            tuple(dict.fromkeys(inner)), (), frozen.axes([row])[0], frozen.axes(columns), size(rows)
+        )
         if not all(plan.row in x.axes or _is_summed(x, plan.row) for x in plan.results):
             raise CannotTile("a result neither lies along the rows nor is a sum over them")
     run = plan and runner(plan.with_operands(operands))

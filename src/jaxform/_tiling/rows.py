@@ -50,7 +50,8 @@ class TiledRows(Fused):
         is_scalar = len(wanted) == 1 and not plan.results[wanted[0]].axes
         # A loss scale arrives only with the cotangent, too late to keep float16 from underflowing.
         has_float16 = any(x is not None and x.dtype == jnp.float16 for x in primals)
-        if is_scalar and not has_float16 and gradient_size <= 2 * plan.largest:
+        is_real = all(x.is_float for x in smooth)
+        if is_scalar and is_real and not has_float16 and gradient_size <= 2 * plan.largest:
             results, changes = self._with_gradient(primals, tangents, varied, wanted[0])
         elif is_small:
             return jvp_of(one_pass.rewritten(plan).whole, primals, tangents)

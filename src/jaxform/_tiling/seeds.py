@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxform import Op
-from jaxform._common.primitives import CUSTOM_DERIVATIVES
+from jaxform._common.primitives import CUSTOM_DERIVATIVES, names
 from jaxform._common.products import is_product
 from jaxform._common.products import size as element_count
 from jaxform.graph import Graph, Node, Value
@@ -19,6 +19,7 @@ SHORTEST_SEQUENCE, FEWEST_CLASSES = 64, 256
 # Without a softmax, an array is tiled if it has this many elements, and all that comes of it is
 # this many times smaller. A feed-forward layer does not qualify.
 LARGE, SHRINKAGE = 2**22, 16
+EXPONENTIALS = names("exp exp2")
 _FARTHEST = 128
 
 
@@ -43,8 +44,13 @@ def find(graph: Graph) -> Iterator[Seed]:
         if op.primitive.name != "dot_general":
             continue
         after = downstream(node.outputs)
-        later = [n for exp in after if _is(exp, "exp") for n in downstream(exp.outputs)]
-        widths = {_summed_width(n) for n in later if _is(n, "reduce_sum")}
+        later = [
+            n
+            for exp in after
+            if _holds(exp.op, EXPONENTIALS)
+            for n in (exp, *downstream(exp.outputs))
+        ]
+        widths = {width for n in later for width in _summed_widths(n.op)}
         if not (widths or expands(op)):
             continue
         is_mixed = any(is_product(n.op) for n in later or after)
@@ -76,16 +82,27 @@ def downstream(values: Sequence[Value]) -> list[Node]:
 
 
 def meets_softmax(value: Value) -> bool:
-    exponentials = (node for node in downstream([value]) if _is(node, "exp"))
-    return any(_is(n, "reduce_sum") for exp in exponentials for n in downstream(exp.outputs))
+    exponentials = (node for node in downstream([value]) if _holds(node.op, EXPONENTIALS))
+    later = (node for exp in exponentials for node in (exp, *downstream(exp.outputs)))
+    return any(_holds(node.op, {"reduce_sum"}) for node in later)
 
 
-def _is(node: Node, name: str) -> bool:
-    return node.op.primitive.name == name
+def _within(op: Op) -> Iterator[Op]:
+    """An operation, and if it has a custom derivative, the equations of its function."""
+    yield op
+    for body in op.bodies if op.kind in CUSTOM_DERIVATIVES | {"call"} else ():
+        for inner in body.ops:
+            yield from _within(inner)
 
 
-def _summed_width(node: Node) -> int:
-    return math.prod(node.inputs[0].type.shape[axis] for axis in node.op.params["axes"])
+def _holds(op: Op, wanted: Container[str]) -> bool:
+    return op.kind != "call" and any(x.primitive.name in wanted for x in _within(op))
+
+
+def _summed_widths(op: Op) -> Iterator[int]:
+    for x in _within(op) if op.kind != "call" else ():
+        if x.primitive.name == "reduce_sum":
+            yield math.prod(x.in_types[0].shape[axis] for axis in x.params["axes"])
 
 
 def _free_lengths(op: Op, side: int) -> list[int]:

@@ -140,6 +140,9 @@ class _Splitter:
             return None
         weights = self._weights(scores)
         sums = [x.weights for x in self._linear.values() if not _is_total(x.weights, weights)]
+        # Without the user's own maximum, a mask on the exponentials may hide the largest score.
+        if not maxima and all(x.weights in sums for x in self._linear.values()):
+            return None
         column = max(columns, key=lambda axis: axis.size)
         softmax = Softmax(
             plan.operands, scores, weights, tuple(dict.fromkeys(sums)), plan.row, column, columns
@@ -172,7 +175,7 @@ class _Splitter:
     def _read_sum(self, x: Term) -> _Linear | None:
         for i, summed in enumerate(x.inputs):
             others = x.inputs[:i] + x.inputs[i + 1 :]
-            if self._late.isdisjoint(others) and (linear := self._read(summed)):
+            if x.is_float and self._late.isdisjoint(others) and (linear := self._read(summed)):
                 weights = linear.weights
                 inputs = [weights, *(terms.cast(y, weights.dtype) for y in others)]
                 axes = [axis for axis in x.axes if any(axis in y.axes for y in inputs)]

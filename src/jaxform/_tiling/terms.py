@@ -266,7 +266,7 @@ def dependents(results: Sequence[Term], sources: Iterable[Term], *, smooth: bool
     """The terms that depend on some sources. With `smooth`, only those that get a derivative."""
     reached = set(sources)
     for x in in_order(results):
-        has_derivative = x.is_float and x.name != "stop_gradient"
+        has_derivative = jnp.issubdtype(x.dtype, jnp.inexact) and x.name != "stop_gradient"
         if (has_derivative or not smooth) and not reached.isdisjoint(x.inputs):
             reached.add(x)
     return reached

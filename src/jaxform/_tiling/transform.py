@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxform import Body, Box, Op, Transform, materialize, stage
 from jaxform._common.functions import is_jaxs, unchanged
 from jaxform._common.primitives import CALLS
-from jaxform.graph import Graph, Node, Replacement
+from jaxform.graph import Graph, Node, Replacement, Value
 
 from . import crossing, policies, regions, seeds
 from .operation import Tiled
@@ -95,11 +95,16 @@ class Fuse(Transform):
             as_written = dict.fromkeys(_with_code(graph), unchanged)
             body = stage(functools.partial(graph.run, replace=openings, rules=as_written), *arrays)
             graph = Graph(body, through=_is_transparent)
-        return self._run(graph, arrays)
+        tangents = [v for v, i in zip(graph.inputs, body.operands, strict=True) if i is None]
+        return self._run(graph, arrays, _readers(graph, tangents) if body.role == "jvp" else set())
 
-    def _run(self, graph: Graph, args: Sequence[Array]) -> Sequence[Array]:
+    def _run(self, graph: Graph, args: Sequence[Array], linear: set[Node]) -> Sequence[Array]:
+        """`linear` reads the tangents of a derivative rule, so it must stay out of regions."""
         found, notes = self._regions(graph)
-        constructs = [node for node in graph.nodes if _is_worth_entering(node.op)]
+        mixed = [region for region in found if not linear.isdisjoint(region.nodes)]
+        found = [region for region in found if linear.isdisjoint(region.nodes)]
+        notes += [_Note(x.seed, "a custom derivative rule reads them") for x in mixed]
+        constructs = [n for n in graph.nodes if n not in linear and _is_worth_entering(n.op)]
         entries = [entry for node in constructs if (entry := self._with_deferred_masks(node))]
         direct, entered = _share_out(found, entries, [note.seed for note in notes])
         entered.update(call for node in constructs for call in node.calls)
@@ -119,9 +124,9 @@ class Fuse(Transform):
         for region in direct:
             for node, reason in region.left_whole.items():
                 _Note(region.seed._replace(node=node), reason).write()
+        entered = entered.union(constructs) - linear
         rules: dict[Node, Rule] = {
-            node: self.enter if node in entered or node in constructs else unchanged
-            for node in _with_code(graph)
+            node: self.enter if node in entered else unchanged for node in _with_code(graph)
         }
         return graph.run(*args, replace=replacements, rules=rules)
 
@@ -140,6 +145,7 @@ class Fuse(Transform):
                 taken.update(outcome.members)
             else:
                 misses.append(Miss(seed, "they meet the large arrays of another fusion", set()))
+        taken.update(node for region in tiled for node in region.matmuls)
         return tiled, [_Note(x.seed, x.reason) for x in misses if x.seed.node not in taken]
 
     def _with_deferred_masks(self, node: Node) -> Replacement | None:
@@ -199,6 +205,16 @@ def _share_out(
         opened |= _opened_by(each for region in here for each in region.replacements)
         opened.update(call for region in here for node in region.nodes for call in node.calls)
         direct += here
+
+
+def _readers(graph: Graph, values: Sequence[Value]) -> set[Node]:
+    """The nodes that depend on some values, and the calls around them."""
+    reached, nodes = set(values), set[Node]()
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+            nodes.update((node, *node.calls))
+    return nodes
 
 
 def _opened_by(replacements: Iterable[Replacement]) -> set[Node]:
@@ -262,7 +278,7 @@ def _summary(body: Body) -> _Summary:
         for op in body.ops:
             is_matmul = op.primitive.name == "dot_general"
             is_seed = is_tiled(op) or (is_matmul and seeds.expands(op))
-            parts.append(_Summary(is_matmul, op.primitive.name == "exp", is_seed))
+            parts.append(_Summary(is_matmul, op.primitive.name in seeds.EXPONENTIALS, is_seed))
             parts += [] if is_tiled(op) else map(_summary, op.bodies)
         _SUMMARIES[body.jaxpr] = _Summary(*map(any, zip(*parts, strict=True)))
     return _SUMMARIES[body.jaxpr]

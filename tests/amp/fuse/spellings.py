@@ -392,6 +392,7 @@ UNUSUAL = {
         lambda: (attend(softmax=lambda s: jax.nn.softmax(s) * normal(3, T)), qkv()),
         "changed after the softmax",
     ),
+    "own_derivative": (lambda: (attend(softmax=sharp_softmax), qkv()), "in whole rows"),
     "smoothed": (lambda: head(smoothed), "300 classes"),
     "capped_logits": (lambda: head(lambda z, y: each_token(3 * jnp.tanh(z / 3), y)), "300 classes"),
     "two_temperatures": (
@@ -401,11 +402,10 @@ UNUSUAL = {
     "own_labels": (lambda: head(lambda z, y: each_token(z, (z.max(-1) > -1) * y)), "300 classes"),
 }
 
-# Each has a part of the reason that `explain` must give, or None if it is no near miss.
+# Each has a part of the reason that `explain` must give.
 LEFT_WHOLE = {
     "misaligned": (lambda: (attend(softmax=misaligned), qkv()), "by div at spellings.py"),
     "weights_returned": (lambda: (weights_returned, qkv()), "scores are returned"),
-    "own_derivative": (lambda: (attend(softmax=sharp_softmax), qkv()), None),
     "short": (lambda: (attend(), qkv(20)), "fewer than 64 queries"),
     "other_rows": (
         lambda: head(lambda z, y: jax.nn.log_softmax(z[0])[8 - jnp.arange(9), y[0]]),

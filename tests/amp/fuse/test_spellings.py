@@ -41,7 +41,7 @@ def test_what_is_left_whole_has_a_reason(name):
     build, reason = spellings.LEFT_WHOLE[name]
     fn, args = build()
     found = fusions(fn, args)
-    assert [f.fused for f in found] == ([] if reason is None else [False])
+    assert [f.fused for f in found] == [False]
     assert all(reason in f.detail and f.source.file == spellings.__file__ for f in found), found
     assert_like_float32(fn, args)
 
@@ -68,7 +68,7 @@ def test_two_heads_that_label_each_other():
 
     x, w, _ = spellings.head(None)[1]
     args = jnp.round(4 * x), jnp.round(4 * w), jnp.round(4 * w[::-1])
-    assert {f.fused for f in fusions(loss, args)} == {True}
+    assert sorted(f.fused for f in fusions(loss, args)) == [False, True]
     assert_close(jf.autocast(loss)(*args), loss(*args), 1e-3)
 
 

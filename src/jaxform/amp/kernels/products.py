@@ -20,6 +20,7 @@ from jaxform import Op
 
 from . import eight, fences
 from .batching import axis_first
+from .transposing import TangentMatmul
 
 # The names of the calls, which tell a report how the result is stored.
 NARROW: Final = "half_product"
@@ -32,15 +33,18 @@ def _is_fenced(op: Op) -> bool:
     return op.primitive is lax.dot_general_p and fences.are_needed(op.params["dimension_numbers"])
 
 
-def _binder(op: Op) -> Callable[..., jax.Array]:
+def _binder(op: Op, *, is_tangent: bool = False) -> Callable[..., jax.Array]:
     """Rules outlive the trace, so they keep the primitive and not the `Op`."""
     primitive, params = op.primitive, op.params
+    is_slow = jax.__version_info__ < (0, 12) and not op.out_types[0].sharding.mesh.explicit_axes
 
     def bind(dtype: DTypeLike, *args: jax.Array, **changes: object) -> jax.Array:
         changes |= {"precision": None, "preferred_element_type": dtype}
         return primitive.bind(*args, **{**params, **changes})
 
     def fenced(dtype: DTypeLike, x: jax.Array, y: jax.Array) -> jax.Array:
+        if x.dtype == dtype == jnp.bfloat16 and is_tangent and is_slow:
+            return TangentMatmul(params["dimension_numbers"])(x, y)[0]
         if x.dtype != jnp.bfloat16 or dtype != jnp.float32:
             return bind(dtype, x, y)
         product = lambda x, y, numbers: bind(dtype, x, y, dimension_numbers=numbers)
@@ -61,6 +65,7 @@ def transposable(op: Op, dtype: np.dtype, *args: Any) -> jax.Array:
 def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
     """The product of half operands, summed in float32. If `NARROW`, it is then rounded."""
     bind, wide = _binder(op), jnp.dtype(jnp.float32)
+    bind_tangent = _binder(op, is_tangent=True)
     out = dtype if name == NARROW else wide
     # Asked for a float32 result, XLA runs a whole convolution in float32.
     asked = out if op.primitive.name == "conv_general_dilated" else wide
@@ -69,7 +74,7 @@ def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
     def tangent(primals: Sequence[Array], tangents: Sequence[Array]) -> jax.Array:
         (x, y, *rest), (dx, dy, *_) = primals, tangents
         first, *second = (
-            bind(dtype, a, b, *rest).astype(out)
+            bind_tangent(dtype, a, b, *rest).astype(out)
             for a, b in ((dx, y), (x, dy))
             if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
         )

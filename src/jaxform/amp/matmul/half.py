@@ -21,6 +21,7 @@ from jaxform._tiling.blocks import all_mapped
 from jaxform._tiling.terms import DimensionNumbers
 
 from ..kernels import fences
+from ..kernels.transposing import transposed
 
 Some = Sequence[Array | None]
 _dot = functools.partial(lax.dot_general, preferred_element_type=jnp.float32)
@@ -89,22 +90,8 @@ class HalfMatmul(Fused):
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
     ) -> Some:
-        side = int(isinstance(args[1], jax.ShapeDtypeStruct))
-        summed, batch = self.numbers
-        ranks = [len(x.shape) for x in args if x is not None]
-        free = [
-            [d for d in range(n) if d not in (*summed[i], *batch[i])] for i, n in enumerate(ranks)
-        ]
-        start = len(batch[0]) + (0 if side else len(free[0]))
-        numbers = (
-            (tuple(range(start, start + len(free[1 - side]))), tuple(free[1 - side])),
-            (tuple(range(len(batch[0]))), tuple(batch[1 - side])),
-        )
-        plain = HalfMatmul(HalfMultiply(self.how.dtype), numbers)
-        (grad,) = plain(cotangents[0], cast(Array, args[1 - side]))
-        inner = [summed[side][i] for i in np.argsort(summed[1 - side])]
-        grad = lax.transpose(grad, np.argsort([*batch[side], *free[side], *inner]).tolist())
-        return [None, grad] if side else [grad, None]
+        plain = lambda numbers: HalfMatmul(HalfMultiply(self.how.dtype), numbers)
+        return transposed(plain, self.numbers, cast(Array, cotangents[0]), args)
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         is_mapped = [axis is not None for axis in axes]
