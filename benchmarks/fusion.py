@@ -31,7 +31,7 @@ def normal(seed, *shape):
 
 def attention(length, mask=None, cap=None):
     """The function in JAX, its arguments, and the same function in PyTorch."""
-    qkv = [normal(seed, 1, HEADS, length, HEAD_SIZE) for seed in range(3)]
+    qkv = [normal(seed, HEADS, length, HEAD_SIZE) for seed in range(3)]
     documents = np.cumsum(np.random.default_rng(3).random(length) < 1 / 200)
 
     def in_jax(qkv, documents):
@@ -47,8 +47,9 @@ def attention(length, mask=None, cap=None):
         is_seen = torch.tensor(MASKS[mask](j[:, None], j, documents)) if mask else None
         options = {"is_causal": True} if mask == "causal" else {"attn_mask": is_seen}
 
-        def fused(q, k, v):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options).sin().sum()
+        def fused(*qkv):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return attend(*(x[None] for x in qkv), **options).sin().sum()
 
         def capped(q, k, v):
             scores = cap * torch.tanh(q @ k.mT / HEAD_SIZE**0.5 / cap)
@@ -100,7 +101,7 @@ def row(name, fn, args, in_torch):
     for key, grad in grads.items():
         if not np.linalg.norm(grad - exact) <= TOLERANCES[key] * np.linalg.norm(exact):
             raise SystemExit(f"{name}: the gradient from {key} is wrong.")
-    seconds = best_times(runs, rounds=9)
+    seconds = best_times(runs, rounds=5)
     shares = (f"{seconds[k] / seconds['float32']:.2f}" if k in seconds else "" for k in TOLERANCES)
     memory = (steps[key].memory_analysis().temp_size_in_bytes / 1e6 for key in ("float32", "fuse"))
     return (

@@ -143,3 +143,23 @@ def test_each_gpu_runs_the_kernel_on_its_own_part(shard, arguments):
 
 def test_a_split_sequence_is_gathered():
     assert len(compiling.attention_calls(sharded(P(None, "i")))) == 2
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 2)], ids=str)
+def test_shardings_that_only_jit_knows(shape):
+    mesh = Mesh(np.array(h100.devices(shape[0] * shape[1])).reshape(shape), ("i", "j"))
+    x, split = jnp.zeros((6, 256, 6, 16)), NamedSharding(mesh, P("i", None, "j"))
+    step = jax.jit(gradient(jf.autocast(spellings.attend()), [1.0] * 3), in_shardings=split)
+    x = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    calls = compiling.attention_calls(step.lower(x, x, x).compile(compiling.OPTIONS).as_text())
+    assert [call.shapes[0][:2] for call in calls] == [[6 // n for n in shape]] * 2
+
+
+def test_any_mesh_that_the_arrays_carry():
+    mesh = Mesh(np.array(h100.devices(6)).reshape(2, 3), ("i", "j"))
+    x = jax.ShapeDtypeStruct(
+        (6, 256, 6, 16), float, sharding=NamedSharding(mesh, P("i", None, "j"))
+    )
+    step = jax.jit(gradient(jf.autocast(spellings.attend()), [1.0] * 3)).lower(x, x, x)
+    calls = compiling.attention_calls(step.compile(compiling.OPTIONS).as_text())
+    assert [call.shapes[0][:2] for call in calls] == [[3, 2]] * 2

@@ -7,13 +7,15 @@ import confirm
 import h100
 import jaxform as jf
 
+IN_TILES = "dropout", "a cap", "cross-entropy", "a capped, smoothed loss"
+
 
 @pytest.mark.parametrize("name", confirm.HALF)
 def test_each_case_reaches_its_kernel(name):
     fn, args = confirm.HALF[name]()
     assert [fusion.fused for fusion in jf.amp.explain(jf.autocast(fn), *args).fusions] == [True]
     text = h100.compiled(jax.grad(lambda *xs: jf.autocast(fn)(*xs).sum()), *args).as_text()
-    assert ("fmha" in text) == (name not in ("dropout", "cross-entropy"))
+    assert ("fmha" in text) == (name not in IN_TILES)
 
 
 def test_a_wrong_number_fails(monkeypatch):

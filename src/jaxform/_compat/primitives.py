@@ -65,20 +65,42 @@ def define(
 @dataclasses.dataclass(frozen=True)
 class _AnyDevice:
     id: int
+    platform: str
+    device_kind: str = ""
+    num_cores: None = None
 
 
 def _with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     """A context in which a `custom_partitioning`, such as cuDNN's, can be lowered.
 
-    JAX passes the devices on only for primitives that always need them, and then refuses an
+    JAX passes the mesh on only for primitives that always need them, and then refuses an
     `AbstractMesh`. A partitioning rule reads only the mesh's shape and names, so stand-ins do.
     """
     module, axes = context.module_context, context.module_context.axis_context
     if not isinstance(axes, sharding_impls.ShardingContext) or axes.device_assignment is not None:
         return context
-    devices = tuple(map(_AnyDevice, range(axes.num_devices)))
-    axes = dataclasses.replace(axes, device_assignment=devices)
+    devices = tuple(_AnyDevice(i, module.platforms[0]) for i in range(axes.num_devices))
+    meshes = *(x.sharding.mesh for x in context.avals_in), jax.sharding.get_abstract_mesh()
+    mesh = next((x for x in meshes if not x.empty), None) or _mesh_of_primes(axes.num_devices)
+    axes = dataclasses.replace(axes, device_assignment=devices, abstract_mesh=mesh)
     return context.replace(module_context=module.replace(axis_context=axes))
+
+
+def _mesh_of_primes(count: int) -> jax.sharding.AbstractMesh:
+    """A mesh whose axes are so short that those of the real one are runs of them.
+
+    If the count has different prime factors, it suits a mesh with the larger ones first, such as
+    three hosts of eight devices.
+    """
+    sizes, factor = [], 2
+    while count > 1:
+        if count % factor:
+            factor += 1
+        else:
+            sizes.append(factor)
+            count //= factor
+    sizes = sizes[::-1] or [1]
+    return jax.sharding.AbstractMesh(tuple(sizes), tuple(f"part{i}" for i in range(len(sizes))))
 
 
 def _without_zeros(tangents: Arrays) -> Some:

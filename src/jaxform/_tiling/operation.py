@@ -27,7 +27,7 @@ class Tiled(Fused):
 
     def formula(self, *args: Array) -> Sequence[Array]:
         parts = softmax.split(self.plan)
-        return running.run(parts, args) if parts else TiledRows(self.plan)(*args)
+        return running.run(parts, args) if parts else TiledRows.of(self.plan, args)(*args)
 
     def describe(self) -> str:
         """What it works on, in a few words."""

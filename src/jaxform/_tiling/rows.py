@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,7 +21,7 @@ from .blocks import Cut
 from .evaluation import Evaluator
 from .plans import Plan, dims
 from .sweeps import Blocks, Some, Sweep, WithGradient, jvp_of
-from .terms import Dot
+from .terms import Dot, Term
 
 # With no more elements than this, an array is kept for the backward pass and not computed again.
 _SMALL = 2**24
@@ -32,9 +34,19 @@ _ROWS_ON_CPU, _ROWS_ELSEWHERE = 128, 2048
 
 
 class TiledRows(Fused):
-    """A plan, run on blocks of its rows."""
+    """A plan, run on blocks of its rows.
+
+    Attributes:
+        devices: How many devices share the large arrays. What is small, or a block, is so on each.
+    """
 
     plan: Plan
+    devices: int = 1
+
+    @classmethod
+    def of(cls, plan: Plan, args: Sequence[Array]) -> TiledRows:
+        meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args)]
+        return cls(plan, max(math.prod(x.shape[name] for name in x.auto_axes) for x in meshes))
 
     def formula(self, *args: Array) -> Sequence[Array]:
         return self._sweep(*args)
@@ -46,15 +58,17 @@ class TiledRows(Fused):
         smooth = terms.dependents(plan.results, (plan.operands[i] for i in varied), smooth=True)
         wanted = [i for i, x in enumerate(plan.results) if x in smooth]
         gradient_size = sum(estimated_size(plan.operands[i].axes) for i in varied)
-        is_small = plan.largest <= max(_SMALL, _largest_operand(plan))
+        is_small = plan.largest // self.devices <= max(_SMALL, _largest_operand(plan))
         is_scalar = len(wanted) == 1 and not plan.results[wanted[0]].axes
         # A loss scale arrives only with the cotangent, too late to keep float16 from underflowing.
         has_float16 = any(x is not None and x.dtype == jnp.float16 for x in primals)
         is_real = all(x.is_float for x in smooth)
-        if is_scalar and is_real and not has_float16 and gradient_size <= 2 * plan.largest:
+        # Devices would exchange that gradient in float32, which is not worth it for small logits.
+        pays = gradient_size <= 2 * plan.largest if self.devices == 1 else not is_small
+        if is_scalar and is_real and not has_float16 and pays:
             results, changes = self._with_gradient(primals, tangents, varied, wanted[0])
         elif is_small:
-            return jvp_of(one_pass.rewritten(plan).whole, primals, tangents)
+            return jvp_of(_unblocked(one_pass.rewritten(plan)).whole, primals, tangents)
         else:
             results, changes = self(*primals), self._sweep.tangents(primals, tangents, wanted)
         by_index = dict(zip(wanted, changes, strict=True))
@@ -82,7 +96,9 @@ class TiledRows(Fused):
         operands, results = (
             tuple(dims(x, grid) for x in xs) for xs in (plan.operands, plan.results)
         )
-        return Sweep(_Kernel(one_pass.rewritten(plan)), _Grid(plan), operands, results)
+        return Sweep(
+            _Kernel(one_pass.rewritten(plan)), _Grid(plan, self.devices), operands, results
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +117,7 @@ class _Kernel:
 @dataclasses.dataclass(frozen=True)
 class _Grid:
     plan: Plan
+    devices: int
 
     def __call__(self, platform: str | None) -> list[Cut]:
         plan, length = self.plan, self.plan.row.size
@@ -114,7 +131,16 @@ class _Grid:
         rows = _ROWS_ELSEWHERE if is_accelerator else _ROWS_ON_CPU
         columns = max(estimated_size(a for a in x.axes if a in plan.columns) for x in plan.terms)
         elements = max(budget // max(width, 2), min(rows * columns, _largest_operand(plan)))
-        return [Cut.of(length, length * elements // plan.largest)]
+        return [Cut.of(length, length * elements * self.devices // plan.largest)]
+
+
+def _unblocked(plan: Plan) -> Plan:
+    def replace(_: Term, x: Term) -> Term:
+        if not isinstance(dot := x.detail, Dot) or dot.multiply is None:
+            return x
+        return x.but(detail=dot._replace(multiply=dot.multiply.unblocked()))
+
+    return plan.with_results(terms.rewrite(plan.results, replace))
 
 
 def _largest_operand(plan: Plan) -> int:

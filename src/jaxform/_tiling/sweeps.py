@@ -68,7 +68,9 @@ class Sweep(Fused):
         return self._run(self.grid(None), args, None)
 
     def lower(self, platform: str, *args: Array) -> list[Array]:
-        return self._run(self.grid(platform), args, self.live, peels=platform != "cpu")
+        # On a mesh, the devices would exchange the first cell's sums as well as the loop's.
+        is_alone = all(jax.typeof(x).sharding.mesh.size <= 1 for x in args)
+        return self._run(self.grid(platform), args, self.live, peels=is_alone and platform != "cpu")
 
     def _run(
         self,

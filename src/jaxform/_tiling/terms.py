@@ -125,6 +125,9 @@ class Multiply(Hashable, Protocol):
     def itemsize(self) -> int:
         """The bytes that an accelerator writes for each element of the result."""
 
+    def unblocked(self) -> Multiply:
+        """The way to run it if no gradient has to add up over blocks."""
+
     def __call__(self, x: Array, y: Array, numbers: DimensionNumbers, /) -> Array: ...
 
 

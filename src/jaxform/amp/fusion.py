@@ -66,8 +66,8 @@ class MixedTiled(Tiled):
         if parts := softmax.split(plan):
             return running.run(parts, args, dtype if is_cast and dtype in HALVES else None)
         if prepares and self.kind != ATTENTION:
-            plan, args = logits.prepared(plan, args)
-        return TiledRows(plan)(*args)
+            plan, args = logits.prepared(plan, args, is_shared=TiledRows.of(plan, args).devices > 1)
+        return TiledRows.of(plan, args)(*args)
 
     def describe(self) -> str:
         return super().describe() + (f"; not in cuDNN: {self.no_kernel}" if self.no_kernel else "")

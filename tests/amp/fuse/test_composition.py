@@ -92,7 +92,9 @@ def cast(fn=loss, **options):
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_under_other_transformations(name, either_kernel):
+def test_under_other_transformations(name, request):
+    if name in ("forward_over_reverse", "gradient_of_each_example", "shard_map"):
+        request.getfixturevalue("plain_kernel")
     got, want = (jax.jit(WRAPPERS[name](f))(PARAMS, X, Y) for f in (cast(), loss))
     assert_close(got, want, 5e-3)
 

@@ -21,7 +21,7 @@ from jaxform._tiling.blocks import all_mapped
 from jaxform._tiling.terms import DimensionNumbers
 
 from ..kernels import fences
-from ..kernels.transposing import transposed
+from ..kernels.transposing import TangentMatmul, transposed
 
 Some = Sequence[Array | None]
 _dot = functools.partial(lax.dot_general, preferred_element_type=jnp.float32)
@@ -36,16 +36,21 @@ class HalfMultiply:
         is_stored_in_half: Whether an accelerator writes its result to memory in float16.
         is_split: Whether its first operand is given as two halves that add up to it. Attention's
             weights need that once they have been scaled, for the largest is then no longer 1.
+        has_half_gradients: Whether they leave their matmuls in half, as devices then exchange them.
     """
 
     dtype: np.dtype
     is_large: bool = False
     is_stored_in_half: bool = False
     is_split: bool = False
+    has_half_gradients: bool = False
 
     @property
     def itemsize(self) -> int:
         return 2 if self.is_stored_in_half else 4
+
+    def unblocked(self) -> HalfMultiply:
+        return dataclasses.replace(self, has_half_gradients=self.is_large)
 
     def __call__(self, x: Array, y: Array, numbers: DimensionNumbers, /) -> Array:
         (result,) = HalfMatmul(self, numbers)(x.astype(jnp.float32), y.astype(jnp.float32))
@@ -82,10 +87,17 @@ class HalfMatmul(Fused):
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
         (x, y), (dx, dy) = primals, tangents
-        plain = HalfMatmul(HalfMultiply(self.how.dtype), self.numbers)
-        changes = [plain(a, b)[0] for a, b in ((dx, y), (x, dy)) if a is not None and b is not None]
+        changes = [
+            self._linear(a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None
+        ]
         change = functools.reduce(jnp.add, changes)
         return self(x, y), WrittenInHalf(self.how.dtype)(change) if self.how.is_large else [change]
+
+    def _linear(self, x: Array, y: Array) -> Array:
+        dtype = self.how.dtype
+        if self.how.has_half_gradients and dtype == jnp.bfloat16:
+            return TangentMatmul(self.numbers)(x.astype(dtype), y.astype(dtype))[0].astype(x.dtype)
+        return HalfMatmul(HalfMultiply(dtype), self.numbers)(x, y)[0]
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]

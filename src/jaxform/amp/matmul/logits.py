@@ -11,6 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,8 +31,14 @@ _UNIT = 256.0
 _SAMPLE = 256
 
 
-def prepared(plan: Plan, args: Sequence[Array]) -> tuple[Plan, tuple[Array, ...]]:
-    """A plan with the same results, and its operands."""
+def prepared(
+    plan: Plan, args: Sequence[Array], *, is_shared: bool
+) -> tuple[Plan, tuple[Array, ...]]:
+    """A plan with the same results, and its operands.
+
+    If devices share the work, the derivatives do without the extra features. Cutting those from the
+    weights' gradient would keep XLA from sending each device only its own part.
+    """
     arrays = dict(zip(plan.operands, args, strict=True))
     may_round = not _ranks_logits(plan)
 
@@ -55,6 +62,8 @@ def prepared(plan: Plan, args: Sequence[Array]) -> tuple[Plan, tuple[Array, ...]
         }
         swap = lambda axes: tuple(longer.get(axis, axis) for axis in axes)
         features, weights = (arrays[y].astype(multiply.dtype) for y in (x, w))
+        if is_shifted and is_shared:
+            features, weights = lax.stop_gradient((features, weights))
         widths = [
             (0, new.size - old.size, 0) for old, new in zip(w.axes, swap(w.axes), strict=True)
         ]
@@ -76,6 +85,9 @@ def prepared(plan: Plan, args: Sequence[Array]) -> tuple[Plan, tuple[Array, ...]
             tokens = tuple(axis for axis in x.axes if axis is not feature)
             parts = logits, stand_in(shift, tokens, jnp.dtype(jnp.float32))
             logits = terms.term(Kind.CUSTOM, parts, matmul.axes, jnp.float32, _unshifted)
+        if is_shifted and is_shared:
+            parts = logits, terms.cast(matmul, jnp.float32)
+            logits = terms.term(Kind.CUSTOM, parts, matmul.axes, jnp.float32, _with_tangent_of)
         return terms.cast(logits, matmul.dtype)
 
     results = terms.rewrite(plan.results, replace)
@@ -150,3 +162,11 @@ def _with_shift(x: Array, dim: int, mean: Array, extra: int) -> tuple[Array, Arr
 
 def _unshifted(offsets: Array, shift: Array) -> Array:
     return offsets * _UNIT + shift
+
+
+@jax.custom_jvp
+def _with_tangent_of(x: Array, equal: Array) -> Array:
+    return x
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
