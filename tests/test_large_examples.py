@@ -53,7 +53,7 @@ def test_packed_documents_do_not_see_each_other():
 
 
 def test_training_on_packed_documents():
-    losses, plain, fused = packed.main(["--length", "2048", "--steps", "6"])
+    losses, plain, fused = packed.main(["--length", "4096", "--steps", "6"])
     assert losses[-1] < 0.9 * losses[0]
     assert fused < plain / 4
 

@@ -84,7 +84,7 @@ class TiledSoftmax(Fused):
             change = jnp.where(spread(is_empty), 0, d_sum - mean * spread(d_log_total))
             if self.rounding is not None:
                 # The two terms nearly cancel for a dominant key, so both need the same cotangent.
-                change = lax.reduce_precision(change, 8, jnp.finfo(self.rounding).nmant)
+                change = lax.optimization_barrier(change.astype(self.rounding)).astype(change.dtype)
             changes.append(change)
         return changes
 

@@ -41,7 +41,7 @@ class Seed(NamedTuple):
 def find(graph: Graph) -> Iterator[Seed]:
     for node in graph.nodes:
         op = node.op
-        if op.primitive.name != "dot_general":
+        if op.primitive.name != "dot_general" or not all(map(element_count, op.in_types)):
             continue
         after = downstream(node.outputs)
         later = [

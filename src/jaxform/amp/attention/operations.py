@@ -94,8 +94,8 @@ class Problem:
         row_max, total, (mean,) = tiles.totals(*self._operands(args))
         stand_in, dtype = cast(Mean, parts.only_mean), args[0].dtype
         is_empty = tiles.spread(total == 0, mean, stand_in.raw.axes)
-        info = jnp.finfo(dtype)
-        rounded = lax.reduce_precision(lax.stop_gradient(mean), 8, info.nmant).astype(dtype)
+        # Without the barrier, XLA may skip the pair of casts, and lose the remainder.
+        rounded = lax.optimization_barrier(lax.stop_gradient(mean).astype(dtype))
         halves = jnp.where(is_empty, stand_in.empty, mean), mean - rounded.astype(mean.dtype)
         return Results(
             *(self.padded(x.astype(dtype), stand_in.raw.axes, self.result_layout) for x in halves),
