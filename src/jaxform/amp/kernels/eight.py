@@ -22,8 +22,8 @@ from jax.typing import DTypeLike
 
 from jaxform import Fused
 from jaxform._common.products import size
+from jaxform._tiling.blocks import all_mapped
 
-from .batching import stacked
 from .spelling import Axes, Spelling
 
 DTYPE, HALF = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.bfloat16)
@@ -193,7 +193,7 @@ class Tangent(Fused):
     def batch(self, args: Some, axes: Sequence[int | None]) -> Sequence[Array]:
         """Each lane is a product of its own, with its own scales."""
         spelling = self.form.spelling.batched()
-        return Tangent(self.form._replace(spelling=spelling))(*stacked(args, axes))
+        return Tangent(self.form._replace(spelling=spelling))(*all_mapped(args, axes))
 
 
 def _along_rows(spelling: Spelling, x: Quantised, y: Quantised) -> Array:

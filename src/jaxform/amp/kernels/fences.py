@@ -13,8 +13,7 @@ import jax
 from jax import Array, lax
 
 from jaxform import Fused
-
-from .batching import stacked
+from jaxform._tiling.blocks import all_mapped
 
 Numbers = tuple[Sequence[Sequence[int]], Sequence[Sequence[int]]]
 
@@ -30,7 +29,7 @@ class Fence(Fused):
 
     def batch(self, args: Sequence[Array | None], axes: Sequence[int | None]) -> Sequence[Array]:
         """Moving the mapped axis is a transpose too, and the matmul may be on either side."""
-        return self(*stacked(self(*args), axes))
+        return self(*all_mapped(self(*args), axes))
 
 
 def are_needed(numbers: Numbers) -> bool:
