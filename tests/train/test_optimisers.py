@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import nnx
 from optax import contrib
 
 from jaxform.train import TrainStep
@@ -72,10 +72,58 @@ def test_each_matches_a_loop_by_hand(name):
     assert_close(run(optimizer)[0].params, expected[0], 1e-4)
 
 
-def test_lookahead():
-    fast = run(optax.sgd(0.1), steps=2)[0].params
-    state, _ = run(optax.lookahead(optax.sgd(0.1), 2, 0.5), steps=2)
-    assert_close(state.params, jax.tree.map(lambda a, b: (a + b) / 2, PARAMS, fast))
+LOOKAHEAD = optax.lookahead(optax.adam(0.1), 2, 0.5)
+
+
+@pytest.mark.parametrize("is_paired", [False, True])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        LOOKAHEAD,
+        optax.inject_hyperparams(lambda limit: optax.chain(optax.clip(limit), LOOKAHEAD))(0.1),
+    ],
+)
+def test_lookahead(optimizer, is_paired):
+    pair = first = optax.LookaheadParams.init_synced(PARAMS)
+    moments = optimizer.init(PARAMS)
+    for _ in range(3):
+        updates, moments = jax.jit(optimizer.update)(jax.grad(value_fn)(pair.fast), moments, pair)
+        pair = optax.apply_updates(pair, updates)
+    fn = lambda params, batch: loss(getattr(params, "fast", params), batch)
+    assert_close(
+        run(optimizer, first if is_paired else PARAMS, fn=fn)[0].params,
+        pair if is_paired else pair.fast,
+    )
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        LOOKAHEAD,
+        contrib.schedule_free_sgd(0.1),
+        contrib.mechanize(optax.sgd(1.0)),
+        contrib.dog(0.1),
+    ],
+)
+def test_replaced_weights_are_not_pulled_back_to_the_optimisers_copies(optimizer):
+    step, other = TrainStep(loss, optimizer, dtype=jnp.float32), jax.tree.map(np.negative, PARAMS)
+    states = step.init(PARAMS).replace(params=other), step.init(other)
+    for _ in range(3):
+        states = [step(state, BATCH)[0] for state in states]
+    assert_close(states[0].params, states[1].params, 0)
+    assert_close(states[0].replace(params=jax.device_get(states[0].params)), states[1], 0)
+
+
+def test_a_schedule_free_optimiser_is_evaluated_at_its_own_point():
+    free = optax.chain(optax.clip(1.0), contrib.schedule_free_adamw(0.1))
+    optimizer = optax.partition(
+        {"free": free, "plain": optax.sgd(0.1)}, {"w1": "plain", "w2": "free"}
+    )
+    step, (state, _) = TrainStep(loss, optimizer, dtype=jnp.float32), run(optimizer)
+    own = state.opt_state.inner_states["free"].inner_state[1]
+    w2 = contrib.schedule_free_eval_params(own._replace(z=own.z["w2"]), state.params["w2"])
+    assert_close(step.evaluate(state, BATCH).loss, value_fn(state.params | {"w2": w2}))
+    assert abs(value_fn(state.params) - step.evaluate(state, BATCH).loss) > 1e-3
 
 
 def test_those_that_cannot_be_served_are_refused():
@@ -134,7 +182,7 @@ def test_lora_on_a_bfloat16_base(shown, options):
 def test_a_mask_of_the_params_fits_a_model_with_batch_statistics():
     mask = jax.tree.map(lambda p: p.ndim > 1, nnx.state(Adapted(), nnx.Param))
     optimizer = optax.chain(optax.set_to_zero(), optax.add_decayed_weights(-0.5, mask))
-    new = run(optimizer, Adapted(), 1, adapted_loss, master=True)[0].params
+    new = run(optimizer, Adapted(), 1, adapted_loss)[0].params
     assert_close(new.lora.lora_a[...], Adapted().lora.lora_a[...] / 2)
     assert_close(new.norm.scale[...], jnp.ones(6))
 
@@ -150,7 +198,7 @@ def test_an_nnx_base_as_model_state():
 
 
 def test_a_master_copy_learns_from_small_steps_and_follows_a_replacement():
-    step = TrainStep(lambda w, x: jnp.mean(w * x), optax.adam(1e-3), master=True)
+    step = TrainStep(lambda w, x: jnp.mean(w * x), optax.adam(1e-3))
     state, ones = step.init(jnp.ones(4, jnp.bfloat16)), jnp.ones(4)
     for _ in range(100):
         state, _ = step(state, ones)
@@ -159,19 +207,25 @@ def test_a_master_copy_learns_from_small_steps_and_follows_a_replacement():
     assert_close(state.opt_state.master, jnp.full(4, 4.999))
 
 
-def test_flax_serialization():
-    fn = lambda model, batch, key: adapted_loss(model, batch)
-    step = TrainStep(fn, optax.adam(0.1), dtype=jnp.float16, mesh=mesh(), master=True)
-    start = lambda: step.init(Adapted(), key=jax.random.key(0))
-    state, _ = step(start(), BATCH)
-    restored = serialization.from_bytes(start(), serialization.to_bytes(state))
-    both = step(restored, BATCH), step(state, BATCH)
-    assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), *both))
+@pytest.mark.parametrize("chooser", [nnx.LoRAParam, nnx.PathContains("lora")])
+def test_trainable_takes_nnx_filters(chooser):
+    got, wanted = (
+        run(optax.sgd(0.1), Adapted(), 1, adapted_loss, trainable=t)[0] for t in (chooser, "*lora*")
+    )
+    assert_close(got, wanted, 0)
+    with pytest.raises(ValueError, match=r"trainable's .* matches none"):
+        run(optax.sgd(0.1), trainable=nnx.LoRAParam)
 
 
-@pytest.mark.parametrize("option", [{"trainable": "*w1*"}, {"master": True}])
-def test_a_state_that_was_made_with_other_choices_is_refused(option):
-    with pytest.warns(UserWarning, match="master"):
-        state = TrainStep(loss, optax.sgd(0.1)).init(jax.tree.map(jnp.bfloat16, PARAMS))
+def test_a_frozen_integer_base_is_neither_copied_nor_donated():
+    base = jnp.ones((6, 8), jnp.int8)
+    fn = lambda params, batch: loss(params | {"w1": params["w1"] / 8}, batch)
+    state, _ = run(optax.sgd(0.1), PARAMS | {"w1": base}, fn=fn, trainable="*w2*")
+    assert state.params["w1"] is base
+    assert not base.is_deleted()
+
+
+def test_a_state_that_trains_other_arrays_is_refused():
+    state = TrainStep(loss, optax.sgd(0.1)).init(PARAMS)
     with pytest.raises(ValueError, match=r"step.init\(state.params\)"):
-        TrainStep(loss, optax.sgd(0.1), **option)(state, BATCH)
+        TrainStep(loss, optax.sgd(0.1), trainable="*w1*")(state, BATCH)

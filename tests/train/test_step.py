@@ -1,4 +1,5 @@
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -141,8 +142,7 @@ def test_gradients_are_reduced_once_in_float32(microbatches):
 def test_half_parameters_accumulate_in_float32():
     fn = lambda w, x: (w.astype(jnp.float32) * x).mean()
     step = TrainStep(fn, optax.sgd(1.0), microbatches=1024)
-    with pytest.warns(UserWarning, match="w is bfloat16.*master=True"):
-        state, _ = step(step.init(jnp.bfloat16(0)), jnp.ones(1024))
+    state, _ = step(step.init(jnp.bfloat16(0)), jnp.ones(1024))
     assert (state.params, state.params.dtype) == (-1, jnp.bfloat16)
 
 
@@ -159,11 +159,13 @@ def test_aux_is_that_of_the_full_batch():
 
 
 @pytest.mark.parametrize("key", [jax.random.key(0), jax.random.PRNGKey(0)])
-def test_each_step_shard_and_microbatch_has_its_own_key(key):
+@pytest.mark.parametrize("independent", [False, True])
+def test_each_step_and_example_has_its_own_draw(key, independent):
     def drawing(params, batch, key):
         return loss(params, batch), jax.random.uniform(key, batch["x"].shape[:1])
 
-    step = TrainStep(drawing, optax.sgd(0.1), mesh=mesh(), microbatches=2, has_aux=True)
+    options = {"mesh": mesh(), "microbatches": 2, "independent": independent}
+    step = TrainStep(drawing, optax.sgd(0.1), has_aux=True, **options)
     state, first = run(step, 1, key=key)
     assert len({*first.aux.tolist(), *step(state, BATCH)[1].aux.tolist()}) == 64
 
@@ -187,12 +189,15 @@ def test_donation_spares_the_users_arrays_and_compiles_once(name):
     assert len(traces) == 1
 
 
-def test_autocast_options_are_passed_on():
-    step = TrainStep(loss, optax.sgd(0.1), keep="*['w2']", recompute=False)
-    text = step.lower(step.init(PARAMS), BATCH).as_text()
+@pytest.mark.parametrize("keep", ["params['w2']", "problem.py:predict#1"])
+@pytest.mark.parametrize("options", [{}, {"mesh": mesh(2)}, {"microbatches": 2}])
+def test_autocast_options_are_passed_on(options, keep):
+    step = TrainStep(loss, optax.sgd(0.1), keep=keep, recompute=False, **options)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        text = step.lower(step.init(PARAMS), BATCH).as_text()
     assert "tensor<6x8xbf16>" in text
     assert "tensor<8x2xbf16>" not in text
-    assert "optimization_barrier" not in text
+    assert all(op.kind != "checkpoint" for op in jf.walk(step, step.init(PARAMS), BATCH))
 
 
 @pytest.mark.parametrize(
@@ -206,7 +211,7 @@ def test_autocast_options_are_passed_on():
     ],
 )
 def test_a_bad_batch_is_refused_and_the_state_survives(batch, message):
-    step = TrainStep(loss, optax.sgd(0.1), mesh=mesh(), microbatches=2)
+    step = TrainStep(loss, optax.sgd(0.1), mesh=mesh(), microbatches=2, independent=True)
     state = step.init(PARAMS)
     with pytest.raises(ValueError, match=message):
         step(state, batch)
@@ -229,10 +234,11 @@ def test_misuse(fn, options, init, message):
         run(TrainStep(fn, optax.sgd(0.1), **options), 1, **init)
 
 
-def test_aux_of_a_loss_written_for_one_batch_size():
-    fixed = lambda params, batch: (loss(params, batch), batch["y"].reshape(16, 2))
-    _, metrics = run(TrainStep(fixed, optax.sgd(0.1), microbatches=2, has_aux=True), 1)
-    assert_close(metrics.aux, BATCH["y"], 0)
+def test_a_keep_that_matches_nothing_is_reported_once():
+    step = TrainStep(loss, optax.sgd(0.1), keep="*w3*", microbatches=2)
+    with pytest.warns(UserWarning, match=r"(?s)matches no matmul.*params\['w1'\]") as caught:
+        step.lower(step.init(PARAMS), BATCH)
+    assert len(caught) == 1
 
 
 def test_complex_parameters_go_downhill():

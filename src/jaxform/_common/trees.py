@@ -1,7 +1,7 @@
 """Separating the arrays in a pytree from its other leaves."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -34,6 +34,26 @@ def is_nnx(x: object) -> bool:
     """Whether `x` is a Flax NNX object. Mapping over one unties it and loses its updates."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """A half array in float32. Any other stays as it is."""
+    is_half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if is_half else x
+
+
+def structs(types: Iterable[jax.core.ShapedArray]) -> list[jax.ShapeDtypeStruct]:
+    """Arguments for `stage` that have exactly these types."""
+    return [
+        jax.ShapeDtypeStruct(
+            t.shape,
+            t.dtype,
+            weak_type=t.weak_type,
+            sharding=None if t.sharding.mesh.empty else t.sharding,
+            manual_axis_type=t.mat,
+        )
+        for t in types
+    ]
 
 
 def partition(

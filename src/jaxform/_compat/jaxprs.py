@@ -6,15 +6,16 @@ have values attached. A *plain* jaxpr, here, is an open one in which every binde
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jax import Array
-from jax._src import config, core, linear_util, util
+from jax._src import api_util, config, core, linear_util, util
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from .version import SINCE_0_11
 
+Function = TypeVar("Function", bound=Callable[..., object])
 # In JAX 0.10 it may also be a `ClosedJaxpr`.
 Jaxpr: TypeAlias = core.Jaxpr
 JAXPR_TYPES: tuple[type, ...] = (core.Jaxpr,) if SINCE_0_11 else (core.Jaxpr, core.ClosedJaxpr)
@@ -52,6 +53,13 @@ def debug_info(jaxpr: Jaxpr) -> Any:
 def describe_function(name: str, arg_names: Sequence[str] | None = None) -> Any:
     """Debug info that makes JAX's own errors name the user's function and arguments."""
     return core.DebugInfo("jaxform", name, None if arg_names is None else tuple(arg_names), None)
+
+
+def named_as(jaxpr: Jaxpr, fn: Function) -> Function:
+    """Make JAX describe `fn` by the name and the file of the function that gave `jaxpr`."""
+    info = debug_info(jaxpr)._replace(arg_names=None, result_paths=None)
+    api_util.save_wrapped_fun_debug_info(fn, info)
+    return fn
 
 
 def trace(

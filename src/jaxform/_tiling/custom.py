@@ -18,6 +18,7 @@ from jax.extend.core import Literal
 from jaxform import Body, Op, Transform, UnsupportedError, stage
 from jaxform._common.functions import is_jaxs
 from jaxform._common.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, REDUCTIONS, names
+from jaxform._common.trees import structs
 
 from .blocks import vary
 
@@ -80,7 +81,7 @@ class CustomCall:
     def derivative(self) -> Body:
         """From the operands and tangents to results and tangents, or else the backward pass."""
         call = self.whole.ops[-1]
-        types = _types(call.in_types)
+        types = structs(call.in_types)
         varied = [i for i, t in enumerate(types) if jnp.issubdtype(t.dtype, jnp.floating)]
 
         def of_floats(args: Sequence[Array]) -> Callable[..., list[Array]]:
@@ -98,7 +99,7 @@ class CustomCall:
 
         if call.kind == "custom_jvp":
             return stage(jvp, types, [types[i] for i in varied]).pruned()
-        return stage(vjp, types, _types(call.out_types)).pruned()
+        return stage(vjp, types, structs(call.out_types)).pruned()
 
 
 def on_blocks(op: Op) -> CustomCall | None:
@@ -131,20 +132,7 @@ _OF_JAX: dict[object, CustomCall] = {}
 
 def _staged(op: Op, rows: tuple[int, ...] | None) -> CustomCall:
     plain = op.using(Transform())
-    return CustomCall(stage(lambda *args: plain.bind(*args), *_types(op.in_types)), rows)
-
-
-def _types(types: Sequence[jax.core.ShapedArray]) -> list[jax.ShapeDtypeStruct]:
-    return [
-        jax.ShapeDtypeStruct(
-            t.shape,
-            t.dtype,
-            weak_type=t.weak_type,
-            sharding=None if t.sharding.mesh.empty else t.sharding,
-            manual_axis_type=t.mat,
-        )
-        for t in types
-    ]
+    return CustomCall(stage(lambda *args: plain.bind(*args), *structs(op.in_types)), rows)
 
 
 def _is_local(body: Body, rows: tuple[int, ...] | None) -> bool:

@@ -104,6 +104,19 @@ def _elementwise(op: Op) -> Lifted | None:
     return Lifted(_broadcast_operands(op, layout), [layout], build)
 
 
+def _hash(op: Op) -> Lifted:
+    """Threefry is elementwise, with two results. A microbatch draws its random bits with it."""
+    layout = fresh(op.out_types[0].shape)
+
+    def build(*inputs: Term) -> list[Term]:
+        axes = terms.union(inputs)
+        return [
+            terms.term(Kind.ELEMENTWISE, inputs, axes, jnp.uint32, equation(op, i)) for i in (0, 1)
+        ]
+
+    return Lifted(_broadcast_operands(op, layout), [layout, layout], build)
+
+
 def _custom(op: Op) -> Lifted | None:
     if (call := custom.on_blocks(op)) is None:
         return None
@@ -353,5 +366,6 @@ _RULES: dict[str, Callable[[Op], Lifted | None]] = {
     "reshape": _reshape,
     "slice": lambda op: _positional(op, sliced_dimensions(op)),
     "squeeze": _reshape,
+    "threefry2x32": _hash,
     "transpose": _transpose,
 }

@@ -45,6 +45,11 @@ def at(
     index: _Words = jnp.uint32(offset // _WORD), jnp.uint32(offset % _WORD)
     for positions, stride in ramp:
         index = _add(index, _multiply(positions.astype(jnp.uint32), stride))
+    return hashed(key, index, dtype)
+
+
+def hashed(key: Sequence[Array], index: _Words, dtype: np.dtype) -> Array:
+    """The bits at an index that is given as its high and low words."""
     words = [*key, *(jnp.broadcast_to(word, key[0].shape) for word in index)]
     first, second = threefry2x32_p.bind(*(vary(word, *words) for word in words))
     return (first ^ second).astype(dtype)

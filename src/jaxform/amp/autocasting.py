@@ -30,14 +30,17 @@ R = TypeVar("R")
 
 
 class Autocast(Transform):
+    """With `paths` for its inputs, the function is a piece of a program that was `marked`."""
+
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
     policy: Policy
     place: Place | None = None
+    paths: tuple[str, ...] | None = None
 
     def evaluate(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
-        paths = body.paths if self.place is None else ()
+        paths = self.paths or body.paths if self.place is None else ()
         body = self._prepared(body, args) if self.place is None else body
         decided = Decisions(body, self.policy, self.place, paths)
         plan, held = Plan(decided), contents.of_body(body)
@@ -52,16 +55,21 @@ class Autocast(Transform):
             x if isinstance(x, Wide) and decided.place.is_call else materialize(x) for x in results
         ]
 
-    def _prepared(self, body: Body, args: Sequence[Array | Box]) -> Body:
-        """The whole function, with the products that `keep` names marked, and then fused."""
+    def marked(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
+        """A whole program, with the products that `keep` names marked, and after any warnings."""
         if self.policy.fp8:
             _warn_of_an_older_gpu()
-        if self.policy.patterns:
-            chosen = units.named(body, self.policy.keep)
-            warn_of_idle_patterns(Decisions(body, self.policy, None, body.paths), chosen)
-            if chosen:
-                choose = units.Choose(frozenset(chosen.values()))
-                body = stage(functools.partial(choose.evaluate, body), *args)
+        if not self.policy.patterns:
+            return body
+        chosen = units.named(body, self.policy.keep)
+        warn_of_idle_patterns(Decisions(body, self.policy, None, paths), paths, chosen)
+        choose = units.Choose(frozenset(chosen.values()))
+        return stage(functools.partial(choose.evaluate, body), *args) if chosen else body
+
+    def _prepared(self, body: Body, args: Sequence[Array | Box]) -> Body:
+        """The whole function, marked and then fused."""
+        if self.paths is None:
+            body = self.marked(body, args, body.paths)
         if self.policy.fuse and contents.of_body(body).undecided and may_fuse(body):
             body = stage(functools.partial(MixedFuse(self.policy).evaluate, body), *args)
         return body

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from jaxform import Op
 from jaxform._common.functions import warn
@@ -13,7 +13,9 @@ from .decide.decisions import Decisions
 from .policy import unmarked
 
 
-def warn_of_idle_patterns(decided: Decisions, names: Container[object]) -> None:
+def warn_of_idle_patterns(
+    decided: Decisions, paths: Sequence[str], names: Container[object]
+) -> None:
     """`names` has those of the products that `keep` names, as `tune` does."""
     policy, body = decided.policy, decided.body
     idle = sum(
@@ -27,15 +29,15 @@ def warn_of_idle_patterns(decided: Decisions, names: Container[object]) -> None:
         if not idle:
             return
         scopes[unmarked(op.scope)] = None
-    pairs = zip(body.paths, body.inputs, strict=True)
-    paths = sorted(pairs, key=lambda pair: len(getattr(pair[1].aval, "shape", ())) < 2)
+    pairs = zip(paths, body.inputs, strict=True)
+    listed = sorted(pairs, key=lambda pair: len(getattr(pair[1].aval, "shape", ())) < 2)
     for i, pattern in enumerate(policy.patterns):
         if idle >> i & 1:
             warn(
                 f"autocast's {'keep' if i < len(policy.keep) else 'force'} pattern "
                 f"{pattern!r} matches no matmul or convolution.\n"
                 f"Their scopes: {listing([*filter(None, scopes)])}\n"
-                f"The paths of the arguments: {listing([path for path, _ in paths])}"
+                f"The paths of the arguments: {listing([path for path, _ in listed])}"
             )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import statistics
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -18,33 +20,45 @@ Axes = tuple[str, ...]
 
 
 def is_split(leaf: Array) -> bool:
-    """A scalar goes whole to every part."""
+    """A scalar goes whole to every share."""
     return bool(getattr(leaf, "shape", ()))
 
 
-def check(batch: PyTree, devices: int, microbatches: int = 1) -> None:
-    """Raise `ValueError` unless the leaves have one length, which the parts divide evenly."""
+def have_examples(batch: PyTree) -> list[bool]:
+    """Whether each leaf has the commonest length. The others are taken for tables or settings.
+
+    A wrong guess costs memory or time, and never changes a result.
+    """
+    lengths = [x.shape[0] if is_split(x) else None for x in jax.tree.leaves(batch)]
+    commonest = statistics.multimode(n for n in lengths if n is not None)
+    return [n in commonest for n in lengths]
+
+
+def check(batch: PyTree, shares: int, *, evenly: bool) -> None:
+    """Raise `ValueError` unless the batch can be shared out, and if asked, in equal shares."""
     named = jax.tree.leaves_with_path(batch)
     name = lambda path: f"batch{jax.tree_util.keystr(path)}"
     for path, x in named:
         if not (is_array_or_type(x) or isinstance(x, numbers.Number)):
             raise ValueError(f"A batch holds arrays, numbers and None, but {name(path)} is {x!r}.")
-    if devices * microbatches == 1:
+    if shares == 1:
         return
     lengths = [(path, x.shape[0]) for path, x in named if is_split(x)]
     if not lengths:
         raise ValueError("The batch holds no arrays with a leading axis of examples to split.")
     (first, length), *others = lengths
-    for path, other in others:
+    if not any(n for _, n in lengths):
+        raise ValueError(f"{name(first)} has 0 examples.")
+    for path, other in others if evenly else ():
         if other != length:
             raise ValueError(
-                f"The leaves of a batch that is split must have one length, but {name(first)} has "
-                f"{length} examples and {name(path)} has {other}."
+                f"The leaves of a batch that is cut into shares must have one length, but "
+                f"{name(first)} has {length} examples and {name(path)} has {other}."
             )
-    if not length or length % (devices * microbatches):
+    if evenly and length % shares:
         raise ValueError(
-            f"{name(first)} has {length} examples, which is not a positive multiple of "
-            f"{devices * microbatches}: {devices} device(s) times {microbatches} microbatch(es)."
+            f"{name(first)} has {length} examples, which is not a multiple of {shares}, the "
+            "number of equal shares that the devices and microbatches need."
         )
 
 
@@ -55,8 +69,25 @@ def checked_axes(given: str | Sequence[str] | None, mesh: Mesh, default: Axes) -
     return axes
 
 
-def spec(leaf: Array, axes: Axes) -> PartitionSpec:
-    return PartitionSpec(axes) if axes and is_split(leaf) else PartitionSpec()
+def specs(batch: PyTree, axes: Axes, multiple: int = 1) -> PyTree:
+    """How each leaf is split. One whose length is not a `multiple` is left whole."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure.unflatten(
+        PartitionSpec(axes)
+        if axes and has_examples and x.shape[0] % multiple == 0
+        else PartitionSpec()
+        for x, has_examples in zip(leaves, have_examples(batch), strict=True)
+    )
+
+
+def typed_shards(batch: PyTree) -> int:
+    """Into how many parts an Explicit mesh's types split the examples."""
+    leaves = (
+        x
+        for x in jax.tree.leaves(batch)
+        if is_split(x) and x.size and jax.typeof(x).sharding.spec[0]
+    )
+    return math.lcm(*(len(x) // jax.typeof(x).sharding.shard_shape(x.shape)[0] for x in leaves))
 
 
 def global_batch(local_batch: T, mesh: Mesh, *, batch_axes: str | Sequence[str] | None = None) -> T:
@@ -74,33 +105,10 @@ def global_batch(local_batch: T, mesh: Mesh, *, batch_axes: str | Sequence[str] 
         ValueError: If the leaves differ in length, or do not divide among the local devices.
     """
     axes = checked_axes(batch_axes, mesh, mesh.axis_names)
-    check(local_batch, int(np.prod([mesh.local_mesh.shape[axis] for axis in axes])))
+    check(local_batch, int(np.prod([mesh.local_mesh.shape[axis] for axis in axes])), evenly=True)
 
     def joined(x: Array) -> Array:
-        sharding = NamedSharding(mesh, spec(x, axes))
+        sharding = NamedSharding(mesh, PartitionSpec(axes) if is_split(x) else PartitionSpec())
         return jax.make_array_from_process_local_data(sharding, x if is_split(x) else np.asarray(x))
 
     return jax.tree.map(joined, local_batch)
-
-
-def in_parts(x: Array, count: int, shards: int) -> Array:
-    """With a leading axis of microbatches. Each takes some of every shard's examples."""
-    own = jax.typeof(x).sharding
-    parts = _untyped(x).reshape(shards, count, -1, *x.shape[1:]).swapaxes(0, 1)
-    parts = parts.reshape(count, -1, *x.shape[1:])
-    typed = own.update(spec=PartitionSpec(None, *own.spec))
-    return jax.sharding.reshard(parts, typed) if any(own.spec) else parts
-
-
-def from_parts(parts: Array, axis: int, shards: int) -> Array:
-    """The inverse of `in_parts`, for parts whose examples are along `axis`."""
-    count, *shape = parts.shape
-    before, after = shape[:axis], shape[axis + 1 :]
-    split = _untyped(parts).reshape(count, *before, shards, shape[axis] // shards, *after)
-    return jax.numpy.moveaxis(split, 0, axis + 1).reshape(*before, count * shape[axis], *after)
-
-
-def _untyped(x: Array) -> Array:
-    """On an Explicit mesh, JAX refuses to reshape an axis that is split."""
-    own = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, own.update(spec=PartitionSpec())) if any(own.spec) else x

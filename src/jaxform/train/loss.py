@@ -1,39 +1,40 @@
-"""Calling the user's loss function on one part of a batch."""
+"""The user's loss function, as a function of arrays."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxform import Body, stage
+from jaxform import stage
 from jaxform._common import trees
-from jaxform._common.functions import warn
 from jaxform._common.trees import PyTree
+from jaxform.amp.autocasting import Autocast
 
-from . import batches
-from .counts import Counts
-from .layout import Layout, Role
-from .weighing import Weigh, own_counts
+from .parameters import Layout, Role
+from .scaling import Protect
 
 Function = Callable[..., PyTree]
-# Gives the mean of each count over the parts. Its argument computes this part's counts.
-Means = Callable[[Callable[[], list[Array]]], Sequence[Array]]
+T = TypeVar("T")
 
 
 class Inputs(NamedTuple):
-    """`shard` is the device's number, where each runs by itself."""
+    """`arrays` are the model's, and `scale` is what the loss is multiplied by."""
 
     arrays: list[Array]
     batch: PyTree
     model_state: PyTree
     key: Array | None
-    shard: Array | None
+    scale: Array | None
+
+    def scaled(self, loss: Array) -> Array:
+        loss = trees.widened(loss)
+        return loss if self.scale is None else loss * self.scale.astype(loss.dtype)
 
 
 class Outputs(NamedTuple):
@@ -45,77 +46,93 @@ class Outputs(NamedTuple):
     model_state: PyTree
 
 
+# The outputs for a whole batch, and the trained arrays' scaled gradients if they were asked for.
+Outcome = tuple[Outputs, list[Array]]
+
+
 class Setting:
     """What goes around the user's code. On one device, or on each by itself, nothing does."""
 
-    def run(self, fn: Callable[[Inputs], PyTree], inputs: Inputs) -> PyTree:
+    def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         return fn(inputs)
 
-    def call(self, fn: Function, model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
-        """Call the loss function, within autocast."""
-        return fn(model, batch, **options)
+    def wrap(self, fn: Function) -> Function:
+        """The loss function as autocast is to see it."""
+        return fn
+
+    def settle(self, grads: list[Array]) -> list[Array]:
+        """Put the trained arrays' gradients where they belong."""
+        return grads
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """The loss as a function of arrays.
+    """Calls the loss function.
 
     Attributes:
-        cast: Applies autocast.
+        names: The axis names to bind with a size of one, for a loss that uses collectives.
     """
 
     fn: Function
     has_aux: bool
-    cast: Callable[[Function], Function]
+    autocast: Autocast
     layout: Layout
-    setting: Setting
+    setting: Setting = dataclasses.field(default_factory=Setting)
+    names: tuple[str, ...] = ()
 
-    def __call__(self, inputs: Inputs, means: Means | None, parts: int) -> Outputs:
-        """With `means`, the part is weighted by the counts that it divides by."""
+    def __call__(self, inputs: Inputs, *, cast: bool = True) -> Outputs:
+        """Without `cast`, it runs in the dtypes that it was written in."""
+        call = functools.partial(self._call, inputs, cast)
+        for name in self.names:
+            call = functools.partial(_with_axis, name, call)
+        return call()
 
-        def analyse(*given: PyTree) -> tuple[Counts, Sequence[Array]]:
-            counts = _analysed(*given)
-            return counts, means(lambda: own_counts(counts, given[-1])) if means else ()
+    def of_whole_batch(self, inputs: Inputs, differentiate: bool) -> Outcome:
+        def scaled(trained: list[Array]) -> tuple[Array, Outputs]:
+            outputs = self.setting.run(self, self.with_trained(inputs, trained))
+            return inputs.scaled(outputs.loss), outputs
 
-        def weighed(model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
-            weigh = Weigh(functools.partial(analyse, batch, options.get("key")), parts)
-            return weigh(self._copied)(model, batch, **options)
+        trained = self.layout.pick(Role.TRAINED, inputs.arrays)
+        if not differentiate:
+            return scaled(trained)[1], []
+        grads, outputs = jax.grad(scaled, has_aux=True)(trained)
+        return outputs, self.setting.settle([*map(trees.widened, grads)])
 
-        fn = weighed if means else self.fn
-        if means or type(self.setting) is not Setting:  # `keep` needs the parameters' names.
-            fn = functools.wraps(self.fn, updated=())(functools.partial(self.setting.call, fn))
-        return self.setting.run(functools.partial(self._run, fn), inputs)
+    def with_trained(self, inputs: Inputs, trained: Sequence[Array]) -> Inputs:
+        return inputs._replace(arrays=self.layout.put(Role.TRAINED, trained, inputs.arrays))
 
-    def counts(self, inputs: Inputs) -> list[Array]:
-        """What this part's loss and auxiliary outputs are means over."""
-        return self.setting.run(self._counts, inputs)
+    def cast(
+        self, fn: Function, scale: Array | None, paths: tuple[str, ...] | None = None
+    ) -> Function:
+        """`fn` in mixed precision. `paths` names its inputs, if it is a piece of the loss."""
+        is_float16 = self.autocast.policy.dtype == jnp.float16
+        if is_float16 or scale is not None:
+            fn = Protect(scale, is_float16)(fn)
+        return dataclasses.replace(self.autocast, paths=paths)(fn)
 
-    def _counts(self, inputs: Inputs) -> list[Array]:
-        model, options = self._arguments(inputs)
-        call = lambda model, batch, options: self._copied(model, batch, **options)
-        program = stage(call, model, inputs.batch, options)
-        counts = _analysed(inputs.batch, inputs.key, program, program.arguments)
-        return own_counts(counts, program.arguments)
-
-    def _copied(self, model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
-        """With a value of its own for each scalar result, so that one can change alone."""
-        result = self.fn(model, batch, **options)
-        loss, aux, model_state = self._unpacked(result, "model_state" in options)
-        is_scalar = lambda x: trees.is_inexact(x) and not x.shape
-        loss, aux = jax.tree.map(lambda x: jnp.copy(x) if is_scalar(x) else x, (loss, aux))
-        result = (loss, aux) if self.has_aux else loss
-        return (result, model_state) if "model_state" in options else result
+    def paths(self, inputs: Inputs) -> list[str]:
+        """The name of each leaf of the inputs, as `keep` matches it."""
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        model, options = self._arguments(types)
+        program = stage(functools.wraps(self.fn, updated=())(lambda *_: None), model, types.batch)
+        paths = dict(zip(map(id, program.arguments), program.paths, strict=True))
+        for name, tree in options.items():
+            paths |= {
+                id(x): name + jax.tree_util.keystr(path)
+                for path, x in jax.tree.leaves_with_path(tree)
+            }
+        return [paths.get(id(x), "") for x in jax.tree.leaves(types)]
 
     def _arguments(self, inputs: Inputs) -> tuple[PyTree, dict[str, PyTree]]:
-        arrays, shard = inputs.arrays, inputs.shard
-        model = self.layout.build(arrays if shard is None else self.layout.for_shard(arrays, shard))
         # An NNX module can be changed only in the trace that built it.
         options = {"key": inputs.key, "model_state": jax.tree.map(lambda x: x, inputs.model_state)}
-        return model, {name: x for name, x in options.items() if x is not None}
+        return self.layout.build(inputs.arrays), {
+            name: x for name, x in options.items() if x is not None
+        }
 
-    def _run(self, fn: Function, inputs: Inputs) -> Outputs:
-        model, options = self._arguments(inputs)
-        result = self.cast(fn)(model, inputs.batch, **options)
+    def _call(self, inputs: Inputs, cast: bool) -> Outputs:
+        (model, options), fn = self._arguments(inputs), self.setting.wrap(self.fn)
+        result = (self.cast(fn, inputs.scale) if cast else fn)(model, inputs.batch, **options)
         loss, aux, model_state = self._unpacked(result, "model_state" in options)
         changed = self.layout.pick(Role.STATE, self.layout.after_call(model, inputs.arrays))
         aux = jax.tree.map(jnp.asarray, aux)
@@ -131,32 +148,15 @@ class Loss:
         if not trees.is_inexact(result) or result.shape:
             got = jax.tree.map(lambda x: jax.typeof(x) if trees.is_array(x) else x, result)
             raise TypeError(
-                f"The loss must be a floating-point scalar, the mean over the batch, not {got}. "
+                f"The loss must be a floating-point scalar, not {got}. "
                 "To return more, pass has_aux=True."
             )
         return result, aux, model_state
 
 
-def _analysed(batch: PyTree, key: Array | None, body: Body, args: Sequence[Array]) -> Counts:
-    leaves = jax.tree.leaves(batch)
-    split = {id(x) for x in leaves if batches.is_split(x)}
-    shared = {*map(id, leaves), id(key)} - split
-    positions = ([i for i, x in enumerate(args) if id(x) in ids] for ids in (split, shared))
-    counts = Counts(body, *positions)
-    if counts.doubt:
-        warn(
-            f"TrainStep averages the losses of a batch's parts, but at {counts.doubt} the loss "
-            "uses a total over the examples, so that average may not be the whole batch's loss. "
-            "Pass weight=, a function that gives what a batch's loss is a mean over. To accept "
-            "the plain average, pass weight=lambda batch: 1."
-        )
-    elif counts.aux_doubt:
-        warn(
-            f"At {counts.aux_doubt} an output is made from a masked mean, as a perplexity is. "
-            "TrainStep averages it over the parts of a batch, which does not give the whole "
-            "batch's value. Return the mean itself, and apply the function after the step."
-        )
-    return counts
+def _with_axis(name: str, fn: Callable[[], T]) -> T:
+    """The whole batch is the only element of an axis, so a collective over it changes nothing."""
+    return jax.tree.map(lambda x: x[0], jax.vmap(fn, axis_size=1, axis_name=name)())
 
 
 def _pair(result: PyTree, expected: str) -> Sequence[PyTree]:

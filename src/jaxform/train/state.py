@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxform import LossScale
-from jaxform._common.trees import PyTree, is_key
+from jaxform._common.trees import PyTree
 
-from . import layout
-from .layout import Role
+from . import parameters
+from .parameters import Layout, Role
 
 _FIELDS = ("params", "opt_state", "loss_scale", "model_state", "key", "step", "stalled")
 
@@ -42,7 +42,7 @@ class TrainState:
     key: jax.Array | None
     step: jax.Array
     stalled: jax.Array
-    _layout: layout.Layout
+    _layout: Layout
     _view: PyTree
 
     @property
@@ -68,17 +68,39 @@ class TrainState:
         return self._with_frozen([None] * len(frozen)), frozen
 
     def replace(self, **changes: PyTree) -> TrainState:
-        """A state with some attributes changed. The next step donates the new arrays too."""
+        """A state with some attributes changed. The next step donates the new arrays too.
+
+        The optimiser's own copies of the parameters, such as Lookahead's slow weights, take the
+        new value of each element that changes.
+        """
         if unknown := sorted(changes.keys() - _FIELDS):
             raise TypeError(f"A TrainState has no {unknown[0]!r}. It has {', '.join(_FIELDS)}.")
         if "params" in changes:
-            new, arrays = layout.of(changes.pop("params"))
-            if Role.FROZEN in self._layout.roles:
-                if new.view != self._layout.view:
-                    raise ValueError("Some parameters are frozen, so new ones need the same tree.")
-                new = dataclasses.replace(new, roles=self._layout.roles)
+            new, arrays = parameters.of(changes.pop("params"))
+            if new.view == self._layout.view:
+                new = dataclasses.replace(new, roles=self._layout.roles, copies=self._layout.copies)
+                changes.setdefault("opt_state", self._following(new.pick(Role.TRAINED, arrays)))
+            elif Role.FROZEN in self._layout.roles:
+                raise ValueError("Some parameters are frozen, so new ones need the same tree.")
             changes.update(_layout=new, _view=new.view.unflatten(arrays))
         return self._but(**changes)
+
+    def _following(self, trained: Sequence[jax.Array]) -> PyTree:
+        """The optimiser's state, for these trained arrays."""
+        (leaves, structure), before = (
+            jax.tree.flatten(self.opt_state),
+            self._layout.pick(Role.TRAINED, self._arrays),
+        )
+        for position, i in self._layout.copies:
+            copy, old, new = leaves[position], before[i], trained[i]
+            if (
+                new is not old
+                and isinstance(copy, jax.Array | np.ndarray)
+                and new.shape == old.shape
+            ):
+                new = jax.device_put(new, getattr(old, "sharding", None))
+                leaves[position] = jnp.where(new == old, copy, new.astype(copy.dtype))
+        return structure.unflatten(leaves)
 
     def _but(self, **changes: PyTree) -> TrainState:
         state = TrainState.__new__(TrainState)
@@ -91,12 +113,12 @@ class TrainState:
     def __repr__(self) -> str:
         return f"TrainState(step={self.step}, loss_scale={self.loss_scale}, ...)"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], layout.Layout]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Layout]:
         children = [self._view, *(getattr(self, name) for name in _FIELDS[1:])]
         return [*zip(map(jax.tree_util.GetAttrKey, _FIELDS), children, strict=True)], self._layout
 
     @classmethod
-    def tree_unflatten(cls, static: layout.Layout, children: Iterable[PyTree]) -> TrainState:
+    def tree_unflatten(cls, static: Layout, children: Iterable[PyTree]) -> TrainState:
         state = cls.__new__(cls)
         vars(state).update(zip(("_view", *_FIELDS[1:]), children, strict=True), _layout=static)
         return state
@@ -106,7 +128,7 @@ class Metrics(NamedTuple):
     """What one step saw, the same on every device.
 
     Attributes:
-        loss: The mean over the whole batch, unscaled.
+        loss: The whole batch's, unscaled.
         aux: The loss function's second result, for the whole batch, or None.
         skipped: Whether nothing was updated, because a gradient or an update was not finite, or
             the model's or the optimiser's state gained a NaN.
@@ -128,34 +150,3 @@ class Evaluation(NamedTuple):
 
     loss: jax.Array
     aux: PyTree
-
-
-def register_with_flax() -> None:
-    """Let `flax.serialization` save a state. Flax is never imported."""
-    if serialization := sys.modules.get("flax.serialization"):
-        serialization.register_serialization_state(TrainState, _saved, _restored, override=True)
-
-
-def _saved(state: TrainState) -> dict[str, jax.Array]:
-    return {
-        jax.tree_util.keystr(path): jax.random.key_data(x) if is_key(x) else x
-        for path, x in jax.tree.leaves_with_path(state)
-    }
-
-
-def _restored(like: TrainState, saved: dict[str, jax.Array]) -> TrainState:
-    if different := sorted(saved.keys() ^ _saved(like).keys()):
-        raise ValueError(f"Only one of the saved state and the given one has {different[0]}.")
-
-    def restored(path: tuple, old: jax.Array) -> jax.Array:
-        new = saved[jax.tree_util.keystr(path)]
-        if is_key(old):
-            new = jax.random.wrap_key_data(jnp.asarray(new), impl=jax.random.key_impl(old))
-        if new.shape != old.shape:
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} has shape {old.shape}, but was saved with "
-                f"{new.shape}."
-            )
-        return jax.device_put(new, getattr(old, "sharding", None))
-
-    return jax.tree.map_with_path(restored, like)

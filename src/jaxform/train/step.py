@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
@@ -13,18 +14,20 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxform import LossScale, autocast
+from jaxform import LossScale, stage
 from jaxform._common import globs, trees
 from jaxform._common.functions import warn
 from jaxform._common.trees import PyTree
-from jaxform.amp.policy import Patterns
+from jaxform.amp.autocasting import Autocast
+from jaxform.amp.policy import Patterns, Policy
 
-from . import batches, layout, optimising
-from .gradients import Parts
-from .layout import Layout, Role
-from .placement import Placement, Sharding, spec_of, without
+from . import batches, optimiser, parameters
+from .checkpoints import register_with_flax
+from .parameters import Layout, Role
+from .sharding.placement import Placement, Sharding, spec_of, without
 from .stalls import Stalls
-from .state import Evaluation, Metrics, TrainState, register_with_flax
+from .state import Evaluation, Metrics, TrainState
+from .strategies import Strategy
 from .update import Programs, Specs
 
 _AFRESH = "Start again from its weights, with step.init(state.params)."
@@ -33,39 +36,46 @@ _AFRESH = "Start again from its weights, with step.init(state.params)."
 class TrainStep:
     """A compiled training step, with mixed precision, loss scaling and sharding.
 
+    The loss is a function of the whole batch, as under `jax.jit`. A mesh and microbatches change
+    how it is computed, and never its value, gradient, `aux` or new state.
+
     Args:
-        loss_fn: `loss_fn(params, batch)` gives the mean loss over the batch, or `(loss, aux)`
+        loss_fn: `loss_fn(params, batch)` gives a scalar loss, or `(loss, aux)`
             with `has_aux`. If `init` had a key, it also gets `key=`. If `init` had a model
             state, it also gets `model_state=`, and returns `(that result, new_model_state)`.
         optimizer: An Optax optimiser. It gets unscaled gradients of the whole batch.
         dtype: The dtype for `autocast`. `jnp.float16` turns loss scaling on.
         mesh: The devices to share each batch among.
-        microbatches: Each device works through its share in this many parts.
-        has_aux: Whether there is an `aux`. Its leaves that grow with the batch are
-            concatenated. Of the others, floats are averaged and integers summed.
+        microbatches: Each device works through its share in this many parts. If the examples
+            meet in the middle of the network, as in a batch norm, that is refused.
+        has_aux: Whether there is an `aux`.
         loss_scale: The scale to start from, in place of the default for `dtype`.
         keep: As for `autocast`.
         force: As for `autocast`.
         recompute: As for `autocast`.
         fuse: As for `autocast`.
-        sharding: With None, each device has a copy of the state and runs the loss by itself, with
-            the mesh's axes bound. Otherwise the loss sees whole arrays, as under `jit`, and the
-            state is split. `"given"` keeps the placement of the arrays that `init` gets, `"fsdp"`
+        sharding: With None, each device has a copy of the state. Otherwise it is split.
+            `"given"` keeps the placement of the arrays that `init` gets, `"fsdp"`
             also splits each large one over `batch_axes`, and a function
             `(path, array) -> PartitionSpec` chooses for each parameter.
         batch_axes: The mesh's axes that split the batch. By default all of them for None and
             `"fsdp"`, and otherwise the first.
-        trainable: The parameters to train: globs on their paths, as for `keep`, or a predicate
-            `(path, array) -> bool`. The others get no gradient, optimiser state or copy.
-        master: Keep a float32 copy of each trained half parameter, for the optimiser to update.
-        weight: From a batch to the count that its loss is a mean over, such as its unmasked
-            tokens. It is needed only where a warning asks for it.
+        trainable: The parameters to train: globs on their paths, as for `keep`, predicates
+            `(path, array) -> bool`, or NNX filters such as `nnx.LoRAParam`. The others get no
+            gradient, optimiser state or copy.
+        master: Whether the optimiser updates a float32 copy of each trained half parameter. By
+            default it does. True differs only in giving `opt_state` the fields `master` and
+            `inner` even if no parameter is half.
+        weight: With `independent`, a function from a share to its weight in the average, such as
+            its number of unmasked tokens.
+        independent: Treat each device's part of each microbatch as a batch of its own, and
+            average their losses.
     """
 
     def __init__(
         self,
         loss_fn: Callable[..., PyTree],
-        optimizer: optimising.Optimizer,
+        optimizer: optimiser.Optimizer,
         *,
         dtype: DTypeLike = jnp.bfloat16,
         mesh: Mesh | None = None,
@@ -79,8 +89,9 @@ class TrainStep:
         sharding: Sharding | None = None,
         batch_axes: str | Sequence[str] | None = None,
         trainable: globs.Selection | None = None,
-        master: bool = False,
+        master: bool | None = None,
         weight: Callable[[PyTree], Array] | None = None,
+        independent: bool = False,
     ) -> None:
         is_count = isinstance(microbatches, numbers.Integral) and not isinstance(microbatches, bool)
         if not is_count or microbatches < 1:
@@ -94,19 +105,17 @@ class TrainStep:
         ):
             if not is_valid:
                 raise TypeError(f"TrainStep's {name} must be {wanted}, not {value!r}.")
-        cast = autocast(dtype=dtype, keep=keep, force=force, recompute=recompute, fuse=fuse)
-        self._placement = placement = _placement(mesh, sharding, batch_axes)
-        axes, shards = (placement.batch_axes, placement.shards) if placement else ((), 1)
-        cut = (axes, shards, 1) if sharding is None else ((), 1, shards)
-        self._parts = Parts(*cut, int(microbatches), weight)
-        programs = Programs(loss_fn, has_aux, cast, optimizer, self._parts, placement)
+        autocast = Autocast(Policy.checked(dtype, keep, force, recompute, fuse))
+        self._placement = _placement(mesh, sharding, batch_axes)
+        self._strategy = Strategy(self._placement, int(microbatches), bool(independent), weight)
+        programs = Programs(loss_fn, has_aux, autocast, optimizer, self._strategy)
         self._step = jax.jit(programs.step, donate_argnums=0, static_argnums=3)
         self._evaluate = jax.jit(programs.evaluate, static_argnums=3)
         self._loss_fn, self._optimizer, self._master = loss_fn, optimizer, master
         self._trainable = None if trainable is None else globs.choosers("trainable", trainable)
         is_float16 = jnp.dtype(dtype) == jnp.float16
         self._loss_scale = LossScale() if loss_scale is None and is_float16 else loss_scale
-        self._accepted: set[tuple[Layout, type]] = set()
+        self._accepted: set[Layout] = set()
         self._stalls = Stalls(self._loss_scale)
         # For each structure of a state: where its leaves were last seen, and where they belong.
         self._placed: dict[Hashable, tuple[list[object], tuple[PartitionSpec, ...]]] = {}
@@ -123,11 +132,10 @@ class TrainStep:
             params: Any pytree, whose floating-point arrays are trained. Of a Flax NNX model,
                 each `nnx.Param` is, and the other variables are treated as model state.
             model_state: Arrays that the loss function updates, such as batch statistics.
-                Across devices, floats are averaged and integers take their maximum.
-            key: A random key. Each step, device and microbatch gets its own from it.
+            key: A random key. Each step gets its own from it.
         """
         register_with_flax()
-        static, arrays = layout.of(params)
+        static, arrays = parameters.of(params)
         static = self._checked(static, arrays)
         for path, leaf in jax.tree.leaves_with_path(model_state):
             if not (trees.is_array_or_type(leaf) or isinstance(leaf, numbers.Number)):
@@ -139,40 +147,47 @@ class TrainStep:
         state = TrainState.tree_unflatten(static, (static.view.unflatten(arrays), None, *rest))
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays)
         state = jax.tree.map(_type_of if is_abstract else _strongly_typed, state)
-        start = functools.partial(optimising.start, self._optimizer, static, master=self._master)
-        types = jax.eval_shape(start, [*map(_bare, static.pick(Role.TRAINED, state._arrays))])
-        specs = self._specs(state.replace(opt_state=types))
-        state = self._owned(state, specs.replace(opt_state=None))
-        shardings = self._shardings(specs.opt_state)
-        if is_abstract:
-            opt_state = self._put(types, specs.opt_state, copy=False)
-        else:
-            fresh = self._untyped(lambda xs: jax.tree.map(_fresh, start(xs)), specs.opt_state)
-            opt_state = jax.jit(fresh, out_shardings=shardings)(
-                static.pick(Role.TRAINED, state._arrays)
-            )
-        return state.replace(opt_state=opt_state)
+        return self._started(self._owned(state, self._specs(state)))
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         """Take one step. The arrays of `state` are donated, so use only the new one.
 
         Raises:
-            ValueError: If `batch` is to be split, and its leaves differ in length or do not divide
-                evenly among the devices and microbatches. Then `state` is still valid.
+            UnsupportedError: If microbatches cannot give the whole batch's answer.
+            ValueError: If the batch cannot be shared out. After either, `state` is still valid.
         """
-        changing, frozen, *rest = self._prepared(state, batch)
-        self._check_origin(state)
+        changing, frozen, *rest = self._prepared(self._adopted(state), batch)
         state, metrics = self._step(changing, frozen, *rest)
         self._stalls.see(metrics)
         return state._with_frozen(frozen), metrics
 
     def evaluate(self, state: TrainState, batch: PyTree) -> Evaluation:
-        """The `loss` and `aux` that a step would report. It changes and donates nothing."""
+        """The `loss` and `aux` of a batch. It changes and donates nothing.
+
+        With a schedule-free optimiser, they are those of its evaluation point.
+        """
         return self._evaluate(*self._prepared(state, batch))
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The step as `jax.jit` lowers it, for looking at the program or its memory."""
-        return self._step.lower(*self._prepared(state, batch))
+        return self._step.lower(*self._prepared(self._adopted(state), batch))
+
+    def _started(self, state: TrainState) -> TrainState:
+        """With a first state for the optimiser."""
+        static, trained = state._layout, state._layout.pick(Role.TRAINED, state._arrays)
+        master = any(map(optimiser.is_half, trained)) if self._master is None else self._master
+        start = functools.partial(optimiser.start, self._optimizer, static, master=master)
+        types = jax.eval_shape(start, bare := [*map(_bare, trained)])
+        specs = self._specs(state.replace(opt_state=types)).opt_state
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in trained):
+            opt_state = self._put(types, specs, copy=False)
+        else:
+            fresh = self._untyped(lambda xs: jax.tree.map(_fresh, start(xs)), specs)
+            opt_state = jax.jit(fresh, out_shardings=self._shardings(specs))(trained)
+        copies = optimiser.copies(
+            stage(lambda xs: [*map(jnp.asarray, jax.tree.leaves(start(xs)))], bare)
+        )
+        return state._but(opt_state=opt_state, _layout=dataclasses.replace(static, copies=copies))
 
     def _checked(self, static: Layout, arrays: Sequence[Array]) -> Layout:
         """With the frozen arrays marked, and after any warnings."""
@@ -183,12 +198,6 @@ class TrainStep:
             raise ValueError(
                 "params holds no floating-point array to train. A Python number counts as a "
                 "setting: make it an array with jnp.asarray."
-            )
-        trained = static.pick(Role.TRAINED, range(len(arrays)))
-        if not self._master and (halves := [i for i in trained if optimising.is_half(arrays[i])]):
-            warn(
-                f"{paths()[halves[0]]} is {arrays[halves[0]].dtype}, so small updates to it round "
-                "away to nothing. Pass master=True, or leave it out of trainable=."
             )
         is_copied = self._placement is not None and self._placement.sharding is None
         if is_copied and (split := [i for i, x in enumerate(arrays) if any(spec_of(x))]):
@@ -223,25 +232,23 @@ class TrainStep:
 
         return run
 
-    def _check_origin(self, state: TrainState) -> None:
-        """A state from another step must have been made with the same choices."""
-        origin = state._layout, type(state.opt_state)
-        if origin in self._accepted:
-            return
-        static, arrays = layout.of(state.params)
-        if (
-            self._trainable is not None
-            and self._chosen(static, arrays).roles != state._layout.roles
-        ):
-            raise ValueError(f"This state was made with another trainable=. {_AFRESH}")
-        halves = any(map(optimising.is_half, state._layout.pick(Role.TRAINED, arrays)))
-        if self._master and halves and not isinstance(state.opt_state, optimising.Mastered):
-            raise ValueError(f"This state was made without master=True. {_AFRESH}")
-        self._accepted.add(origin)
+    def _adopted(self, state: TrainState) -> TrainState:
+        """A state from another step must train the same arrays. It gains any master copies."""
+        _check_type(state)
+        if self._trainable is not None and state._layout not in self._accepted:
+            if self._chosen(*parameters.of(state.params)).roles != state._layout.roles:
+                raise ValueError(f"This state was made with another trainable=. {_AFRESH}")
+            self._accepted.add(state._layout)
+        if self._master is False or isinstance(state.opt_state, optimiser.Mastered):
+            return state
+        if not any(map(optimiser.is_half, state._layout.pick(Role.TRAINED, state._arrays))):
+            return state
+        fresh = self._started(state)
+        return fresh.replace(opt_state=optimiser.with_master(state.opt_state, fresh.opt_state))
 
     def _chosen(self, static: Layout, arrays: Sequence[Array]) -> Layout:
         paths = static.paths(arrays, self._loss_fn)
-        return static.training_only(globs.selected("trainable", self._trainable, paths, arrays))
+        return static.training_only(self._trainable or (), arrays, paths)
 
     def _shardings(self, specs: PyTree) -> PyTree:
         mesh = self._placement and self._placement.mesh
@@ -251,7 +258,9 @@ class TrainStep:
         if self._placement is not None:
             return jax.tree.map(functools.partial(self._placement.put, copy=copy), tree, specs)
         put = jnp.array if copy else jnp.asarray
-        return jax.tree.map(lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else put(x), tree)
+        return jax.tree.map(
+            lambda x: _on_a_device(x) if isinstance(x, jax.ShapeDtypeStruct) else put(x), tree
+        )
 
     def _owned(self, state: TrainState, specs: TrainState) -> TrainState:
         """With copies that can be donated, of all but the frozen arrays."""
@@ -262,18 +271,17 @@ class TrainStep:
     def _prepared(
         self, state: TrainState, batch: PyTree
     ) -> tuple[TrainState, list[Array], PyTree, Specs]:
-        if not isinstance(state, TrainState):
-            raise TypeError(f"A step takes the state from step.init, not a {type(state).__name__}.")
+        _check_type(state)
         register_with_flax()
-        parts, placement = self._parts, self._placement
-        batches.check(batch, parts.shards * parts.spread, parts.microbatches)
+        placement = self._placement
+        batches.check(batch, self._strategy.shares, evenly=self._strategy.independent)
         if state.loss_scale is None and self._loss_scale is not None:
             state = state.replace(loss_scale=jax.tree.map(jnp.copy, self._loss_scale))
         if placement is None:
             return *state._without_frozen(), batch, None
-        split = jax.tree.map(lambda x: batches.spec(x, placement.batch_axes), batch)
+        split = batches.specs(batch, placement.batch_axes, placement.shards)
         batch = self._put(batch, split, copy=False)
-        state, specs = (state, None) if placement.sharding is None else self._in_place(state)
+        state, specs = self._in_place(state)
         return *state._without_frozen(), batch, specs
 
     def _in_place(self, state: TrainState) -> tuple[TrainState, Specs]:
@@ -306,6 +314,18 @@ def _placement(
         return None
     default = mesh.axis_names if sharding in (None, "fsdp") else mesh.axis_names[:1]
     return Placement(mesh, batches.checked_axes(batch_axes, mesh, default), sharding)
+
+
+def _check_type(state: object) -> None:
+    if not isinstance(state, TrainState):
+        raise TypeError(f"A step takes the state from step.init, not a {type(state).__name__}.")
+
+
+def _on_a_device(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Given a type with no sharding, Orbax would restore the array where it was saved from."""
+    if x.sharding is not None or not jax.sharding.get_abstract_mesh().empty:
+        return x
+    return x.update(sharding=jax.device_put(0).sharding)
 
 
 def _strongly_typed(x: Array) -> Array:

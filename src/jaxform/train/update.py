@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,20 @@ from jax.sharding import PartitionSpec
 from jaxform import all_finite
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
+from jaxform.amp.autocasting import Autocast
 
-from . import batches, optimising
-from .gradients import Gradients, Parts
-from .layout import Role
-from .loss import Function, Loss, Setting
-from .placement import Placement, without
-from .settings import Typed, Untyped
+from . import optimiser
+from .loss import Function, Inputs, Loss, Outputs
+from .parameters import Role
+from .sharding.placement import without
 from .state import Evaluation, Metrics, TrainState
+from .strategies import Strategy
 
-# How each leaf of a state is split, or None if each device has all of it.
+# How each leaf of a state is split, or None if there is no mesh.
 Specs = tuple[PartitionSpec, ...] | None
-Work = Callable[
-    [TrainState, "Callable[[Array | None], Gradients]"], tuple[TrainState | None, PyTree]
-]
+# From the trained arrays, and whether to differentiate, to the outputs and unscaled gradients.
+Objective = Callable[[list[Array], bool], tuple[Outputs, list[Array]]]
+Work = Callable[[TrainState, Objective], tuple[TrainState | None, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,10 +36,9 @@ class Programs:
 
     loss_fn: Function
     has_aux: bool
-    cast: Callable[[Function], Function]
-    optimizer: optimising.Optimizer
-    parts: Parts
-    placement: Placement | None
+    autocast: Autocast
+    optimizer: optimiser.Optimizer
+    strategy: Strategy
 
     def step(
         self, state: TrainState, frozen: list[Array], batch: PyTree, specs: Specs
@@ -53,80 +52,60 @@ class Programs:
         return self._on_mesh(_evaluate, state._with_frozen(frozen), batch, specs)[1]
 
     def _on_mesh(self, work: Work, state: TrainState, batch: PyTree, specs: Specs) -> PyTree:
-        placement = self.placement
-        if placement is not None and specs is not None:
-            with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
-                return self._sharded(work, placement, state, batch, specs)
-        run = functools.partial(self._run, work, Setting(), list)
-        if placement is None:
-            return run(state, batch)
-        split = jax.tree.map(lambda x: batches.spec(x, placement.batch_axes), batch)
-        whole = PartitionSpec()
-        # Varying types are off, or a model's own loops would have to declare theirs.
-        return jax.shard_map(
-            run, mesh=placement.mesh, in_specs=(whole, split), out_specs=whole, check_vma=False
-        )(state, batch)
-
-    def _run(
-        self,
-        work: Work,
-        setting: Setting,
-        settle: Callable[[list[Array]], list[Array]],
-        state: TrainState,
-        batch: PyTree,
-    ) -> tuple[TrainState | None, PyTree]:
-        loss = Loss(self.loss_fn, self.has_aux, self.cast, state._layout, setting)
-        return work(state, lambda key: Gradients(loss, self.parts, state, batch, key, settle))
-
-    def _sharded(
-        self,
-        work: Work,
-        placement: Placement,
-        state: TrainState,
-        batch: PyTree,
-        specs: Sequence[PartitionSpec],
-    ) -> PyTree:
-        """The compiler splits the work, unless the loss needs an Explicit mesh's types."""
+        """All of the mesh's axes are Auto here, even if the state's types have Explicit ones."""
+        placement = self.strategy.placement
+        if placement is None or specs is None:
+            return work(state, self._objective(state, batch, None))
         placed: TrainState = jax.tree.structure(state).unflatten(specs)
-        explicit, auto = placement.mesh.explicit_axes, placement.mesh.auto_axes
 
-        def settle(grads: list[Array]) -> list[Array]:
-            wanted = state._layout.pick(Role.TRAINED, placed._arrays)
-            return lax.with_sharding_constraint(grads, wanted)
-
-        def run(kind: type[Untyped | Typed], state: TrainState, batch: PyTree) -> PyTree:
-            new, rest = self._run(work, kind(placement, placed), settle, state, batch)
+        def run(state: TrainState, batch: PyTree) -> PyTree:
+            new, rest = work(state, self._objective(state, batch, placed))
             rest = lax.with_sharding_constraint(rest, PartitionSpec())
             return None if new is None else lax.with_sharding_constraint(new, placed), rest
 
-        if not explicit:
-            return run(Untyped, state, batch)
-        types = jax.tree.map(functools.partial(without, auto), placed)
-        results = None if work is _evaluate else types, PartitionSpec()
-        untyped = functools.partial(jax.sharding.auto_axes, axes=explicit, out_sharding=results)
-        try:
-            return untyped(functools.partial(run, Untyped))(state, batch)
-        except (ValueError, TypeError):
-            return untyped(functools.partial(run, Typed))(state, batch)
+        with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+            if not (explicit := placement.mesh.explicit_axes):
+                return run(state, batch)
+            types = jax.tree.map(functools.partial(without, placement.mesh.auto_axes), placed)
+            results = None if work is _evaluate else types, PartitionSpec()
+            return jax.sharding.auto_axes(run, axes=explicit, out_sharding=results)(state, batch)
 
-    def _update(
-        self, state: TrainState, prepare: Callable[[Array | None], Gradients]
-    ) -> tuple[TrainState, Metrics]:
+    def _objective(self, state: TrainState, batch: PyTree, specs: TrainState | None) -> Objective:
+        loss, scale = (
+            Loss(self.loss_fn, self.has_aux, self.autocast, state._layout),
+            state.loss_scale,
+        )
+        key = None if state.key is None else jax.random.split(state.key)[1]
+        is_shared_out = self.strategy.independent and self.strategy.shares > 1
+        if key is not None and not is_shared_out:  # The whole batch is share 0.
+            key = jax.random.fold_in(key, 0)
+        inputs = Inputs(
+            state._arrays, batch, state.model_state, key, None if scale is None else scale.value
+        )
+        compute = self.strategy.method(specs)
+
+        def objective(trained: list[Array], differentiate: bool) -> tuple[Outputs, list[Array]]:
+            outputs, grads = compute(loss, loss.with_trained(inputs, trained), differentiate)
+            grads = grads if scale is None else scale.unscale(grads)
+            return outputs._replace(loss=trees.widened(outputs.loss)), [g.conj() for g in grads]
+
+        return objective
+
+    def _update(self, state: TrainState, objective: Objective) -> tuple[TrainState, Metrics]:
+        def value_and_grad(trained: list[Array]) -> tuple[Array, list[Array]]:
+            outputs, grads = objective(trained, True)
+            return outputs.loss, grads
+
         layout, scale, arrays = state._layout, state.loss_scale, state._arrays
-        key, step_key = (None, None) if state.key is None else jax.random.split(state.key)
-        gradients, trained = prepare(step_key), layout.pick(Role.TRAINED, arrays)
-        outcome = gradients(trained)
-        moved, opt_state = optimising.advance(
-            self.optimizer,
-            layout,
-            state.opt_state,
-            trained,
-            outcome[:2],
-            lambda x: gradients(x)[:2],
+        key = None if state.key is None else jax.random.split(state.key)[0]
+        trained = layout.pick(Role.TRAINED, arrays)
+        outputs, grads = objective(trained, True)
+        moved, opt_state = optimiser.advance(
+            self.optimizer, layout, state.opt_state, trained, (outputs.loss, grads), value_and_grad
         )
         old = trained, state.opt_state, (layout.pick(Role.STATE, arrays), state.model_state)
-        new = moved, opt_state, outcome.mutable
-        in_range = all_finite(outcome.grads)
+        new = moved, opt_state, (outputs.changed, outputs.model_state)
+        in_range = all_finite(grads)
         is_spoilt = _gains(jnp.isnan, old[1:], new[1:]) | _gains(_is_not_finite, trained, moved)
         skipped = ~in_range | is_spoilt
         moved, opt_state, (changed, model_state) = jax.tree.map(
@@ -137,17 +116,15 @@ class Programs:
         arrays = layout.put(Role.STATE, changed, layout.put(Role.TRAINED, moved, arrays))
         used, scale = (None, None) if scale is None else (scale.value, scale.update(in_range))
         rest = opt_state, scale, model_state, key, state.step + 1, stalled
-        norm = jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in outcome.grads))
-        metrics = Metrics(outcome.loss, outcome.aux, skipped, norm, stalled, used)
+        norm = jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in grads))
+        metrics = Metrics(outputs.loss, outputs.aux, skipped, norm, stalled, used)
         return TrainState.tree_unflatten(layout, (layout.view.unflatten(arrays), *rest)), metrics
 
 
-def _evaluate(
-    state: TrainState, prepare: Callable[[Array | None], Gradients]
-) -> tuple[None, Evaluation]:
-    key = None if state.key is None else jax.random.split(state.key)[1]
-    outcome = prepare(key)(state._layout.pick(Role.TRAINED, state._arrays), differentiate=False)
-    return None, Evaluation(outcome.loss, outcome.aux)
+def _evaluate(state: TrainState, objective: Objective) -> tuple[None, Evaluation]:
+    trained = state._layout.pick(Role.TRAINED, state._arrays)
+    outputs, _ = objective(optimiser.for_evaluation(state.opt_state, state._layout, trained), False)
+    return None, Evaluation(outputs.loss, outputs.aux)
 
 
 def _is_not_finite(x: Array) -> Array:

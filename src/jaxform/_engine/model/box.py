@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -29,6 +29,9 @@ class Box(Frozen):
     A subclass is a frozen dataclass and a pytree. Declare a field that is not an array with
     `dataclasses.field(metadata={"static": True})`. Only `materialize` is required.
     """
+
+    slices_by_leaf: ClassVar[bool] = False
+    """Whether a slice along the first axis is always the box of that slice of each leaf."""
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -106,6 +109,8 @@ def type_of(x: Any) -> values.Type:
 
 def is_leafwise(box: Box) -> bool:
     """Whether a part of the array is the box of the same part of each leaf."""
+    if box.slices_by_leaf:
+        return True
     form, shape = Form.of(box), box.type.shape
     if not form.types or any(type_.shape != shape for type_ in form.types):
         return False

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 from jax import Array
 from jax.core import ShapedArray
@@ -20,7 +20,9 @@ from .cache import Blueprint
 from .frame import Frame
 from .protocols import Handler, Kind, Opener, Rules, TracedCode, Wrapper
 from .site import UNKNOWN, Context, Source, innermost, is_users
+from .state import Cell, as_arrays
 
+Function = TypeVar("Function", bound=Callable[..., object])
 Wiring = Sequence[int | None]
 
 
@@ -403,6 +405,14 @@ class Body:
                 regions that come out the same, so that JAX differentiates them only once.
         """
         return self._frame.interpreter.run(self, args, rules or {}, regions or {}, share)
+
+    def using(self, transform: Rules[Op, Body], state: PyTree = ()) -> Body:
+        """This body under another transform, with a `state` of its own that calls then update."""
+        return self._under(Frame.start(self._frame.interpreter, transform, Cell(as_arrays(state))))
+
+    def namesake(self, fn: Function) -> Function:
+        """`fn`, which `jax.jit` or a custom derivative then records under this function's name."""
+        return jaxprs.named_as(self.jaxpr, fn)
 
     def pruned(self) -> Body:
         """This body without its dead code, at any depth. Inputs and outputs stay as they are."""

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
 
-from .batches import Axes
-from .layout import Layout, Role
+from ..batches import Axes
+from ..parameters import Layout, Role
 
 Sharding: TypeAlias = Literal["fsdp", "given"] | Callable[[str, Array], PartitionSpec]
 _VALUE = jax.tree_util.GetAttrKey("value")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Self
@@ -16,6 +17,7 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxform import stage
+from jaxform._common import globs
 from jaxform._common.trees import PyTree, is_array_or_type
 
 
@@ -31,11 +33,16 @@ class Layout:
 
     Attributes:
         static: Stands for what is not an array, and compares as it does.
+        is_weight: Whether each array is one that a call does not change.
+        copies: For each copy of a trained array that the optimiser starts with, its position
+            among the leaves of that state, and the array's among the trained ones.
     """
 
     view: PyTreeDef
     roles: tuple[Role, ...]
     static: Hashable
+    is_weight: tuple[bool, ...]
+    copies: tuple[tuple[int, int], ...] = dataclasses.field(default=(), kw_only=True)
 
     def build(self, arrays: Sequence[Array | jax.ShapeDtypeStruct]) -> PyTree:
         """The model as the user gave it, with these arrays."""
@@ -43,13 +50,17 @@ class Layout:
         given = iter(arrays)
         return structure.unflatten([next(given) if x is None else x for x in leaves])  # type: ignore[has-type]
 
-    def for_shard(self, arrays: Sequence[Array], index: Array) -> list[Array]:
-        """The arrays that one device should call the model with."""
+    def for_device(self, arrays: Sequence[Array], index: Array) -> list[Array]:
+        """The arrays for one of several independent devices, with its own random streams."""
         return list(arrays)
 
     def after_call(self, model: PyTree, arrays: Sequence[Array]) -> list[Array]:
         """`arrays`, with the changes that a call has made to the model in place."""
         return list(arrays)
+
+    def matching(self, arrays: Sequence[Array], chooser: object) -> list[bool] | None:
+        """Which arrays a filter of the model's own framework chooses, if `chooser` is one."""
+        return None
 
     def declared(self, arrays: Sequence[Array]) -> list[PartitionSpec]:
         """How the model itself says that each array is split."""
@@ -67,11 +78,22 @@ class Layout:
         found = dict(zip(map(id, program.arguments), program.paths, strict=True))
         return [found[id(x)] for x in stand_ins]
 
-    def training_only(self, chosen: Sequence[bool]) -> Self:
-        pairs = zip(self.roles, chosen, strict=True)
-        roles = (
-            Role.FROZEN if r is Role.TRAINED and not is_chosen else r for r, is_chosen in pairs
-        )
+    def training_only(
+        self, trainable: globs.Selection, arrays: Sequence[Array], paths: Sequence[str]
+    ) -> Self:
+        """With the other weights frozen. A type of variable makes its floats weights."""
+        roles = [Role.FROZEN if is_weight else Role.STATE for is_weight in self.is_weight]
+        for chooser in globs.choosers("trainable", trainable):
+            chosen, is_type = self.matching(arrays, chooser), isinstance(chooser, type)
+            if chosen is None and not is_type:
+                chosen = globs.selected("trainable", chooser, paths, arrays)
+            if not chosen or not any(chosen):
+                raise ValueError(
+                    f"trainable's {chooser!r} matches none of the model's NNX variables."
+                )
+            for i in itertools.compress(range(len(roles)), chosen):
+                if jnp.issubdtype(arrays[i].dtype, jnp.inexact) and (is_type or self.is_weight[i]):
+                    roles[i] = Role.TRAINED
         return dataclasses.replace(self, roles=tuple(roles))
 
     def pick(self, role: Role, items: Sequence[PyTree]) -> list[PyTree]:
@@ -95,7 +117,7 @@ class _Nnx(Layout):
     def build(self, arrays: Sequence[Array | jax.ShapeDtypeStruct]) -> PyTree:
         return sys.modules["flax.nnx"].merge(self.static, self.view.unflatten(arrays), copy=True)
 
-    def for_shard(self, arrays: Sequence[Array], index: Array) -> list[Array]:
+    def for_device(self, arrays: Sequence[Array], index: Array) -> list[Array]:
         def vary(keys: Array) -> Array:
             return jax.vmap(vary)(keys) if keys.ndim else jax.random.fold_in(keys, index)
 
@@ -104,8 +126,16 @@ class _Nnx(Layout):
     def after_call(self, model: PyTree, arrays: Sequence[Array]) -> list[Array]:
         nnx = sys.modules["flax.nnx"]
         variables = dict(nnx.to_flat_state(nnx.state(model)))
-        new = jax.tree.leaves([variables[path] for path in self.variables])
-        return [old if key else x for old, x, key in zip(arrays, new, self.is_key, strict=True)]
+        return jax.tree.leaves([variables[path] for path in self.variables])
+
+    def matching(self, arrays: Sequence[Array], chooser: object) -> list[bool] | None:
+        nnx = sys.modules["flax.nnx"]
+        if not (isinstance(chooser, type) or type(chooser).__module__ == nnx.filterlib.__name__):
+            return None
+        matches, state = nnx.filterlib.to_predicate(chooser), self.view.unflatten(arrays)
+        return [
+            matches(path, v) for path, v in nnx.to_flat_state(state) for _ in jax.tree.leaves(v)
+        ]
 
     def declared(self, arrays: Sequence[Array]) -> list[PartitionSpec]:
         specs = sys.modules["flax.nnx"].get_partition_spec(self.view.unflatten(arrays))
@@ -131,12 +161,13 @@ def of(model: PyTree) -> tuple[Layout, list[Array]]:
         graph, state = nnx.split(model)
         flat = list(nnx.to_flat_state(state))
         owners = [(variable, x) for _, variable in flat for x in jax.tree.leaves(variable)]
-        roles = tuple(_role(x, isinstance(v, nnx.Param)) for v, x in owners)
+        is_weight = tuple(isinstance(v, nnx.Param) for v, _ in owners)
+        roles = tuple(map(_role, (x for _, x in owners), is_weight))
         is_key = tuple(isinstance(v, nnx.RngKey) for v, _ in owners)
         arrays, view = jax.tree.flatten(state)
-        return _Nnx(view, roles, graph, tuple(path for path, _ in flat), is_key), arrays
+        return _Nnx(view, roles, graph, is_weight, tuple(path for path, _ in flat), is_key), arrays
     leaves, structure = jax.tree.flatten(model)
     only_arrays = jax.tree.map(lambda x: x if is_array_or_type(x) else None, model)
     arrays, view = jax.tree.flatten(only_arrays)
     static = structure, tuple(None if is_array_or_type(x) else x for x in leaves)
-    return Layout(view, tuple(map(_role, arrays)), static), arrays
+    return Layout(view, tuple(map(_role, arrays)), static, (True,) * len(arrays)), arrays

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import PyTreeDef
 
+from jaxform import Body
 from jaxform._common import extras, promotion
-from jaxform._common.trees import PyTree
+from jaxform._common.primitives import IDENTITIES
+from jaxform._common.trees import PyTree, is_key
+from jaxform.graph import Graph
 
-from .layout import Layout
+from .parameters import Layout
 
 optax = extras.require("optax", "train")
 
@@ -23,6 +26,8 @@ Objective = Callable[[list[Array]], tuple[Array, list[Array]]]
 # The keywords that Optax's optimisers take. Some refuse all but their own.
 _REQUESTS = ("value", "grad", "value_fn"), ("grad_fn",), ("value", "obj_fn"), ("value",), ()
 _MISFITS = TypeError, ValueError, AttributeError, KeyError
+_COPYING = IDENTITIES | {"convert_element_type"}
+T = TypeVar("T")
 
 
 class Optimizer(Protocol):
@@ -50,7 +55,7 @@ def is_half(x: Array) -> bool:
 
 
 def start(optimizer: Optimizer, layout: Layout, trained: list[Array], master: bool) -> PyTree:
-    """The optimiser's first state.
+    """The optimiser's first state. With `master`, it is a `Mastered`.
 
     Raises:
         TypeError: If it needs each example's gradient.
@@ -58,8 +63,9 @@ def start(optimizer: Optimizer, layout: Layout, trained: list[Array], master: bo
     wide = [x.astype(jnp.float32) if master and is_half(x) else x for x in trained]
 
     def attempt(shape: PyTreeDef) -> PyTree:
-        state = optimizer.init(params := shape.unflatten(wide))
-        state = Lookahead(params, state) if isinstance(state, optax.LookaheadState) else state
+        state = optimizer.init(_fast(params := shape.unflatten(wide)))
+        if _parts(state, optax.LookaheadState) and not _parts(params, optax.LookaheadParams):
+            state = Lookahead(params, state)
         if len(shapes) > 1:  # Some masks are first applied by an update.
             _fitting(optimizer, [shape], state, wide)
         pairs = zip(wide, trained, strict=True)
@@ -68,13 +74,43 @@ def start(optimizer: Optimizer, layout: Layout, trained: list[Array], master: bo
 
     shapes = list(dict.fromkeys(layout.shapes_for_optimiser()))
     state = _first(attempt, shapes)
-    is_private = lambda x: isinstance(x, optax.contrib.DifferentiallyPrivateAggregateState)
-    if any(map(is_private, jax.tree.leaves(state, is_leaf=is_private))):
+    if _parts(state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise TypeError(
             "DP-SGD needs each example's gradient, and TrainStep gives the whole batch's. Call the "
             "optimiser yourself, on jax.vmap(jax.grad(jaxform.autocast(loss)))."
         )
     return state
+
+
+def copies(program: Body) -> tuple[tuple[int, int], ...]:
+    """The outputs of `start`'s program that equal an input, each with that input's position."""
+    graph, pairs = Graph(program), []
+    inputs = {value: i for i, value in enumerate(graph.inputs)}
+    for position, value in enumerate(graph.outputs):
+        while value.producer and value.producer.op.primitive.name in _COPYING:
+            value = value.producer.inputs[value.producer.outputs.index(value)]
+        if value in inputs:
+            pairs.append((position, inputs[value]))
+    return tuple(pairs)
+
+
+def with_master(state: PyTree, fresh: Mastered) -> Mastered:
+    """A state that was made without master copies, in the form and dtypes of a `fresh` one."""
+    return Mastered(
+        fresh.master,
+        jax.tree.map(lambda x, like: x if is_key(x) else x.astype(like.dtype), state, fresh.inner),
+    )
+
+
+def for_evaluation(state: PyTree, layout: Layout, trained: list[Array]) -> list[Array]:
+    """A schedule-free optimiser takes its gradients at one point, and is evaluated at another."""
+    numbered = jax.tree.structure(state).unflatten(range(len(leaves := jax.tree.leaves(state))))
+    points, arrays = _precise(state, trained), dict(layout.copies)
+    for part in _parts(numbered, optax.contrib.ScheduleFreeState):
+        for i in jax.tree.leaves(part.z):
+            own = part._replace(b1=leaves[part.b1], z=leaves[i])
+            points[arrays[i]] = optax.contrib.schedule_free_eval_params(own, points[arrays[i]])
+    return _like(points, trained) if _parts(state, optax.contrib.ScheduleFreeState) else trained
 
 
 def advance(
@@ -86,10 +122,7 @@ def advance(
     objective: Objective,
 ) -> tuple[list[Array], PyTree]:
     """The new trained arrays and state. `found` is what `objective` gives for `trained`."""
-    has_master, params = isinstance(state, Mastered), trained
-    if has_master:
-        copies = iter(jax.tree.leaves(state.master))
-        params = [_current(next(copies), x) if is_half(x) else x for x in trained]
+    has_master, params = isinstance(state, Mastered), _precise(state, trained)
     inner = state.inner if has_master else state
     shape, request = _fitting(optimizer, layout.shapes_for_optimiser(), inner, params)
 
@@ -101,6 +134,26 @@ def advance(
         copies = (x for x, old in zip(new, trained, strict=True) if is_half(old))
         inner = Mastered(jax.tree.structure(state.master).unflatten(copies), inner)
     return _like(new, trained), inner
+
+
+def _parts(tree: PyTree, kind: type[T]) -> list[T]:
+    """The nodes of a type, however deeply optimisers are chained or wrapped."""
+    is_part = lambda x: isinstance(x, kind)
+    return [*filter(is_part, jax.tree.leaves(tree, is_leaf=is_part))]
+
+
+def _fast(tree: PyTree) -> PyTree:
+    """Only the fast weights of a `LookaheadParams` have gradients and moments."""
+    is_pair = lambda x: isinstance(x, optax.LookaheadParams)
+    return jax.tree.map(lambda x: x.fast if is_pair(x) else x, tree, is_leaf=is_pair)
+
+
+def _precise(state: PyTree, trained: Sequence[Array]) -> list[Array]:
+    """The trained arrays, or their master copies where the state has them."""
+    if not isinstance(state, Mastered):
+        return list(trained)
+    masters = iter(jax.tree.leaves(state.master))
+    return [_current(next(masters), x) if is_half(x) else x for x in trained]
 
 
 def _current(master: Array, half: Array) -> Array:
@@ -158,7 +211,8 @@ def _step(
         value, grads = objective(jax.tree.leaves(point))
         return value, shape.unflatten(_like(grads, params))
 
-    tree, grads, value_fn = *map(shape.unflatten, (params, _like(found[1], params))), _value_fn(at)
+    tree, value_fn = shape.unflatten(params), _value_fn(at)
+    grads = _fast(shape.unflatten(_like(found[1], params)))
     offered = {"value": found[0], "grad": grads, "value_fn": value_fn, "obj_fn": value_fn}
     offered["grad_fn"] = lambda point, _: at(point)[1]
     keywords = {name: offered[name] for name in request}

@@ -19,7 +19,7 @@ from jaxform import Body, Op, Transform
 from jaxform._common import primitives
 from jaxform._common.functions import unchanged
 
-from .batches import Axes
+from ..batches import Axes
 from .placement import without
 
 Specs = Sequence[PartitionSpec | None]

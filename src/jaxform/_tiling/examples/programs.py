@@ -1,0 +1,215 @@
+"""A program on tiles, and the custom derivatives in it.
+
+A custom rule was written for the whole batch's shapes. So it is traced at those shapes, when JAX
+asks for it, and is then cut into tiles as any other program is.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxform import Body, Op, UnsupportedError, stage
+from jaxform._analysis.linearity import Degree, degrees
+from jaxform._common.functions import is_jaxs
+from jaxform._common.trees import structs
+
+from .alignment import Alignment
+from .analysis import Analysis, Facts
+from .evaluation import OnTile, Tiled, Value
+from .grid import Grid, Position, Tile
+from .schedule import Exchange, Scheduler
+
+Totals = Mapping[int, Array]
+# The tile's index, the operands, and as keys the positions of those that are differentiated.
+_Residuals = tuple[Array, list[Array], dict[int, None]]
+
+
+class TiledProgram:
+    """One tile's share of a body.
+
+    Args:
+        body: The whole batch's program.
+        inputs: The facts of its inputs.
+        outputs: The position of each output that is wanted in tiles, and None for the others.
+        grid: The tiles.
+        has_whole_inputs: Whether the tiled inputs will also be given whole.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        inputs: Sequence[Facts],
+        outputs: Sequence[Position | None],
+        grid: Grid,
+        *,
+        has_whole_inputs: bool = False,
+    ) -> None:
+        self._body, self._outputs, self._grid = body, outputs, grid
+        self.analysis = Analysis({x.position.length for x in inputs if x.position} or {1})
+        scheduler, forms = Scheduler(grid), [frozenset([position]) for position in outputs]
+        plan = self.analysis.plan(body, inputs)
+        self._schedule = scheduler.schedule(plan, forms, has_whole_inputs=has_whole_inputs)
+        self.exchanges: Sequence[Exchange] = scheduler.exchanges
+        self.largest_whole = scheduler.largest_whole
+
+    def zero_totals(self) -> dict[int, Array]:
+        stacked = lambda x: (self._grid.count,) * (not x.is_summed) + x.part.shape
+        return {x.number: jnp.zeros(stacked(x), x.dtype) for x in self.exchanges}
+
+    def __call__(
+        self, index: Array | None, totals: Totals, args: Sequence[Value], *, effects: bool = False
+    ) -> tuple[dict[int, Array], list[Array]]:
+        """This tile's part in each exchange, and the outputs."""
+        transform = OnTile((self._schedule,), self._grid, index, totals, effects, _CustomCall.run)
+        state = {x.number: (jnp.int32(0), jnp.zeros_like(x.part)) for x in self.exchanges}
+        body = self._body.using(transform, state)
+        pairs = zip(body(*args), self._outputs, strict=True)
+        outputs = [x.tiles[position] if position else x for x, position in pairs]
+        return {number: part for number, (_, part) in body.state.items()}, outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class _CustomCall:
+    """A call with a custom derivative, all of whose results are tiled."""
+
+    op: Op
+    alignment: Alignment
+    grid: Grid
+
+    @classmethod
+    def run(cls, op: Op, alignment: Alignment, tile: Tile, args: Sequence[Array]) -> list[Array]:
+        call = cls(op, alignment, tile.grid)
+        # Other transforms know JAX's own functions by their names and operands.
+        index = None if op.kind == "custom_jvp" and is_jaxs(op) else tile.number
+        primal = op.bodies[0].namesake(lambda index, *args: call._primal(index, args))
+        if op.kind == "custom_jvp":
+            with_jvp = jax.custom_jvp(primal)
+            with_jvp.defjvp(call._jvp, symbolic_zeros=True)
+            return with_jvp(index, *args)
+
+        def forward(*operands: CustomVJPPrimal) -> tuple[list[Array], _Residuals]:
+            index, *args = custom_vjp_primal_tree_values(operands)
+            varied = {i: None for i, x in enumerate(operands[1:]) if x.perturbed}
+            return with_vjp(index, *args), (index, args, varied)
+
+        with_vjp = jax.custom_vjp(primal)
+        with_vjp.defvjp(forward, call._backward, symbolic_zeros=True)
+        return with_vjp(index, *args)
+
+    @property
+    def _operands(self) -> Alignment:
+        return self.alignment[: len(self.op.inputs)]
+
+    @property
+    def _results(self) -> Alignment:
+        return self.alignment[len(self.op.inputs) :]
+
+    @property
+    def _floats(self) -> list[int]:
+        return [i for i, t in enumerate(self.op.out_types) if jnp.issubdtype(t.dtype, jnp.inexact)]
+
+    def _of_some(self, args: Sequence[Array]) -> Callable[[dict[int, Array]], list[Array]]:
+        """The whole batch's call, as a function of some of its operands."""
+        return lambda some: self.op.bind(*(some.get(i, x) for i, x in enumerate(args)))
+
+    def _program(self, body: Body, inputs: Alignment, outputs: Alignment) -> TiledProgram:
+        return TiledProgram(body, [Facts(p, is_tiled=bool(p)) for p in inputs], outputs, self.grid)
+
+    def _refusal(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"The examples meet in the derivative rule of {self.op.name} at {self.op.source}."
+        )
+
+    def _unmixed(
+        self,
+        body: Body,
+        inputs: Alignment,
+        outputs: Alignment,
+        index: Array | None,
+        args: Sequence[Array],
+    ) -> list[Array]:
+        program = self._program(body, inputs, outputs)
+        if program.exchanges:
+            raise self._refusal()
+        return program(index, {}, _boxed(args, inputs))[1]
+
+    def _primal(self, index: Array | None, args: Sequence[Array]) -> list[Array]:
+        return self._unmixed(self.op.bodies[0], self._operands, self._results, index, args)
+
+    def _jvp(
+        self, primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array | SymbolicZero]]:
+        (index, *args), types, floats = primals, structs(self.op.in_types), self._floats
+        varied = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
+
+        def jvp(args: list[Array], tangents: dict[int, Array]) -> list[Array]:
+            results, changes = jax.jvp(
+                self._of_some(args), ({i: args[i] for i in tangents},), (tangents,)
+            )
+            return [*results, *(changes[i] for i in floats)]
+
+        body = stage(jvp, types, {i: types[i] for i in varied}).pruned()
+        inputs = *self._operands, *(self._operands[i] for i in varied)
+        outputs = *self._results, *(self._results[i] for i in floats)
+        flat = self._unmixed(body, inputs, outputs, index, [*args, *varied.values()])
+        results, changes = (
+            flat[: len(self._results)],
+            dict(zip(floats, flat[len(self._results) :], strict=True)),
+        )
+        zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
+        return results, [changes[i] if i in changes else zero(x) for i, x in enumerate(results)]
+
+    def _backward(
+        self, residuals: _Residuals, cotangents: Sequence[Array]
+    ) -> tuple[Array | None, ...]:
+        """The cotangent of a whole operand is this tile's part of it."""
+        (index, args, varied), floats = residuals, self._floats
+
+        def vjp(args: list[Array], cotangents: list[Array]) -> dict[int, Array]:
+            of_floats = lambda some: [
+                x for i, x in enumerate(self._of_some(args)(some)) if i in floats
+            ]
+            return jax.vjp(of_floats, {i: args[i] for i in varied})[1](cotangents)[0]
+
+        body = stage(
+            vjp, structs(self.op.in_types), structs(self.op.out_types[i] for i in floats)
+        ).pruned()
+        inputs = *self._operands, *(self._results[i] for i in floats)
+        outputs = tuple(self._operands[i] for i in varied)
+        program = self._program(body, inputs, outputs)
+        dense = lambda x: jnp.zeros_like(x) if isinstance(x, SymbolicZero) else x
+        operands = _boxed([*args, *(dense(cotangents[i]) for i in floats)], inputs)
+        totals = program.zero_totals()
+        if totals or not all(outputs):
+            if not _adds_up(program, outputs, index, operands):
+                raise self._refusal()
+            totals = program(index, totals, operands)[0]
+        grads = dict(zip(varied, program(index, totals, operands)[1], strict=True))
+        masked = {
+            i: Tile(self.grid, index).masked(x, self._operands[i], 0) for i, x in grads.items()
+        }
+        return None, *map(masked.get, range(len(args)))
+
+
+def _adds_up(
+    program: TiledProgram, outputs: Alignment, index: Array, args: Sequence[Value]
+) -> bool:
+    """Whether the whole outputs are linear in sums over the examples, which nothing else reads."""
+    totals = program.zero_totals()
+    body = stage(lambda totals: program(index, totals, args), totals)
+    results = degrees(body, [Degree.LINEAR] * len(totals))
+    is_whole = [False] * len(totals) + [position is None for position in outputs]
+    return all(x.is_summed for x in program.exchanges) and all(
+        degree.is_linear if whole else degree.is_constant
+        for degree, whole in zip(results, is_whole, strict=True)
+    )
+
+
+def _boxed(args: Sequence[Array], positions: Alignment) -> list[Value]:
+    return [Tiled({p: x}) if p else x for x, p in zip(args, positions, strict=True)]

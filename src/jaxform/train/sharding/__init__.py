@@ -1,0 +1,1 @@
+"""Splitting the state and the work over a mesh."""
