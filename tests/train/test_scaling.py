@@ -9,7 +9,7 @@ from jax import lax
 
 import jaxform as jf
 from jaxform.train import TrainStep
-from tests.helpers import normal
+from tests.helpers import mesh, normal
 
 W, X, HIDDEN = normal(0, 16, 16) / 4, normal(1, 32, 16), normal(2, 16, 16) / 4
 
@@ -38,6 +38,7 @@ def error(loss, x=X, factor=1.0, **options):
         (lambda g: g / jnp.linalg.norm(g), {}),
         (lambda g: g + 0.01, {}),
         (jnp.sign, {}),
+        (lambda g: lax.cond(jnp.linalg.norm(g) > 3, jnp.zeros_like, lambda g: g, g), {}),
     ],
 )
 def test_a_backward_rule_that_is_not_linear(rule, options):
@@ -46,6 +47,16 @@ def test_a_backward_rule_that_is_not_linear(rule, options):
         return jnp.mean((lax.scan(jax.checkpoint(layer), x, length=1)[0] @ HIDDEN) ** 2)
 
     assert error(loss, **options) < 0.03
+
+
+def test_such_a_rule_inside_a_shard_map():
+    clipped = jax.shard_map(
+        with_backward(lambda g: g.clip(-0.002, 0.002)),
+        mesh=mesh(2),
+        in_specs=jax.P("i"),
+        out_specs=jax.P("i"),
+    )
+    assert error(lambda w, x: jnp.mean(clipped(x @ w) ** 2), mesh=mesh(2)) < 0.01
 
 
 def test_an_overflow_is_not_clipped_out_of_sight():

@@ -95,6 +95,21 @@ def with_metrics(p, b, key):
     return loss + 0.1 * jnp.sum(p["w"] ** 2), aux
 
 
+def in_groups(p, b, key):
+    h = jnp.tanh(b["x"] @ p["w"])
+    z = h.reshape(-1, 2, 6, 16) @ p["v"]
+    return (z * jax.nn.softmax(z.mean((2, 3)))[..., None, None]).mean(), None
+
+
+def halves_before_the_head(p, b, key):
+    h, half = jnp.tanh(b["x"] @ p["w"]), len(b["x"]) // 2
+    return jnp.tanh(h[:half] @ p["v"] - h[half:] @ p["v"]).mean(), None
+
+
+def last_token(p, b, key):
+    return (jnp.tanh(b["x"] @ p["w"])[np.arange(len(b["x"])), b["y"][:, 0]] @ p["v"]).mean(), None
+
+
 # The loss is linear in sums of what the network gives.
 ONE_PASS = {
     "masked_mean": of_tokens(masked),
@@ -114,6 +129,7 @@ ONE_PASS = {
     "advantages": of_logits(advantages),
     "picked": of_logits(picked),
     "mapped": lambda p, b, key: (lax.map(lambda x: network(p, x).var(), b["x"]).mean(), None),
+    "last_token": last_token,
     "preferences": preferences,
     "dropout": with_dropout,
     "mixup": mixup,
@@ -182,6 +198,67 @@ def test_the_network_runs_on_a_quarter_of_the_batch_and_twice_only_if_it_must(na
     )
     assert size <= largest / (1 if name == "mapped" else 4)
     assert flops <= whole * (1.001 if name in ONE_PASS else 1.5)
+
+
+@pytest.mark.parametrize("loss", [in_groups, halves_before_the_head])
+def test_examples_that_belong_together_stay_in_one_microbatch(loss):
+    check(loss, PARAMS, batch_of(14), mesh=mesh(2), microbatches=2)
+    (whole, largest), (flops, size) = (work(loss, PARAMS, BATCH, microbatches=n) for n in (1, 4))
+    assert (flops, size) == (whole, largest / 4)
+
+
+def in_chunks(p, b, key):
+    chunks = jnp.tanh(b["x"] @ p["w"]).reshape(-1, 3, 16), b["y"].reshape(-1, 3)
+    return lax.scan(lambda total, x: (total + xent(x[0] @ p["v"], x[1]).sum(), None), 0.0, chunks)[
+        0
+    ], None
+
+
+def class_means(p, b, key):
+    return (
+        jax.ops.segment_sum(jnp.tanh(b["x"][:, 0] @ p["w"]), b["y"][:, 0], 5) @ p["v"]
+    ).var(), None
+
+
+def determinants(p, b, key):
+    z = network(p, b["x"])[:, :2, :2]
+    return jnp.linalg.det(z).mean() + jnp.linalg.slogdet(z + 3 * jnp.eye(2))[1].mean(), None
+
+
+@pytest.mark.parametrize("loss", [in_chunks, class_means, determinants])
+def test_what_cannot_be_cut_at_the_end_of_the_network(loss):
+    check(loss, PARAMS, batch_of(5), microbatches=2)
+
+
+def test_tables_that_outnumber_the_arrays_of_examples():
+    def loss(p, b, key):
+        x = b["x"]
+        for _ in range(2):
+            x = network(p, (x * b["cos"] + x[..., ::-1] * b["sin"]).cumsum(1))[..., :3]
+        return (x**2).mean(), None
+
+    batch = {"x": BATCH["x"], "cos": normal(5, 6, 3), "sin": normal(6, 6, 3)}
+    check(loss, PARAMS, batch, microbatches=2)
+    assert work(loss, PARAMS, batch, microbatches=2)[0] == work(loss, PARAMS, batch)[0]
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_loss_with_a_named_sharding(microbatches):
+    rows = jax.sharding.NamedSharding(mesh(2), jax.P("i"))
+    loss = of_logits(lambda z, b: lax.with_sharding_constraint(z, rows).var())
+    check(loss, PARAMS, BATCH, mesh=mesh(2), microbatches=microbatches)
+
+
+def test_keys_of_a_generator_that_treats_an_array_as_one():
+    def loss(p, b, key):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(
+            jax.random.key(0, impl="unsafe_rbg"), b["y"][:, 0]
+        )
+        return lax.map(
+            lambda x: network(p, x[0]).sum() * jax.random.normal(x[1]), (b["x"], keys)
+        ).mean(), None
+
+    check(loss, PARAMS, BATCH, microbatches=2)
 
 
 def batch_norm(p, b, key):
@@ -262,6 +339,26 @@ dense.defvjp(
 )
 
 
+def spike_guard(g):
+    return lax.cond(jnp.linalg.norm(g) > 0.1, jnp.zeros_like, lambda g: g, g)
+
+
+def in_float8(g):
+    return g.astype(jnp.float8_e5m2).astype(g.dtype)
+
+
+def scaled_by_a_total(p, x):
+    z = jnp.tile(network(p, x), (1, 1, 600))
+    return (z * with_backward(lambda g: g.clip(-0.01, 0.01))(p["t"] / lax.stop_gradient(z).max()))[
+        ..., :5
+    ]
+
+
+def test_a_backward_rule_that_normalises_the_outputs_gradient():
+    normalised = with_backward(lambda g: g / jnp.linalg.norm(g))
+    check(of_logits(lambda z, b: xent(normalised(z), b["y"]).mean()), PARAMS, BATCH, microbatches=2)
+
+
 def test_backward_rules_that_treat_each_example_alone():
     def loss(p, b, key):
         h = with_backward(lambda g: g.clip(-0.001, 0.001))(
@@ -277,12 +374,17 @@ def test_backward_rules_that_treat_each_example_alone():
     [
         lambda p, x: network(p | {"w": with_backward(lambda g: g.clip(-0.01, 0.01))(p["w"])}, x),
         lambda p, x: network(p | {"w": with_backward(lambda g: g + 1)(p["w"])}, x),
-        lambda p, x: with_backward(lambda g: g / jnp.linalg.norm(g))(network(p, x)),
+        lambda p, x: network(p | {"w": with_backward(spike_guard)(p["w"])}, x),
+        lambda p, x: network(p | {"w": with_backward(in_float8)(p["w"])}, x),
+        lambda p, x: network(
+            p, with_backward(lambda g: g / jnp.linalg.norm(g))(network(p, x))[..., :3]
+        ),
+        scaled_by_a_total,
     ],
 )
 def test_backward_rules_that_need_the_whole_gradient(apply):
     loss = lambda p, b, key: (xent(apply(p, b["x"]), b["y"]).mean(), None)
-    with pytest.raises(jf.UnsupportedError, match=r"rule of .*test_whole_batch.py"):
+    with pytest.raises(jf.UnsupportedError, match=r" at .*test_whole_batch.py"):
         check(loss, PARAMS, BATCH, microbatches=2)
     check(loss, PARAMS, BATCH, mesh=mesh())
 

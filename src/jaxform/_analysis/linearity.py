@@ -94,12 +94,18 @@ def _sum(terms: Sequence[Degree]) -> Degree:
     return Degree.OTHER if len(nonzero) > 1 else next(iter(nonzero), Degree.ZERO)
 
 
+def _quantises(op: Op) -> bool:
+    """Rounding to fewer bits than half precision has is a choice, and not an error."""
+    is_narrow = op.primitive.name == "convert_element_type" and op.out_types[0].dtype.itemsize < 2
+    return is_narrow or op.params.get("mantissa_bits", 7) < 7
+
+
 def _of_primitive(op: Op, operands: Sequence[Degree]) -> Degree:
     name = op.primitive.name
     is_float = lambda t: jnp.issubdtype(getattr(t, "dtype", bool), jnp.inexact)
     if Degree.OTHER in operands:
         return Degree.OTHER
-    if name in _ADDITIVE and all(map(is_float, op.out_types)):
+    if name in _ADDITIVE and all(map(is_float, op.out_types)) and not _quantises(op):
         floats = [d for d, t in zip(operands, op.in_types, strict=True) if is_float(t)]
         return _sum(floats or operands)
     linear = [i for i, degree in enumerate(operands) if degree is Degree.LINEAR]
@@ -116,6 +122,8 @@ def _of_primitive(op: Op, operands: Sequence[Degree]) -> Degree:
 
 def _of_construct(op: Op, operands: Sequence[Degree]) -> list[Degree]:
     terms: list[list[Degree]] = [[] for _ in op.outputs]
+    if op.kind == "branch" and not operands[0].is_constant:
+        return [Degree.OTHER] * len(terms)
     for body in op.bodies:
         inputs = [Degree.CONSTANT if i is None else operands[i] for i in body.operands]
         if body.role == "test":  # If it reads a linear carry, that is no longer linear.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import statistics
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -22,16 +21,6 @@ Axes = tuple[str, ...]
 def is_split(leaf: Array) -> bool:
     """A scalar goes whole to every share."""
     return bool(getattr(leaf, "shape", ()))
-
-
-def have_examples(batch: PyTree) -> list[bool]:
-    """Whether each leaf has the commonest length. The others are taken for tables or settings.
-
-    A wrong guess costs memory or time, and never changes a result.
-    """
-    lengths = [x.shape[0] if is_split(x) else None for x in jax.tree.leaves(batch)]
-    commonest = statistics.multimode(n for n in lengths if n is not None)
-    return [n in commonest for n in lengths]
 
 
 def check(batch: PyTree, shares: int, *, evenly: bool) -> None:
@@ -71,13 +60,8 @@ def checked_axes(given: str | Sequence[str] | None, mesh: Mesh, default: Axes) -
 
 def specs(batch: PyTree, axes: Axes, multiple: int = 1) -> PyTree:
     """How each leaf is split. One whose length is not a `multiple` is left whole."""
-    leaves, structure = jax.tree.flatten(batch)
-    return structure.unflatten(
-        PartitionSpec(axes)
-        if axes and has_examples and x.shape[0] % multiple == 0
-        else PartitionSpec()
-        for x, has_examples in zip(leaves, have_examples(batch), strict=True)
-    )
+    may_split = lambda x: axes and is_split(x) and x.shape[0] % multiple == 0
+    return jax.tree.map(lambda x: PartitionSpec(axes) if may_split(x) else PartitionSpec(), batch)
 
 
 def typed_shards(batch: PyTree) -> int:

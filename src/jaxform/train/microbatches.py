@@ -8,14 +8,15 @@ from collections.abc import Sequence
 
 import jax
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxform import UnsupportedError, stage
+from jaxform import Body, UnsupportedError, stage
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
 from jaxform._tiling.examples.analysis import Facts
 from jaxform._tiling.examples.grid import Grid, Position
 from jaxform._tiling.examples.passes import Flat, Passes, Wrappers
+from jaxform._tiling.examples.seeding import seeded
 
 from . import batches
 from .loss import Inputs, Loss, Outcome
@@ -80,19 +81,30 @@ class OnEachDevice:
         )(inputs, _tiles(inputs, grid))
 
 
-def _positions(inputs: Inputs) -> dict[int, Position]:
-    """Where the examples are, for some of the inputs' leaves."""
-    leaves, flags = jax.tree.leaves(inputs.batch), batches.have_examples(inputs.batch)
-    return {
-        len(inputs.arrays) + i: Position.along(x.shape, 0)
-        for i, (x, has_examples) in enumerate(zip(leaves, flags, strict=True))
-        if has_examples and x.shape[0] > 1
-    }
+def _batch(inputs: Inputs) -> range:
+    """Where its leaves are among those of the inputs."""
+    return range(len(inputs.arrays), len(inputs.arrays) + len(jax.tree.leaves(inputs.batch)))
 
 
 def _tiles(inputs: Inputs, grid: Grid) -> dict[int, Array]:
+    """Those of any array that may hold examples. What is not read is never computed."""
     leaves = jax.tree.leaves(inputs)
-    return {i: grid.split(leaves[i], position) for i, position in _positions(inputs).items()}
+    arrays = {i: leaves[i] for i in _batch(inputs) if leaves[i].ndim and len(leaves[i]) > 1}
+    return {i: grid.split(x, Position.along(x.shape, 0)) for i, x in arrays.items()}
+
+
+def _names_shardings(body: Body) -> bool:
+    """Inside a `shard_map`, JAX would refuse one only when it lowers the program."""
+    return any(
+        op.primitive.name in ("sharding_constraint", "shard_map")
+        or any(
+            isinstance(x, NamedSharding)
+            for name in ("devices", "in_shardings", "out_shardings")
+            for x in op.params.get(name, ())
+        )
+        or any(map(_names_shardings, op.bodies))
+        for op in body.ops
+    )
 
 
 def _passes(
@@ -109,15 +121,14 @@ def _passes(
     def cast(fn: Flat, origins: Sequence[int | None]) -> Flat:
         return loss.cast(fn, inputs.scale, tuple("" if i is None else paths[i] for i in origins))
 
-    paths, positions = loss.paths(inputs), _positions(inputs)
+    paths = loss.paths(inputs)
     program = loss.autocast.marked(stage(flat, *leaves), leaves, paths).pruned()
     trained = set(loss.layout.pick(Role.TRAINED, range(len(inputs.arrays))))
-    facts = [
-        Facts(positions[i], is_tiled=True, is_data=True)
-        if i in positions
-        else Facts(is_weight=not trees.is_key(x) and x is not inputs.key, is_trained=i in trained)
-        for i, x in enumerate(leaves)
-    ]
+    if axes and _names_shardings(program):
+        raise UnsupportedError("The loss says itself how its arrays are split.")
+    is_weight = lambda x: not trees.is_key(x) and x is not inputs.key
+    facts = [Facts(is_weight=is_weight(x), is_trained=i in trained) for i, x in enumerate(leaves)]
+    facts = seeded(program, facts, _batch(inputs), grid)
     wrappers = Wrappers(cast, loss.setting.settle)
     return Passes(program, facts, grid, leaves, tiles, axes, wrappers), structures[-1]
 

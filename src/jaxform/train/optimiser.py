@@ -108,6 +108,11 @@ def for_evaluation(state: PyTree, layout: Layout, trained: list[Array]) -> list[
     points, arrays = _precise(state, trained), dict(layout.copies)
     for part in _parts(numbered, optax.contrib.ScheduleFreeState):
         for i in jax.tree.leaves(part.z):
+            if i not in arrays:
+                raise TypeError(
+                    "evaluate cannot find the schedule-free optimiser's point, because its state "
+                    "is not laid out as the parameters are. Leave out optax.flatten."
+                )
             own = part._replace(b1=leaves[part.b1], z=leaves[i])
             points[arrays[i]] = optax.contrib.schedule_free_eval_params(own, points[arrays[i]])
     return _like(points, trained) if _parts(state, optax.contrib.ScheduleFreeState) else trained

@@ -84,7 +84,8 @@ def _times(xs: list[Array], factor: Array) -> list[Array]:
 
 def _after_backward(scale: Array, cotangents: list[Array]) -> tuple[list[Array], Array]:
     # The rule might clip an overflow away, and the step would then not be skipped.
-    factor = jnp.where(all_finite(cotangents) | (scale <= 1), scale, jnp.nan)
+    axes = {axis for x in cotangents for axis in jax.typeof(x).mat.varying}
+    factor = jnp.where(all_finite(cotangents, tuple(axes) or None) | (scale <= 1), scale, jnp.nan)
     return _times(cotangents, 1 / scale), factor
 
 

@@ -28,11 +28,11 @@ class Counter(NamedTuple):
 
     Attributes:
         dims: That dimension. If there are several, each is for one index along the last dimension.
-        is_sign: The array is instead `arange(n) < 0`, which indexing computes.
+        is_false: The array is instead all false, as `arange(n) < 0` is, which indexing computes.
     """
 
     dims: tuple[int | None, ...]
-    is_sign: bool = False
+    is_false: bool = False
 
 
 def align(
@@ -45,6 +45,8 @@ def align(
     name, types = op.primitive.name, (*op.in_types, *op.out_types)
     if op.effects or not all(getattr(t, "size", 0) for t in types):
         return None
+    if name in ("random_fold_in", "random_split") and str(op.out_types[0].dtype) != "key<fry>":
+        return None  # Other generators may treat an array of keys as one.
     if name == "reshape":
         return _reshaped(op, array, position)
     if name in ("concatenate", "slice", "split", "tile") and (runs := _in_runs(op, position)):
@@ -66,7 +68,7 @@ def _labels(op: Op, counters: Sequence[Counter | None]) -> dimensions.Labels | N
         return _of_map(op)
     indices = counters[1] if len(counters) > 1 else None
     is_usable = (
-        indices and not indices.is_sign and op.in_types[1].shape[-1:] == (len(indices.dims),)
+        indices and not indices.is_false and op.in_types[1].shape[-1:] == (len(indices.dims),)
     )
     return dimensions.labels(op, indices.dims if indices and is_usable else ())
 
@@ -117,16 +119,40 @@ def _in_runs(op: Op, position: Position) -> Alignment | None:
     return tuple(position._replace(outer=n // run) for n in lengths)
 
 
-def counter_of_constant(x: ArrayLike) -> Counter | None:
-    if (
-        isinstance(x, jax.core.Tracer)
-        or not jnp.ndim(x)
-        or not jnp.issubdtype(x.dtype, jnp.integer)
-    ):  # type: ignore[union-attr]
+def coarser(op: Op, position: Position) -> Position | None:
+    """Larger units of examples, which a reshape or a slice of the batch would keep apart.
+
+    They are groups of neighbours for `reshape(-1, 4, ...)`, and pairs for the two halves.
+    """
+    name, (dim, outer, length, inner), shape = op.primitive.name, position, op.in_types[0].shape
+    if name in ("slice", "split"):
+        start = op.params["start_indices"][dim] if name == "slice" else 0
+        run = math.gcd(start, length * inner, *(t.shape[dim] for t in op.out_types)) // inner
+        return (
+            Position(dim, outer * length // run, run, inner) if run and not length % run else None
+        )
+    stride, new = inner * math.prod(shape[len(shape) + dim + 1 :]), op.out_types[0].shape
+    sizes = (math.prod(new[d:]) for d in range(len(new)))
+    group = math.lcm(stride, next((n for n in sizes if n < stride * length), 1)) // stride
+    if name != "reshape" or length % group:
         return None
-    x = np.asarray(x)
-    dim = int(np.argmax(x.shape))
-    return Counter((dim,)) if np.array_equal(x.ravel(), np.arange(x.shape[dim])) else None
+    options = (
+        Position(dim, outer, length // group, inner * group),
+        Position(dim, outer * length // group, group, inner),
+    )
+    return max(options, key=lambda option: option.length)
+
+
+def counter_of_constant(x: ArrayLike) -> Counter | None:
+    if isinstance(x, jax.core.Tracer) or not jnp.ndim(x) or not jnp.size(x):
+        return None
+    if not any(jnp.issubdtype(jax.typeof(x).dtype, kind) for kind in (jnp.bool, jnp.integer)):
+        return None
+    array = np.asarray(x)
+    if array.dtype == bool:
+        return None if array.any() else Counter((), is_false=True)
+    dim = int(np.argmax(array.shape))
+    return Counter((dim,)) if np.array_equal(array.ravel(), np.arange(array.shape[dim])) else None
 
 
 def counter_after(op: Op, operands: Sequence[Counter | None]) -> Counter | None:
@@ -138,8 +164,8 @@ def counter_after(op: Op, operands: Sequence[Counter | None]) -> Counter | None:
     if not any(operands):
         return None
     if name == "select_n":
-        return operands[1] if operands[0] and operands[0].is_sign else None
-    plain = [x.dims[0] if x and len(x.dims) == 1 and not x.is_sign else None for x in operands]
+        return operands[1] if operands[0] and operands[0].is_false else None
+    plain = [x.dims[0] if x and len(x.dims) == 1 and not x.is_false else None for x in operands]
     if name == "concatenate" and op.params["dimension"] == op.out_types[0].ndim - 1:
         return Counter(tuple(plain)) if op.out_types[0].shape[-1] == len(operands) else None
     if name == "stack" and op.params["axis"] == op.in_types[0].ndim:

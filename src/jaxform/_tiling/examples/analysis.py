@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Collection, Sequence
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,7 +24,7 @@ from jaxform._analysis.linearity import has_linear_backward
 from jaxform._common import primitives
 from jaxform._common.products import contracted_size, is_product
 
-from .alignment import Alignment, Counter, align, counter_after, counter_of_constant
+from .alignment import Alignment, Counter, align, coarser, counter_after, counter_of_constant
 from .grid import Position
 
 # After a meeting, an activation with at most this many elements for each example is kept whole.
@@ -91,15 +93,30 @@ _Result = tuple[Step, list[Facts]]
 
 
 class Analysis:
-    """Plans a program whose batch has arrays of these `lengths`.
+    """Plans a program.
+
+    Args:
+        seeds: The positions of the examples in its inputs.
+        has_local_rule: Says whether a custom derivative keeps the examples apart, as its function
+            does, when the operands at some indices are differentiated.
 
     Attributes:
         custom_vjps: The calls with a backward rule that the gradient passes through.
+        tiles_after_meeting: Whether some activation stays in tiles after activations have met.
+        whole_work: The elements of the activations and matmul results that are needed whole.
+        coarser: Units of examples in which the first meeting of activations would not be one.
     """
 
-    def __init__(self, lengths: Collection[int]) -> None:
-        self.lengths = lengths
+    def __init__(
+        self,
+        seeds: Collection[Position],
+        has_local_rule: Callable[[Op, Alignment, Sequence[int]], bool],
+    ) -> None:
         self.custom_vjps: list[Op] = []
+        self.tiles_after_meeting, self.whole_work = False, 0
+        self.coarser: tuple[Position, Position] | None = None
+        self._seeds = {math.prod(seed[1:]): seed for seed in seeds}
+        self._has_local_rule = has_local_rule
         self._plans: dict[object, Plan] = {}
         self._meetings = 0
 
@@ -120,10 +137,26 @@ class Analysis:
                     facts.is_trained and _is_float(v.aval) and op.primitive.name != "stop_gradient"
                 )
                 plan.facts[v] = facts._replace(is_trained=has_gradient)
+                self.tiles_after_meeting |= bool(facts.is_tiled and facts.meeting)
+            if step.mode is Mode.WHOLE:
+                self._count_whole(op, plan.read(op.inputs))
         plan.has_meetings = self._meetings > before
         if not plan.has_meetings:  # Otherwise it names the lines of one call.
             self._plans[key] = plan
         return plan
+
+    def _count_whole(self, op: Op, operands: Sequence[Facts]) -> None:
+        met = [
+            (x.position, t)
+            for x, t in zip(operands, op.in_types, strict=True)
+            if x.is_tiled and x.is_activation
+        ]
+        self.whole_work += sum(t.size for _, t in met) + (
+            op.out_types[0].size if is_product(op) else 0
+        )
+        position = met[0][0] if met and op.primitive.name in ("reshape", "slice", "split") else None
+        if position and not self.coarser and (new := coarser(op, position)):
+            self.coarser = position, new
 
     def _operation(self, op: Op, operands: list[Facts]) -> _Result:
         if (
@@ -195,8 +228,8 @@ class Analysis:
         merged = merged._replace(counter=counter_after(op, [x.counter for x in operands]))
         if op.primitive.name in ("random_bits", "random_split") and not op.in_types[0].shape:
             shape = op.out_types[0].shape
-            if shape and shape[0] > 1 and shape[0] in self.lengths:
-                merged = merged._replace(position=Position.along(shape, 0), is_data=True)
+            if shape and (seed := self._seeds.get(shape[0])):
+                merged = merged._replace(position=seed._replace(dim=-len(shape)), is_data=True)
         return Step(Mode.WHOLE), [merged] * len(op.outputs)
 
     def _meet(self, op: Op, values: Sequence[Facts]) -> Facts:
@@ -218,14 +251,12 @@ class Analysis:
 
     def _check_matmul(self, op: Op, operands: Sequence[Facts]) -> None:
         for side in (0, 1):
-            if operands[side].meeting and _is_weight(operands[1 - side]):
-                rows = op.in_types[side].size // max(contracted_size(op), 1)
-                is_convolution = op.primitive.name == "conv_general_dilated"
-                if is_convolution or 2 * rows >= max(min(self.lengths), 3):
-                    raise UnsupportedError(
-                        f"The examples meet in the middle of the network, in "
-                        f"{operands[side].meeting}: what comes of that goes on to {_describe(op)}."
-                    )
+            x, has_rows = operands[side], op.in_types[side].size > contracted_size(op)
+            if x.meeting and x.is_data and has_rows and _is_weight(operands[1 - side]):
+                raise UnsupportedError(
+                    f"The examples meet in the middle of the network, in {x.meeting}: what comes "
+                    f"of that goes on to {_describe(op)}."
+                )
 
     def _custom(self, op: Op, operands: list[Facts]) -> _Result:
         (body,), merged = op.bodies, _merged(operands)
@@ -240,8 +271,10 @@ class Analysis:
             plan = self.plan(body, inputs)
             results = plan.read(body.outputs)
             is_late = merged.meeting and _multiplies(op)
-            if all(x.is_tiled for x in results) and not plan.has_meetings and not is_late:
-                alignment = tuple(x.position for x in (*operands, *results))
+            is_local = all(x.is_tiled for x in results) and not plan.has_meetings and not is_late
+            alignment = tuple(x.position for x in (*operands, *results))
+            trained = [i for i, x in enumerate(operands) if x.is_trained]
+            if is_local and (not trained or self._has_local_rule(op, alignment, trained)):
                 tiled = merged._replace(is_tiled=True)
                 return Step(Mode.CUSTOM, alignment, [plan]), [
                     tiled._replace(position=x.position, is_activation=x.is_activation)
@@ -274,6 +307,8 @@ class Analysis:
         ]
         if any(is_stepped) and _alignment(op, operands):
             return self._first_order(op, operands)
+        if any(x.is_tiled and x.is_activation for x in itertools.compress(operands, is_stepped)):
+            return self._whole(op, operands)
         operands = (
             [
                 self._meet(op, [x]) if stepped else x._replace(counter=None)

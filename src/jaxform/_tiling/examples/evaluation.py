@@ -55,7 +55,7 @@ class OnTile(Transform):
 
     Attributes:
         schedules: One for each body of the operation that it is applied to.
-        index: The number of the tile, or None in code that cannot depend on it.
+        index: The number of the tile.
         effects: Whether side effects happen. They do only once, when all totals are known.
     """
 
@@ -63,7 +63,7 @@ class OnTile(Transform):
 
     schedules: tuple[Schedule, ...]
     grid: Grid
-    index: Array | None
+    index: Array
     totals: Mapping[int, Array]
     effects: bool
     custom: RunCustom

@@ -13,8 +13,6 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxform import UnsupportedError
-
 
 class Position(NamedTuple):
     """A dimension that holds `outer` runs of `length` examples, each of `inner` elements.
@@ -90,13 +88,13 @@ class Grid:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """One tile of a grid. Code that must be the same for all tiles is given no `number`."""
+    """One tile of a grid."""
 
     grid: Grid
-    number: Array | None
+    number: Array
 
     def take(self, x: Array, position: Position) -> Array:
-        return lax.dynamic_index_in_dim(self.grid.split(x, position), self._index, keepdims=False)
+        return lax.dynamic_index_in_dim(self.grid.split(x, position), self.number, keepdims=False)
 
     def elements(self, position: Position) -> Array:
         """Where each of its elements is, along the whole array's dimension."""
@@ -117,13 +115,7 @@ class Tile:
     def _examples(self, length: int) -> Array:
         run = self.grid.size(length) // self.grid.spread
         device, within = jnp.divmod(lax.iota(jnp.int32, run * self.grid.spread), run)
-        return (device * self.grid.count + self._index) * run + within
-
-    @property
-    def _index(self) -> Array:
-        if self.number is None:
-            raise UnsupportedError("A derivative rule depends on an example's place in the batch.")
-        return self.number
+        return (device * self.grid.count + self.number) * run + within
 
 
 def replicated(x: Array) -> Array:

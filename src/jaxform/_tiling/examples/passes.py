@@ -22,7 +22,7 @@ from jaxform._common.trees import PyTree, is_key, widened
 
 from .analysis import MOST_MEETINGS, Facts, check_linear
 from .evaluation import Tiled
-from .grid import Grid
+from .grid import Grid, Position
 from .programs import TiledProgram
 
 # Arrays by the numbers of their exchanges, or by their positions among the program's inputs.
@@ -59,7 +59,7 @@ class Passes:
         facts: Those of its inputs.
         grid: All the devices' tiles.
         args: The inputs.
-        tiles: For each tiled input, this device's tiles of it, stacked.
+        tiles: For some inputs, this device's tiles along their first dimension, stacked.
         axes: The manual axes of the mesh, along which the devices have different tiles.
     """
 
@@ -73,7 +73,7 @@ class Passes:
         axes: tuple[str, ...],
         wrappers: Wrappers,
     ) -> None:
-        self._facts, self._axes, self._wrappers, self._tiles = facts, axes, wrappers, dict(tiles)
+        self._axes, self._wrappers, self._tiles = axes, wrappers, dict(tiles)
         self._count = grid.count // (lax.axis_size(axes) if axes else 1)
         self._trained = [i for i, x in enumerate(facts) if x.is_trained]
         outputs = [None] * len(body.outputs)
@@ -114,12 +114,13 @@ class Passes:
         loss = lambda totals: scale(self._run(self._loss, self._with(totals=totals))[0])
         cotangents = jax.grad(loss)(self._totals(self._differentiable(self._loss)))
         trained, sums = [self._point.args[i] for i in self._trained], None
-        for depth in range(MOST_MEETINGS + 1):
-            if not cotangents:
-                break
-            for op in self._program.analysis.custom_vjps if depth == 1 else ():
-                check_linear(op)
+        analysis, depth = self._program.analysis, 0
+        while cotangents:
             sums, cotangents = self._backward(trained, cotangents, sums)
+            depth += 1
+        # Then a backward rule may get its cotangent in several parts.
+        for op in analysis.custom_vjps if depth > 1 or analysis.tiles_after_meeting else ():
+            check_linear(op)
         self._forward(self._all)
 
         def tail(trained: list[Array]) -> tuple[Array, list[Array]]:
@@ -131,10 +132,9 @@ class Passes:
         return outputs, grads if sums is None else jax.tree.map(jnp.add, self._summed(sums), grads)
 
     def _on_tile(self, point: Point, *, effects: bool = False) -> tuple[Numbered, list[Array]]:
-        args = [
-            Tiled({facts.position: point.tiles[i]}, x) if facts.position else x
-            for i, (x, facts) in enumerate(zip(point.args, self._facts, strict=True))
-        ]
+        args: list[Array | Tiled] = list(point.args)
+        for i, tile in point.tiles.items():
+            args[i] = Tiled({Position.along(point.args[i].shape, 0): tile}, point.args[i])
         return self._program(point.number, point.totals, args, effects=effects)
 
     def _piece(

@@ -26,8 +26,17 @@ from .grid import Grid, Position, Tile
 from .schedule import Exchange, Scheduler
 
 Totals = Mapping[int, Array]
+# From a tile's index and its operands to its results.
+_Flat = Callable[[Array, Sequence[Array]], list[Array]]
 # The tile's index, the operands, and as keys the positions of those that are differentiated.
 _Residuals = tuple[Array, list[Array], dict[int, None]]
+
+
+def analysis_for(inputs: Sequence[Facts], grid: Grid) -> Analysis:
+    has_local_rule = lambda op, alignment, varied: _CustomCall(op, alignment, grid).has_local_rule(
+        varied
+    )
+    return Analysis([x.position for x in inputs if x.position], has_local_rule)
 
 
 class TiledProgram:
@@ -51,7 +60,7 @@ class TiledProgram:
         has_whole_inputs: bool = False,
     ) -> None:
         self._body, self._outputs, self._grid = body, outputs, grid
-        self.analysis = Analysis({x.position.length for x in inputs if x.position} or {1})
+        self.analysis = analysis_for(inputs, grid)
         scheduler, forms = Scheduler(grid), [frozenset([position]) for position in outputs]
         plan = self.analysis.plan(body, inputs)
         self._schedule = scheduler.schedule(plan, forms, has_whole_inputs=has_whole_inputs)
@@ -63,7 +72,7 @@ class TiledProgram:
         return {x.number: jnp.zeros(stacked(x), x.dtype) for x in self.exchanges}
 
     def __call__(
-        self, index: Array | None, totals: Totals, args: Sequence[Value], *, effects: bool = False
+        self, index: Array, totals: Totals, args: Sequence[Value], *, effects: bool = False
     ) -> tuple[dict[int, Array], list[Array]]:
         """This tile's part in each exchange, and the outputs."""
         transform = OnTile((self._schedule,), self._grid, index, totals, effects, _CustomCall.run)
@@ -84,9 +93,9 @@ class _CustomCall:
 
     @classmethod
     def run(cls, op: Op, alignment: Alignment, tile: Tile, args: Sequence[Array]) -> list[Array]:
-        call = cls(op, alignment, tile.grid)
-        # Other transforms know JAX's own functions by their names and operands.
-        index = None if op.kind == "custom_jvp" and is_jaxs(op) else tile.number
+        if op.name == "relu" and is_jaxs(op):  # Autocast knows it by its one operand.
+            return [jax.nn.relu(*args)]
+        call, index = cls(op, alignment, tile.grid), tile.number
         primal = op.bodies[0].namesake(lambda index, *args: call._primal(index, args))
         if op.kind == "custom_jvp":
             with_jvp = jax.custom_jvp(primal)
@@ -118,58 +127,53 @@ class _CustomCall:
         """The whole batch's call, as a function of some of its operands."""
         return lambda some: self.op.bind(*(some.get(i, x) for i, x in enumerate(args)))
 
-    def _program(self, body: Body, inputs: Alignment, outputs: Alignment) -> TiledProgram:
-        return TiledProgram(body, [Facts(p, is_tiled=bool(p)) for p in inputs], outputs, self.grid)
+    def has_local_rule(self, varied: Sequence[int]) -> bool:
+        if self.op.name == "relu" and is_jaxs(self.op):
+            return True
+        try:
+            (self._tangents if self.op.kind == "custom_jvp" else self._cotangents)(varied)
+        except UnsupportedError:
+            return False
+        except Exception:  # A rule may raise. It does so again if a gradient needs it.
+            return True
+        return True
 
-    def _refusal(self) -> UnsupportedError:
-        return UnsupportedError(
-            f"The examples meet in the derivative rule of {self.op.name} at {self.op.source}."
+    def _program(
+        self, body: Body, inputs: Alignment, outputs: Alignment, *, may_add: bool = False
+    ) -> _Flat:
+        """A program on this tile. With `may_add`, it gives its parts of the whole outputs."""
+        program = TiledProgram(
+            body, [Facts(p, is_tiled=bool(p)) for p in inputs], outputs, self.grid
         )
+        if (program.exchanges or not all(outputs)) and not (
+            may_add and _adds_up(program, body, inputs, outputs, self.grid)
+        ):
+            raise UnsupportedError(
+                f"The examples meet in the derivative rule of {self.op.name} at {self.op.source}."
+            )
 
-    def _unmixed(
-        self,
-        body: Body,
-        inputs: Alignment,
-        outputs: Alignment,
-        index: Array | None,
-        args: Sequence[Array],
-    ) -> list[Array]:
-        program = self._program(body, inputs, outputs)
-        if program.exchanges:
-            raise self._refusal()
-        return program(index, {}, _boxed(args, inputs))[1]
+        def run(index: Array, args: Sequence[Array]) -> list[Array]:
+            totals, boxed = program.zero_totals(), _boxed(args, inputs)
+            return program(index, totals and program(index, totals, boxed)[0], boxed)[1]
 
-    def _primal(self, index: Array | None, args: Sequence[Array]) -> list[Array]:
-        return self._unmixed(self.op.bodies[0], self._operands, self._results, index, args)
+        return run
 
-    def _jvp(
-        self, primals: Sequence[Array], tangents: Sequence[Array]
-    ) -> tuple[list[Array], list[Array | SymbolicZero]]:
-        (index, *args), types, floats = primals, structs(self.op.in_types), self._floats
-        varied = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
+    def _tangents(self, varied: Sequence[int]) -> _Flat:
+        """From the operands and some tangents to the results and those of the floats."""
+        types, floats = structs(self.op.in_types), self._floats
 
         def jvp(args: list[Array], tangents: dict[int, Array]) -> list[Array]:
-            results, changes = jax.jvp(
-                self._of_some(args), ({i: args[i] for i in tangents},), (tangents,)
-            )
+            point = {i: args[i] for i in tangents}
+            results, changes = jax.jvp(self._of_some(args), (point,), (tangents,))
             return [*results, *(changes[i] for i in floats)]
 
         body = stage(jvp, types, {i: types[i] for i in varied}).pruned()
         inputs = *self._operands, *(self._operands[i] for i in varied)
-        outputs = *self._results, *(self._results[i] for i in floats)
-        flat = self._unmixed(body, inputs, outputs, index, [*args, *varied.values()])
-        results, changes = (
-            flat[: len(self._results)],
-            dict(zip(floats, flat[len(self._results) :], strict=True)),
-        )
-        zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
-        return results, [changes[i] if i in changes else zero(x) for i, x in enumerate(results)]
+        return self._program(body, inputs, (*self._results, *(self._results[i] for i in floats)))
 
-    def _backward(
-        self, residuals: _Residuals, cotangents: Sequence[Array]
-    ) -> tuple[Array | None, ...]:
-        """The cotangent of a whole operand is this tile's part of it."""
-        (index, args, varied), floats = residuals, self._floats
+    def _cotangents(self, varied: Sequence[int]) -> _Flat:
+        """From the operands and the cotangents of the floats to those of some operands."""
+        floats = self._floats
 
         def vjp(args: list[Array], cotangents: list[Array]) -> dict[int, Array]:
             of_floats = lambda some: [
@@ -181,29 +185,52 @@ class _CustomCall:
             vjp, structs(self.op.in_types), structs(self.op.out_types[i] for i in floats)
         ).pruned()
         inputs = *self._operands, *(self._results[i] for i in floats)
-        outputs = tuple(self._operands[i] for i in varied)
-        program = self._program(body, inputs, outputs)
-        dense = lambda x: jnp.zeros_like(x) if isinstance(x, SymbolicZero) else x
-        operands = _boxed([*args, *(dense(cotangents[i]) for i in floats)], inputs)
-        totals = program.zero_totals()
-        if totals or not all(outputs):
-            if not _adds_up(program, outputs, index, operands):
-                raise self._refusal()
-            totals = program(index, totals, operands)[0]
-        grads = dict(zip(varied, program(index, totals, operands)[1], strict=True))
+        return self._program(body, inputs, tuple(self._operands[i] for i in varied), may_add=True)
+
+    def _primal(self, index: Array, args: Sequence[Array]) -> list[Array]:
+        return self._program(self.op.bodies[0], self._operands, self._results)(index, args)
+
+    def _jvp(
+        self, primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array | SymbolicZero]]:
+        (index, *args), count = primals, len(self._results)
+        varied = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
+        flat = self._tangents([*varied])(index, [*args, *varied.values()])
+        results, changes = flat[:count], dict(zip(self._floats, flat[count:], strict=True))
+        zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
+        return results, [changes[i] if i in changes else zero(x) for i, x in enumerate(results)]
+
+    def _backward(
+        self, residuals: _Residuals, cotangents: Sequence[Array]
+    ) -> tuple[Array | None, ...]:
+        (index, args, varied), dense = (
+            residuals,
+            lambda x: jnp.zeros_like(x) if isinstance(x, SymbolicZero) else x,
+        )
+        grads = self._cotangents([*varied])(
+            index, [*args, *(dense(cotangents[i]) for i in self._floats)]
+        )
+        tile = Tile(self.grid, index)
         masked = {
-            i: Tile(self.grid, index).masked(x, self._operands[i], 0) for i, x in grads.items()
+            i: tile.masked(x, self._operands[i], 0) for i, x in zip(varied, grads, strict=True)
         }
         return None, *map(masked.get, range(len(args)))
 
 
 def _adds_up(
-    program: TiledProgram, outputs: Alignment, index: Array, args: Sequence[Value]
+    program: TiledProgram, body: Body, inputs: Alignment, outputs: Alignment, grid: Grid
 ) -> bool:
     """Whether the whole outputs are linear in sums over the examples, which nothing else reads."""
-    totals = program.zero_totals()
-    body = stage(lambda totals: program(index, totals, args), totals)
-    results = degrees(body, [Degree.LINEAR] * len(totals))
+    types = zip(structs(v.aval for v in body.inputs), inputs, strict=True)
+    args = [x.update(shape=grid.shape(x.shape, position)) for x, position in types]
+    totals, index = jax.eval_shape(program.zero_totals), jax.ShapeDtypeStruct((), jnp.int32)
+    staged = stage(
+        lambda totals, index, args: program(index, totals, _boxed(args, inputs)),
+        totals,
+        index,
+        args,
+    )
+    results = degrees(staged, [Degree.LINEAR] * len(totals) + [Degree.CONSTANT] * (1 + len(args)))
     is_whole = [False] * len(totals) + [position is None for position in outputs]
     return all(x.is_summed for x in program.exchanges) and all(
         degree.is_linear if whole else degree.is_constant
