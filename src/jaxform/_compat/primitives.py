@@ -1,11 +1,10 @@
 """Defining a primitive, through JAX's rule tables."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
-from jax._src import ad_util, core, dispatch, sharding_impls
+from jax._src import ad_util, core, dispatch
 from jax._src.interpreters import ad, batching, mlir
 from jax.extend.core import Primitive
 
@@ -44,7 +43,7 @@ def define(
         first, *others = context.platforms or module.platforms
         platform = None if others or module.lowering_parameters.for_export else first
         rule = mlir.lower_fun(lambda *xs: lower(platform, xs, **params), multiple_results=True)
-        return rule(_with_devices(context), *args)
+        return rule(context, *args)
 
     def jvp_rule(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
         results, found = jvp(primals, _without_zeros(tangents), **params)
@@ -60,47 +59,6 @@ def define(
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp_rule, transpose_rule
     batching.primitive_batchers[primitive] = batch
     return primitive
-
-
-@dataclasses.dataclass(frozen=True)
-class _AnyDevice:
-    id: int
-    platform: str
-    device_kind: str = ""
-    num_cores: None = None
-
-
-def _with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """A context in which a `custom_partitioning`, such as cuDNN's, can be lowered.
-
-    JAX passes the mesh on only for primitives that always need them, and then refuses an
-    `AbstractMesh`. A partitioning rule reads only the mesh's shape and names, so stand-ins do.
-    """
-    module, axes = context.module_context, context.module_context.axis_context
-    if not isinstance(axes, sharding_impls.ShardingContext) or axes.device_assignment is not None:
-        return context
-    devices = tuple(_AnyDevice(i, module.platforms[0]) for i in range(axes.num_devices))
-    meshes = *(x.sharding.mesh for x in context.avals_in), jax.sharding.get_abstract_mesh()
-    mesh = next((x for x in meshes if not x.empty), None) or _mesh_of_primes(axes.num_devices)
-    axes = dataclasses.replace(axes, device_assignment=devices, abstract_mesh=mesh)
-    return context.replace(module_context=module.replace(axis_context=axes))
-
-
-def _mesh_of_primes(count: int) -> jax.sharding.AbstractMesh:
-    """A mesh whose axes are so short that those of the real one are runs of them.
-
-    If the count has different prime factors, it suits a mesh with the larger ones first, such as
-    three hosts of eight devices.
-    """
-    sizes, factor = [], 2
-    while count > 1:
-        if count % factor:
-            factor += 1
-        else:
-            sizes.append(factor)
-            count //= factor
-    sizes = sizes[::-1] or [1]
-    return jax.sharding.AbstractMesh(tuple(sizes), tuple(f"part{i}" for i in range(len(sizes))))
 
 
 def _without_zeros(tangents: Arrays) -> Some:

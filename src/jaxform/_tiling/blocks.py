@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -95,6 +96,12 @@ def vary(x: ArrayLike, *others: ArrayLike | None) -> Array:
     axes = {axis for y in others if y is not None for axis in jax.typeof(y).mat.varying}
     missing = axes - jax.typeof(x).mat.varying
     return lax.pcast(x, tuple(missing), to="varying") if missing else x  # type: ignore[return-value]
+
+
+def device_count(args: Sequence[Array]) -> int:
+    """How many devices the compiler may split the arrays among."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args)]
+    return max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
 
 
 def full(shape: Sequence[int], value: float, dtype: DTypeLike, like: ArrayLike) -> Array:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,7 +15,7 @@ from jaxform._analysis.axes import estimated_size
 from jaxform._common.primitives import TRANSCENDENTAL
 
 from . import one_pass, terms
-from .blocks import Cut
+from .blocks import Cut, device_count
 from .evaluation import Evaluator
 from .plans import Plan, dims
 from .sweeps import Blocks, Some, Sweep, WithGradient, jvp_of
@@ -45,8 +43,7 @@ class TiledRows(Fused):
 
     @classmethod
     def of(cls, plan: Plan, args: Sequence[Array]) -> TiledRows:
-        meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args)]
-        return cls(plan, max(math.prod(x.shape[name] for name in x.auto_axes) for x in meshes))
+        return cls(plan, device_count(args))
 
     def formula(self, *args: Array) -> Sequence[Array]:
         return self._sweep(*args)

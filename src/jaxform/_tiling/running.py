@@ -153,7 +153,7 @@ class TiledSoftmax(Fused):
             if highest is None:
                 row_max, total, *sums = _repeat(columns.blocks, visit, start(rows.size))
             else:
-                row_max, total, *sums = _while_visible(highest[index], visit, start(rows.size))
+                row_max, total, *sums = while_visible(highest[index], visit, start(rows.size))
             divisor = jnp.where(total == 0, 1, total)
             pairs = zip(sums, softmax.sums, strict=True)
             return [row_max, total, *(x / self.spread(divisor, x, like.axes) for x, like in pairs)]
@@ -314,7 +314,7 @@ def _repeat(count: int, step: _Step, state: list[Array]) -> list[Array]:
     return lax.fori_loop(np.int32(0), np.int32(count), step, state)
 
 
-def _while_visible(highest: Array, visit: _Step, running: list[Array]) -> list[Array]:
+def while_visible(highest: Array, visit: _Step, running: list[Array]) -> list[Array]:
     """Visit a row's blocks from the highest bound down, until the rest are negligible."""
     order = jnp.argsort(-highest).astype(jnp.int32)
     ranked = jnp.append(highest[order], -jnp.inf)

@@ -16,6 +16,7 @@ from jaxform._common.functions import warn
 from jaxform._tiling.transform import may_fuse
 
 from . import contents, units
+from .attention import hardware
 from .decide.decisions import Decisions, Place
 from .fusion import MixedFuse
 from .idle import warn_of_idle_patterns
@@ -77,8 +78,7 @@ class Autocast(Transform):
 
 def _warn_of_an_older_gpu() -> None:
     device = jax.local_devices()[0]
-    capability = str(getattr(device, "compute_capability", ""))
-    if capability.replace(".", "").isdigit() and float(capability) < 8.9:
+    if hardware.compute_capability() < (8, 9):
         warn(
             f"{device.device_kind} has no FP8 units, so FP8 will be slower and less precise than "
             "jnp.bfloat16. They came with compute capability 8.9."

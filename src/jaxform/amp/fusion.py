@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxform import Box, Op, materialize
 from jaxform._common.tables import place
+from jaxform._common.trees import structs
 from jaxform._tiling import running, softmax, terms
 from jaxform._tiling.evaluation import Evaluator
 from jaxform._tiling.growth import CannotTile
@@ -23,12 +24,13 @@ from jaxform._tiling.plans import Plan, Runner
 from jaxform._tiling.policies import Attends
 from jaxform._tiling.rows import TiledRows
 from jaxform._tiling.seeds import ATTENTION
-from jaxform._tiling.softmax import Mean, Split
+from jaxform._tiling.softmax import Split
 from jaxform._tiling.sweeps import Some, jvp_of
 from jaxform._tiling.terms import Dot, Kind, Term
 from jaxform._tiling.transform import Fuse
 
-from .attention import matching
+from .attention import hardware, matching, routes
+from .attention.call import NoKernel
 from .attention.operations import Attention, Problem
 from .kernels.widening import HALVES
 from .matmul import logits, plans
@@ -41,7 +43,7 @@ class MixedTiled(Tiled):
 
     Attributes:
         factors: How many of its operands are factors.
-        no_kernel: For attention, why cuDNN cannot run it.
+        no_kernel: For attention, why no kernel can run it.
         is_decided: Whether an autocast has cast its factors, so that an outer one leaves it alone.
     """
 
@@ -70,7 +72,9 @@ class MixedTiled(Tiled):
         return TiledRows.of(plan, args)(*args)
 
     def describe(self) -> str:
-        return super().describe() + (f"; not in cuDNN: {self.no_kernel}" if self.no_kernel else "")
+        vendor = routes.kernel_for(hardware.platform())
+        path = f"not in {vendor.name}" if vendor else "in tiles"
+        return super().describe() + (f"; {path}: {self.no_kernel}" if self.no_kernel else "")
 
 
 class MixedFuse(Fuse):
@@ -90,7 +94,7 @@ class MixedFuse(Fuse):
         if kind == ATTENTION:
             try:
                 return _in_kernel(plan, factors)
-            except matching.NoKernel as error:
+            except NoKernel as error:
                 no_kernel = str(error)
         return _reordered(
             plan, factors, lambda plan: MixedTiled(kind, plan, len(factors), no_kernel)
@@ -128,31 +132,42 @@ def _reordered(plan: Plan, first: Sequence[Term], make: Callable[[Plan], Runner]
 
 def _in_kernel(plan: Plan, factors: Sequence[Term]) -> Runner:
     if (parts := softmax.split(plan)) is None:
-        raise matching.NoKernel("it is not a softmax of one array of scores")
-    call = matching.match(parts)
+        raise NoKernel("it is not a softmax of one array of scores")
+    call = matching.match(plan, parts)
     if not {call.q, call.k, call.v} <= {*factors}:
-        raise matching.NoKernel("its operands have other uses")
+        raise NoKernel("its operands have other uses")
 
     def make(plan: Plan) -> Runner:
         parts = cast(Split, softmax.split(plan))
-        problem, mean = Problem(plan, matching.match(parts)), cast(Mean, parts.only_mean).plain
+        problem, (mean,) = Problem(plan, matching.match(plan, parts)), parts.means
 
         def run(*args: Array) -> list[Array]:
             dtype = args[0].dtype if len({x.dtype for x in args[:3]}) == 1 else jnp.float32
             padded = (
-                problem.padded(x.astype(dtype), y.axes)
+                problem.pad(x.astype(dtype), y.axes)
                 for x, y in zip(args[:3], plan.operands, strict=False)
             )
-            out, *_ = Attention(problem)(*padded, *args[3:])
+            out, lse, *_ = Attention(problem)(*padded, *args[3:])
             evaluate = Evaluator(args)
-            evaluate.values[mean] = problem.unpadded(out, mean.axes, problem.result_layout).astype(
-                mean.dtype
-            )
+            out = problem.unpad(out, mean.raw.axes, problem.result_layout).astype(mean.raw.dtype)
+            evaluate.values[mean.plain] = out
+            if problem.call.needs_lse:
+                lse = problem.unpad(lse, parts.softmax.row_axes, problem.row_layout)
+                evaluate.values.update(_from_lse(parts, out, lse))
             return [*map(evaluate, parts.results)]
 
         return run
 
     return _reordered(plan, [call.q, call.k, call.v], make)
+
+
+def _from_lse(parts: Split, out: Array, lse: Array) -> dict[Term, Array]:
+    """The softmax's totals, with the log-sum-exp in place of each row's maximum."""
+    (mean,), shift, is_empty = parts.means, lax.stop_gradient(lse), lse == -jnp.inf
+    total = jnp.where(is_empty, 0, jnp.exp(jnp.where(is_empty, 0, lse - shift)))
+    is_empty = running.TiledSoftmax(parts.softmax).spread(is_empty, out, mean.raw.axes)
+    means = {mean.raw: out, mean.plain: jnp.where(is_empty, mean.empty, out)}
+    return means | {parts.row_max: shift, parts.smooth_max: shift, parts.total: total}
 
 
 class Signature(NamedTuple):
@@ -178,7 +193,8 @@ def describe(op: Op) -> str:
     if not isinstance(operation, Attention):
         return operation.describe()
     problem = operation.problem
-    return f"{Tiled(ATTENTION, problem.plan).describe()}; in cuDNN: {problem.call.describe()}"
+    route = routes.describe(hardware.platform(), problem, structs(op.in_types))
+    return f"{Tiled(ATTENTION, problem.plan).describe()}; {route}"
 
 
 def decided(op: Op) -> Op:

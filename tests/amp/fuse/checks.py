@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxform as jf
+from jaxform.amp.attention import hardware, routes
 from tests.helpers import inexact, relative_error, types
 
 
@@ -36,3 +37,24 @@ def assert_like_float32(fn, args, tolerance=0.02, **options):
 
 def fusions(fn, args, **options):
     return jf.amp.explain(jf.autocast(fn, **options), *args).fusions
+
+
+def gradients(fn, args):
+    count = sum(bool(inexact(arg)) for arg in args)
+
+    def both(floats, others):
+        out, vjp = jax.vjp(lambda *floats: fn(*floats, *others), *floats)
+        return out, *vjp(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
+
+    return jax.jit(both)(args[:count], args[count:])
+
+
+def assert_right(fn, args, dtype=jnp.float16, tolerance=5e-3):
+    pairs = zip(gradients(jf.autocast(fn, dtype), args), gradients(fn, args), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < tolerance
+
+
+def use(monkeypatch, kernel):
+    """Take the path of an accelerator with this kernel, and skip its trial."""
+    monkeypatch.setattr(routes, "kernel_for", lambda platform: kernel)
+    monkeypatch.setattr(hardware, "device", lambda platform: None)

@@ -157,7 +157,8 @@ def equinox_dropout(q, k, v):
     return jax.vmap(jax.vmap(lambda q, k, v: drop(jax.nn.softmax(q @ k.T / 4)) @ v, 1))(q, k, v)
 
 
-DROPOUT = "not in cuDNN: the weights are changed after the softmax, as by dropout"
+DROPOUT = "the weights are changed after the softmax, as by dropout"
+OR_MASK, OR_BIAS = (f"lengths if the mask allows, or else {x}" for x in ("a mask array", "a bias"))
 # Each has how `explain` must end its description.
 ATTENTIONS = {
     "dropout": (lambda: (attend(causal, dropped), qkv()), DROPOUT),
@@ -204,13 +205,13 @@ ATTENTIONS = {
         lambda: (attend(lambda s: jnp.where(jnp.tri(T, k=1, dtype=bool), s, -jnp.inf)), qkv()),
         "a mask array",
     ),
-    "merged_heads": (lambda: (merged_heads, (*qkv(), valid(30, 0))), "a bias"),
+    "merged_heads": (lambda: (merged_heads, (*qkv(), valid(30, 0))), OR_BIAS),
     "regrouped": (lambda: (regrouped, qkv(heads=4, groups=2)), "causal, grouped keys"),
     "repeated": (lambda: repeated(lambda x: jnp.repeat(x, 2, 2)), "causal, grouped keys"),
     "library_causal": (lambda: library_call(is_causal=True), "causal, grouped keys"),
     "library_window": (
         lambda: library_call(local_window_size=(5, 0)),
-        "causal, a mask array, grouped keys",
+        "causal, a window of 6, grouped keys",
     ),
     "vmapped": (lambda: (jax.vmap(jax.vmap(one_head, 1)), qkv()), "causal"),
     "shared_keys": (
@@ -232,31 +233,31 @@ ATTENTIONS = {
     ),
     "large_bias": (
         lambda: (attend(lambda s: causal(s + 3.7 * jnp.arange(T))), qkv()),
-        "causal, a bias",
+        f"causal, {OR_BIAS}",
     ),
     "empty_rows": (
         lambda: masked(lambda s, m: jnp.where(m, s, -1e9), valid(30, 0)),
-        "a mask array",
+        OR_MASK,
     ),
-    "empty_rows_zeroed": (lambda: (where_softmax, (*qkv(), valid(30, 0))), "a mask array"),
+    "empty_rows_zeroed": (lambda: (where_softmax, (*qkv(), valid(30, 0))), OR_MASK),
     "left_padding": (
         lambda: masked(lambda s, m: jnp.where(m & TRIANGLE, s, -1e9), valid(T, 30, left=True)),
-        "causal, a mask array",
+        f"causal, {OR_MASK}",
     ),
-    "absorbed_rows": (lambda: masked(lambda s, m: s + (1.0 - m) * -1e9, valid(30, 0)), "a bias"),
+    "absorbed_rows": (lambda: masked(lambda s, m: s + (1.0 - m) * -1e9, valid(30, 0)), OR_BIAS),
     "absorbed_and_filled": (
         lambda: masked(lambda s, m: causal(s, -1e9) + (1.0 - m) * -1e9, valid(T, 9, left=True)),
-        "a mask array, a bias",
+        f"the causal flag and {OR_BIAS}",
     ),
     "two_fills": (
         lambda: masked(lambda s, m: causal(jnp.where(m, s, -1e9)), valid(T, 9, left=True)),
-        "causal, a mask array, a bias",
+        f"causal, {OR_BIAS}",
     ),
     "small_heads": (
         lambda: (attend(), qkv(size=5)),
-        "not in cuDNN: it takes no heads of 5 with values of 5",
+        "no mask",
     ),
-    "linen": (linen_module, "causal, a mask array"),
+    "linen": (linen_module, f"causal, {OR_MASK}"),
     "nnx": (nnx_module, "no mask"),
     "equinox": (equinox_module, "causal"),
     "haiku": (haiku_module, "no mask"),
@@ -386,8 +387,8 @@ UNUSUAL = {
         lambda: (attend(lambda s: -0.01 * causal(s, -1e3)), qkv()),
         "large negative number",
     ),
-    "capped": (lambda: (attend(lambda s: 2 * jnp.tanh(s / 2)), qkv()), "go through tanh"),
-    "detached": (lambda: (attend(lambda s: s + lax.stop_gradient(s)), qkv()), "go through add"),
+    "wavy": (lambda: (attend(jnp.sin), qkv()), "not in cuDNN"),
+    "detached": (lambda: (attend(lambda s: s + lax.stop_gradient(s)), qkv()), "not in cuDNN"),
     "reweighted": (
         lambda: (attend(softmax=lambda s: jax.nn.softmax(s) * normal(3, T)), qkv()),
         "changed after the softmax",

@@ -16,8 +16,11 @@ def test_attention_is_fused_and_right(name, plain_kernel):
     fn, args = build()
     (fusion,) = fusions(fn, args)
     assert (fusion.kind, fusion.fused) == ("attention", True)
-    assert fusion.detail.partition("; ")[2] in (detail, f"in cuDNN: {detail}")
-    assert_like_float32(fn, args)
+    assert fusion.detail.partition("in the kernel: ")[2] == detail
+    if name == "learned_temperature":  # Its gradient is a sum whose terms nearly cancel.
+        assert_like_float32(fn, args, 0.01, dtype=jnp.float16)
+    else:
+        assert_like_float32(fn, args)
 
 
 @pytest.mark.parametrize("name", spellings.LOSSES)

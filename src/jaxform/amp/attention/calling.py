@@ -1,201 +1,145 @@
-"""Running a `Call` through a kernel. Shapes are as in `dense`, after any axes of `vmap`."""
+"""Running a `Call` along a `Route`: the first way that fits the mask, and the rows around it."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxform._analysis.axes import Axis, Layout, arrange
-from jaxform._tiling.blocks import mapped
-from jaxform._tiling.evaluation import Evaluator
-from jaxform._tiling.terms import Term
+from jaxform._tiling.blocks import vary
 
-from . import cudnn, dense, masking
-from .matching import Call
-from .reference import Kernel
-from .sharding import KEYS, OUT, QUERIES, ROWS, SCORES, VALUES, on_shards
+from . import dense, masking
+from .masked import Highest, InBlocks, Masked
+from .native import Native, Spans
+from .operands import Attended, Operands
+from .routes import Route
 
-_OPERANDS = QUERIES, KEYS, VALUES, SCORES, SCORES
-
-
-class Operands(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    mask: Array | None
-    bias: Array | None
+R = TypeVar("R")
+_Way = Native | Masked | InBlocks
+_SAMPLES = 65
 
 
-def padded_lengths(call: Call) -> dict[Axis, int]:
-    """The lengths of the queries and keys that cuDNN gets right."""
-    (row,), (column,) = call.roles.queries, call.roles.keys
-    rows, columns = cudnn.padded_length(row.size), cudnn.padded_length(column.size)
-    return {row: rows, column: max(rows, columns) if call.masks.causal else columns}
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Caller:
-    """Its arguments are a region's operands, of which the first three are padded `q`, `k` and `v`.
+    """`args` are a region's operands, of which the first three have been padded."""
 
-    Attributes:
-        depth: How many leading dimensions `vmap` has added to every array.
-        has_bias_gradient: Whether the backward kernel must give the bias's cotangent.
-    """
+    operands: Operands
+    route: Route
+    args: Sequence[Array]
+    highest: Highest
 
-    call: Call
-    kernel: type[Kernel]
-    depth: int
-    has_bias_gradient: bool = False
-
-    def forward(self, *args: Array) -> tuple[Array, Array]:
-        """The result, and the logarithm of each softmax's denominator."""
-        operands = self._operands(args)
-        out, lse = on_shards(self._forward, operands, _OPERANDS, (OUT, ROWS))
-        return self._with_empty_rows(out, operands), lse
-
-    def resumed(self, out: Array, lse: Array, *args: Array) -> Array:
-        """The result again, as a function whose derivative is the backward kernel."""
-
-        @jax.custom_vjp
-        def attend(operands: Operands, out: Array, lse: Array) -> Array:
-            return out
-
-        def backward(saved: tuple[Operands, Array, Array], cotangent: Array) -> tuple:
-            operands, out, lse = saved
-            kinds = [QUERIES, KEYS, VALUES, *[SCORES] * self.has_bias_gradient]
-            arrays = *operands, out, lse, cotangent
-            dq, dk, dv, *bias = on_shards(
-                self._backward, arrays, (*_OPERANDS, OUT, ROWS, OUT), kinds
-            )
-            return Operands(dq, dk, dv, None, bias[0] if bias else None), None, None
-
-        attend.defvjp(lambda *saved: (saved[1], saved), backward)
-        operands = self._operands(args)
-        if self.call.masks.empty != 0:
-            out = jnp.where(self._empty_rows(operands), 0, out)
-        return self._with_empty_rows(attend(operands, out, lse), operands)
-
-    def is_exact(self, *args: Array) -> Array | None:
-        """Whether the scores are finite and small enough for the kernel's masks. None if always."""
-        limit = self.call.masks.largest_score
-        if args[0].dtype == jnp.float16 and (self.call.masks.mask or self.call.masks.bias):
+    def is_exact(self) -> Array | None:
+        """Whether the kernel gives what the user's code does. None if it always does."""
+        masks, route, tests = self.operands.call.masks, self.route, []
+        limit = masks.largest_score
+        if self.args[0].dtype == jnp.float16 and route.masked:
             limit = min(limit, -masking.floor(jnp.float16) / 4)
-        if limit == math.inf:
-            return None
-        q, k, *_ = self._operands(args)
+        if limit < math.inf:
+            tests.append(self._largest_score < limit)
+        if masks.arrays and not route.masked:
+            tests.append(functools.reduce(operator.or_, self._fits))
+        return functools.reduce(operator.and_, tests) if tests else None
+
+    def forward(self) -> tuple[Attended, Array]:
+        """With what the user's code gives in a row that sees no key, and the true log-sum-exp."""
+        masks = self.operands.call.masks
+        result = self._first_that_fits(lambda way: way.forward(self._padded))
+        if not masks.arrays:
+            return result, result.lse
+        lse = jnp.where(
+            result.top == -jnp.inf,
+            masks.fill + math.log(self.operands.grid[1].size),
+            result.top + result.lse,
+        )
+        return result._replace(out=self._with_empty_rows(result, self._padded)), lse
+
+    def backward(
+        self, varied: Sequence[int], saved: Attended, cotangent: Array, d_lse: Array | None
+    ) -> list[Array]:
+        """The cotangents of some operands."""
+        args, masks, of_empty_rows = self._padded, self.operands.call.masks, None
+        if masks.arrays:
+            if masks.empty == 1 and 2 in varied:
+                mean = lambda v: self._with_empty_rows(saved, [*args[:2], v, *args[3:]])
+                (of_empty_rows,) = jax.vjp(mean, args[2])[1](cotangent)
+            out, cotangent = (jnp.where(saved.is_empty, 0, x) for x in (saved.out, cotangent))
+            saved = saved._replace(out=out)
+        if d_lse is not None:
+            saved = saved._replace(out=_carrying(saved.out, cotangent, d_lse))
+        grads = self._first_that_fits(lambda way: way.backward(args, varied, saved, cotangent))
+        if of_empty_rows is not None:
+            grads[varied.index(2)] += of_empty_rows
+        return [dense.resized(x, self.args[i].shape) for i, x in zip(varied, grads, strict=True)]
+
+    @functools.cached_property
+    def _padded(self) -> list[Array]:
+        return self.operands.padded(self.args)
+
+    @functools.cached_property
+    def _largest_score(self) -> Array:
+        """A bound on their magnitude before any mask or bias."""
+        call, (q, k, _) = self.operands.call, self.operands.qkv(self._padded, self.operands.whole)
         a, b = (jnp.sum(jnp.square(x.astype(jnp.float32)), -1).max() for x in (q, k))
-        return self.call.scale * jnp.sqrt(a) * jnp.sqrt(b) < limit
+        bound = call.scale * jnp.sqrt(a) * jnp.sqrt(b)
+        if call.modifier is None:
+            return bound
+        return jnp.abs(
+            call.modifier(bound * jnp.linspace(-1, 1, _SAMPLES, dtype=jnp.float32))
+        ).max()
 
-    def _operands(self, args: Sequence[Array]) -> Operands:
-        q, k, v, mask, bias = mapped(self._arranged, self.depth)(*args)
-        if (
-            mask is not None
-        ):  # A kernel adds its mask, which would not hide junk in an unused cache.
-            k = jnp.where(jnp.swapaxes(mask.any((-3, -2)), -1, -2)[..., None], k, 0)
-        return Operands(q, k, v, mask, bias)
+    @functools.cached_property
+    def _natives(self) -> list[Native]:
+        masks, spans = self.operands.call.masks, None
+        if masks.arrays and self.route.native:
+            largest = self._largest_score if masks.bias else jnp.float32(0)
+            spans = Spans.of(self.operands, self._padded, largest)
+        return [Native(self.operands, kernel, spans) for kernel in self.route.native]
 
-    def _arranged(self, *args: Array) -> Operands:
-        call, roles, evaluate = self.call, self.call.roles, Evaluator(args)
-        padded = padded_lengths(call)
+    @functools.cached_property
+    def _fits(self) -> list[Array]:
+        return [way.fits() for way in self._natives]
 
-        def lengths(layout: Layout) -> dict[Axis, int]:
-            return {axis: padded.get(axis, axis.size) for axes in layout for axis in axes}
-
-        def broadcastable(x: Term | None, layout: Layout) -> Array | None:
-            if x is None:
-                return None
-            kept = tuple(axes if x.has(axes) else () for axes in layout)
-            widths = [(0, sum(padded.get(a, a.size) - a.size for a in axes), 0) for axes in kept]
-            array = evaluate.arranged(x, kept)
-            array = array if x.dtype == jnp.bool else array.astype(jnp.float32)
-            return lax.pad(array, jnp.zeros((), array.dtype), widths)
-
-        layouts = (
-            roles.of_queries(call.features),
-            roles.of_keys(call.features),
-            roles.of_keys(call.channels),
-        )
-        q, k, v = (
-            arrange(array, x.axes, layout, lengths(layout))
-            for array, x, layout in zip(args, (call.q, call.k, call.v), layouts, strict=False)
-        )
-        if (factor := broadcastable(call.factor, roles.of_queries(()))) is not None:
-            q = (q * factor).astype(q.dtype)
-        mask, bias = (
-            broadcastable(x, roles.of_scores()) for x in (call.masks.mask, call.masks.bias)
-        )
-        return Operands(q, k, v, mask, bias)
-
-    @property
-    def _keys(self) -> int | None:
-        """How many keys there are, if the rest are padding that the causal flag does not hide."""
-        (column,) = self.call.roles.keys
-        is_padded = padded_lengths(self.call)[column] != column.size
-        return column.size if is_padded and not self.call.masks.causal else None
-
-    def _whole_bias(self, operands: Operands) -> Array | None:
-        """What the kernel must add to each score, in float32."""
-        q, k, _, mask, bias = operands
-        if bias is None and mask is not None:
-            bias = jnp.where(mask, jnp.float32(0), -jnp.inf)
-        shape = q.shape[-4], k.shape[-3]
-        return None if bias is None else dense.hide(bias, shape, self.call.masks.causal, self._keys)
-
-    def _empty_rows(self, operands: Operands) -> Array:
-        bias = self._whole_bias(operands)
-        return (
-            jnp.bool(False)
-            if bias is None
-            else dense.by_query(jnp.max(bias, -1, keepdims=True) == -jnp.inf)
-        )
-
-    def _with_empty_rows(self, out: Array, operands: Operands) -> Array:
-        """The kernel gives zeros for a row that sees no key."""
-        if self.call.masks.empty == 0:
-            return out
-        values = lax.slice_in_dim(operands.v, 0, self.call.roles.keys[0].size, axis=-3)
-        mean = jnp.mean(values, -3, keepdims=True)[..., None, :]
-        return jnp.where(
-            self._empty_rows(operands), jnp.nan if math.isnan(self.call.masks.empty) else mean, out
-        )
-
-    def _prepare(self, operands: Operands) -> tuple[Kernel, masking.Prepared | None]:
-        bias = self._whole_bias(operands)
-        kernel = self.kernel(
-            self.call.scale, self.call.masks.causal, self._keys if bias is None else None
-        )
-        may_absorb = operands.bias is not None
-        return kernel, None if bias is None else masking.prepare(
-            bias, operands.q.dtype, may_absorb=may_absorb
-        )
-
-    def _forward(self, *arrays: Array) -> list[Array]:
-        q, k, v, *_ = operands = Operands(*arrays)
-        kernel, prepared = self._prepare(operands)
-        if prepared is None:
-            return list(kernel.forward(q, k, v, None))
-        out, lse = kernel.forward(masking.without(prepared.absorbed, q), k, v, prepared.bias)
-        return [masking.without(prepared.empty, out), lse]
-
-    def _backward(self, *arrays: Array) -> list[Array]:
-        q, k, v, mask, bias, out, lse, cotangent = arrays
-        kernel, prepared = self._prepare(Operands(q, k, v, mask, bias))
-        if prepared is None:
-            return kernel.backward((q, k, v, None), (out, lse), cotangent, of_bias=False)
-        cotangent = masking.without(prepared.empty, cotangent)
-        operands = masking.without(prepared.absorbed, q), k, v, prepared.bias
-        dq, dk, dv, *d_bias = kernel.backward(
-            operands, (out, lse), cotangent, of_bias=self.has_bias_gradient
-        )
-        if prepared.absorbed is not None:
-            grads = masking.without(prepared.absorbed, dq), dk
-            dq, dk = masking.add_absorbed_gradients(
-                grads, (q, k, v), mask, prepared.bias, prepared.absorbed, cotangent, self.call.scale
+    def _first_that_fits(self, run: Callable[[_Way], R]) -> R:
+        ways: list[_Way] = [*self._natives]
+        if self.route.masked:
+            masked = Masked(self.operands, self.route.masked)
+            ways.append(
+                InBlocks(masked, self.route.side, self.highest) if self.route.side else masked
             )
-        return [dq, dk, dv, *(dense.sum_to(x, bias) for x in d_bias)]
+        branch = lambda way: jax.tree.map(lambda x: vary(x, self.args[0]), run(way))
+        if len(ways) == 1:
+            return branch(ways[0])
+        index = jnp.argmax(jnp.stack([*self._fits[: len(ways) - 1], jnp.bool(True)]))
+        return lax.switch(index, [functools.partial(branch, way) for way in ways])
+
+    def _with_empty_rows(self, result: Attended, args: Sequence[Array]) -> Array:
+        empty = self.operands.call.masks.empty
+        if empty == 0:
+            return result.out
+        v = self.operands.qkv(args, self.operands.whole)[2]
+        mean = jnp.mean(
+            lax.slice_in_dim(v, 0, self.operands.grid[1].size, axis=-3), -3, keepdims=True
+        )
+        return jnp.where(
+            result.is_empty, jnp.nan if math.isnan(empty) else mean[..., None, :], result.out
+        )
+
+
+def _carrying(out: Array, cotangent: Array, d_lse: Array) -> Array:
+    """A stand-in for the result that makes the backward kernel apply `d_lse` too.
+
+    The kernel reads the result only to subtract `dot(out, cotangent)` from each weight's cotangent,
+    and the log-sum-exp's own cotangent is added in that same place.
+    """
+    wide = cotangent.astype(jnp.float32)
+    size = jnp.abs(wide).max(-1, keepdims=True)
+    unit = wide / jnp.where(size == 0, 1, size)
+    along = dense.by_query(d_lse[..., None]) / jnp.sum(wide * unit, -1, keepdims=True)
+    return (out.astype(jnp.float32) - jnp.where(size == 0, 0, along * unit)).astype(out.dtype)

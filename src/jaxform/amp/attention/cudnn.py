@@ -1,87 +1,232 @@
-"""cuDNN's attention, reached through `jax.nn.dot_product_attention`."""
+"""cuDNN's attention, on one GPU."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxform import Op, Transform, any_primitive, rule
+from jaxform._common.primitives import names
+from jaxform._compat import kernels
+from jaxform._tiling import terms
 
-from .reference import Kernel
+from . import dense, hardware, masking
+from .kernel import Inputs, Kernel, Takes
 
-
-def takes_heads(size: int, value_size: int) -> bool:
-    """Whether the kernel takes heads of these sizes on this machine's GPU, or on an absent one."""
-    capability = float(getattr(jax.local_devices()[0], "compute_capability", 8))
-    largest = 256 if capability >= 9 else 128 if capability >= 8 else 0
-    return size == value_size and size % 8 == 0 and size <= largest
-
-
-def padded_length(length: int) -> int:
-    """JAX refuses an odd length, and at 64 modulo 128 the queries' gradient can be NaN."""
-    even = length + length % 2
-    return even + 64 if even % 128 == 64 else even
+# A call cannot launch with more sequences than this, and its offsets are 32-bit numbers.
+_LARGEST_BATCH, _LARGEST_ARRAY = 2**16 - 1, 2**31 - 1
+# The backward kernel may set aside the queries in float32 once for each possible document.
+_WORKSPACE, _MOST_DOCUMENTS = 2**31, 64
+# What XLA can put in a cuDNN graph, and whose derivatives it can too.
+_POINTWISE = names("add div exp mul neg sub tanh")
 
 
 class Cudnn(Kernel):
-    def forward(self, q: Array, k: Array, v: Array, bias: Array | None) -> tuple[Array, Array]:
-        out, pull = jax.vjp(self._attend, q, k, v, bias)
-        # JAX returns the denominators only after rounding them, but keeps them whole for itself.
-        (lse,) = (x for x in jax.tree.leaves(pull) if x.dtype == jnp.float32 and x.ndim == 3)
-        return out, lse.reshape(*q.shape[:-4], *q.shape[-3:-1], q.shape[-4])
+    name = "cuDNN"
 
-    def backward(
-        self,
-        operands: tuple[Array, Array, Array, Array | None],
-        results: tuple[Array, Array],
-        cotangent: Array,
-        *,
-        of_bias: bool,
-    ) -> list[Array]:
-        def gradients(cotangent: Array, *operands: Array | None) -> list[Array]:
-            return list(jax.vjp(self._attend, *operands)[1](cotangent))[: 3 + of_bias]
+    @classmethod
+    def most_documents(cls, size: int) -> int:
+        return max(min(_WORKSPACE // (4 * size), _MOST_DOCUMENTS), 1)
 
-        return _Resumed(*results, of_bias)(gradients)(cotangent, *operands)
+    def objection(self) -> str | None:
+        capability, width = hardware.compute_capability(), max(self.features, self.channels)
+        largest = 256 if capability[0] == hardware.HOPPER[0] else 128
+        if hardware.must_be_deterministic():
+            return "XLA is asked for deterministic operations, and its backward pass is not"
+        if capability < (8, 0):
+            return "it needs compute capability 8.0"
+        if width > largest:
+            return "it takes no heads of {} at compute capability {}.{}".format(width, *capability)
+        if self.takes is Takes.DOCUMENTS and (why := self._against_documents()):
+            return why
+        return self._against_modifier() if self.modifier else None
 
-    def _attend(self, q: Array, k: Array, v: Array, bias: Array | None) -> Array:
-        *batch, length, heads, groups, size = q.shape
-        count, key_shape = math.prod(batch), k.shape[-3:]
-        if bias is not None:
-            outer = bias.shape[:-4] if math.prod(bias.shape[:-4]) == 1 else batch
-            inner = (1, 1) if bias.shape[-4:-2] == (1, 1) else (heads, groups)
-            bias = jnp.broadcast_to(bias, (*outer, *inner, length, key_shape[0]))
-            bias = bias.reshape(math.prod(outer), math.prod(inner), length, key_shape[0])
-        lengths = None if self.keys is None else jnp.full(count, self.keys, jnp.int32)
-        out = jax.nn.dot_product_attention(
-            q.reshape(count, length, heads * groups, size),
-            k.reshape(count, *key_shape),
-            v.reshape(count, *key_shape),
-            bias,
-            scale=self.scale,
-            is_causal=self.causal,
-            key_value_seq_lengths=lengths,
-            implementation="cudnn",
+    def _against_documents(self) -> str | None:
+        if hardware.compute_capability() < hardware.HOPPER:
+            return "packed documents need compute capability 9.0"
+        if self.is_grouped and not kernels.PACKS_GROUPED_KEYS:
+            return "packed documents with grouped keys need JAX 0.11"
+        return (
+            "its work space for packed documents would be too large" if self.documents < 2 else None
         )
-        return out.reshape(q.shape)
+
+    def _against_modifier(self) -> str | None:
+        assert self.modifier is not None
+        if not (kernels.HAS_SCORE_MOD and _is_recent(91300)):
+            return "a function of the scores needs JAX 0.12, cuDNN 9.13 and compute capability 9.0"
+        if (
+            others := {x.name for x in terms.in_order([self.modifier.result]) if x.inputs}
+            - _POINTWISE
+        ):
+            return f"the scores go through {min(others)}"
+        if self.takes is Takes.LEARNED_BIAS:
+            return "a bias gets no gradient beside a function of the scores"
+        if self.causal or self.takes not in (Takes.NOTHING, Takes.BIAS):
+            return "beside a function of the scores, it takes only a mask array"
+        return None
+
+    def forward(self, x: Inputs) -> tuple[Array, Array]:
+        def run(x: Inputs) -> list[Array]:
+            call, documents = self._call(x)
+            out, lse = call.forward()
+            return [out, documents.by_token(lse) if documents else lse]
+
+        out, lse = self._in_launches(run, self._flat(x))
+        rows = *x.q.shape[:-4], *x.q.shape[-3:-1], x.q.shape[-4]
+        return out[..., : self.channels].reshape(*x.q.shape[:-1], -1), lse.reshape(rows)
+
+    def backward(self, x: Inputs, out: Array, lse: Array, cotangent: Array) -> list[Array]:
+        def run(x: Inputs, out: Array, lse: Array, cotangent: Array) -> Sequence[Array]:
+            if self.modifier:
+                return self._backward_with_modifier(x, out, lse, cotangent)
+            call, documents = self._call(x)
+            lse = documents.by_document(lse) if documents else lse
+            return call.backward(lse, out, cotangent, of_bias=self.takes is Takes.LEARNED_BIAS)
+
+        flat = self._flat(x)
+        count, length, heads, _ = flat.q.shape
+        out, cotangent = (
+            _widened(y.reshape(count, length, heads, -1), flat.v.shape[-1])
+            for y in (out, cotangent)
+        )
+        grads = self._in_launches(run, flat, out, lse.reshape(count, heads, length), cotangent)
+        results = [
+            grad[..., : y.shape[-1]].reshape(y.shape) for grad, y in zip(grads[:3], x, strict=False)
+        ]
+        if x.bias is not None and len(grads) > 3:
+            shape = _bias_shape(x.bias, x.q)
+            d_bias = (
+                grads[3].reshape(-1, *shape).sum(0, jnp.float32)
+                if grads[3].size > math.prod(shape)
+                else grads[3]
+            )
+            results.append(dense.sum_to(d_bias.reshape(shape), x.bias))
+        return results
+
+    def _backward_with_modifier(
+        self, x: Inputs, out: Array, lse: Array, cotangent: Array
+    ) -> Sequence[Array]:
+        """XLA finds the modifier through the forward call that made the log-sum-exp.
+
+        So that call is repeated, and the cotangent is scaled by its share of the whole softmax.
+        """
+        if x.bias is not None:  # A row that sees no key would have no accurate log-sum-exp.
+            is_empty = x.bias.max(-1) < masking.floor(self.dtype) / 2
+            x = x._replace(bias=jnp.where(is_empty[..., None], 0, x.bias))
+            lse = jnp.where(is_empty, jnp.inf, lse)
+        call, _ = self._call(x)
+        _, partial_lse = call.forward()
+        share = jnp.swapaxes(jnp.exp(partial_lse - lse), 1, 2)[..., None]
+        return call.backward(partial_lse, out, (share * cotangent).astype(out.dtype), of_bias=False)
+
+    def _flat(self, x: Inputs) -> Inputs:
+        """With one dimension of examples and one of heads, and with heads that it takes."""
+        *batch, length, heads, groups, _ = x.q.shape
+        count, bias = math.prod(batch), x.bias
+        features, channels = (n + -n % 8 for n in (self.features, self.channels))
+        if self.takes is Takes.DOCUMENTS or self.modifier or not _is_recent(91000):
+            features = channels = max(features, channels)
+        if bias is not None:
+            shape = _bias_shape(bias, x.q)
+            bias = jnp.broadcast_to(bias, shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:])
+        return Inputs(
+            _widened(x.q.reshape(count, length, heads * groups, -1), features),
+            _widened(x.k.reshape(count, *x.k.shape[-3:]), features),
+            _widened(x.v.reshape(count, *x.v.shape[-3:]), channels),
+            bias,
+            *(y if y is None else y.reshape(count, -1) for y in (x.lengths, x.starts)),
+        )
+
+    def _in_launches(
+        self, run: Callable[..., Sequence[Array]], *args: Inputs | Array
+    ) -> Sequence[Array]:
+        """`run` on as many examples at a time as one launch takes."""
+        q = jax.tree.leaves(args)[0]
+        count = len(q)
+        most = max(
+            min(_LARGEST_BATCH // max(self.documents, 1), _LARGEST_ARRAY // (q.size // count)), 1
+        )
+        if count <= most:
+            return run(*args)
+        size = -(-count // -(-count // most))
+        part = lambda start: jax.tree.map(
+            lambda y: y[start : start + size] if len(y) > 1 else y, args
+        )
+        return [
+            *map(jnp.concatenate, zip(*(run(*part(i)) for i in range(0, count, size)), strict=True))
+        ]
+
+    def _call(self, x: Inputs) -> tuple[kernels.CudnnCall, _Documents | None]:
+        call, documents = (
+            kernels.CudnnCall(x.q, x.k, x.v, self.scale, self.causal, self.window, x.bias),
+            None,
+        )
+        if x.lengths is not None:
+            call = call._replace(lengths=(x.lengths[:, 0], x.lengths[:, 1]))
+        if x.starts is not None:
+            documents = _Documents.of(x.starts, self.documents)
+            call = call._replace(lengths=(documents.lengths,) * 2, offsets=documents.offsets)
+        if modifier := self.modifier:  # The kernel's own bias would go through the function.
+
+            def score_mod(scores: Array, *bias: Array) -> Array:
+                return functools.reduce(
+                    lax.add, (y.astype(jnp.float32) for y in bias), modifier(scores)
+                )
+
+            call = call._replace(
+                bias=None, score_mod=score_mod, score_args=() if x.bias is None else (x.bias,)
+            )
+        return call, documents
 
 
-class _Resumed(Transform):
-    """Gives the backward kernel a forward pass that has already run."""
+class _Documents(NamedTuple):
+    """cuDNN numbers a batch's documents in order, and has a row of log-sum-exps for each."""
 
-    out: Array
-    lse: Array
-    of_bias: bool
+    starts: Array
+    offsets: Array
+    lengths: Array
 
-    @rule(any_primitive)
-    def kernels(self, op: Op, *args: Array) -> Array | Sequence[Array]:
-        if op.primitive.name.startswith("dot_product_attention_fwd"):
-            pairs = zip((self.out, self.lse), op.out_types, strict=True)
-            return [x.reshape(type_.shape) for x, type_ in pairs]
-        is_backward = op.primitive.name.startswith("dot_product_attention_bwd")
-        if is_backward and len(op.outputs) == 4 and not self.of_bias:
-            return [*op.replace(variadic_args=(True, False))(*args), jnp.zeros_like(args[3])]
-        return op(*args)
+    @classmethod
+    def of(cls, starts: Array, most: int) -> _Documents:
+        length = starts.shape[1]
+        edges = jax.vmap(lambda row: jnp.nonzero(row, size=most + 1, fill_value=length)[0])(starts)
+        edges = edges.astype(jnp.int32).at[:, most].set(length)
+        lengths = jnp.diff(edges)
+        return cls(
+            starts, jnp.where(edges < length, edges, -1), jnp.where(lengths > 0, lengths, -1)
+        )
+
+    def by_token(self, lse: Array) -> Array:
+        position = lax.broadcasted_iota(jnp.int32, self.starts.shape, 1)
+        number = jnp.cumsum(self.starts.ravel(), dtype=jnp.int32).reshape(position.shape) - 1
+        within = position - lax.cummax(jnp.where(self.starts, position, 0), 1)
+        return jnp.swapaxes(lse.at[number, :, within].get(mode="clip"), 1, 2)
+
+    def by_document(self, lse: Array) -> Array:
+        length = self.starts.shape[1]
+        examples, offsets = jnp.nonzero(self.starts, size=self.lengths.size)
+        tokens = jnp.minimum(offsets[:, None] + jnp.arange(length)[None], length - 1)
+        return jnp.swapaxes(lse[examples[:, None], :, tokens], 1, 2)
+
+
+def _is_recent(version: int) -> bool:
+    """Whether the GPU is a Hopper or later, and cuDNN is at least this version."""
+    return (
+        hardware.compute_capability() >= hardware.HOPPER
+        and (kernels.cudnn_version() or version) >= version
+    )
+
+
+def _widened(x: Array, width: int) -> Array:
+    return dense.resized(x, (*x.shape[:-1], width))
+
+
+def _bias_shape(bias: Array, q: Array) -> tuple[int, ...]:
+    """cuDNN broadcasts a bias over all the examples or none, and all the heads or none."""
+    outer = bias.shape[:-4] if math.prod(bias.shape[:-4]) == 1 else q.shape[:-4]
+    return *outer, *((1, 1) if bias.shape[-4:-2] == (1, 1) else q.shape[-3:-1]), *bias.shape[-2:]

@@ -8,6 +8,7 @@ serves a group of G heads of queries. Scores, and all that broadcasts to them, a
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -49,19 +50,31 @@ def over_queries(weights: Array, q: Array) -> Array:
     return jnp.swapaxes(_product(weights, q, ([-3, -2], [-2, -4]), (-4, -3)), -3, -2)
 
 
-def through_softmax(weights: Array, change: Array) -> Array:
-    """A softmax's Jacobian is symmetric, so this serves for a tangent and for a cotangent."""
-    return weights * (change - jnp.sum(weights * change, -1, keepdims=True))
+def through_softmax(weights: Array, v: Array, out: Array, cotangent: Array) -> Array:
+    """The cotangent of the scores, from that of the weighted mean `out`."""
+    mean = jnp.sum(out.astype(jnp.float32) * cotangent.astype(jnp.float32), -1, keepdims=True)
+    return weights * (pairs(cotangent, v) - jnp.moveaxis(mean, -4, -2))
 
 
-def hide(scores: Array, shape: tuple[int, int], causal: bool, keys: int | None) -> Array:
-    """Hide the keys after each query, if `causal`, and all but the first `keys`."""
-    full = (1,) * (scores.ndim - 2) + shape
-    column = lax.broadcasted_iota(jnp.int32, (*full[:-2], 1, full[-1]), scores.ndim - 1)
-    if causal:
-        row = lax.broadcasted_iota(jnp.int32, (*full[:-1], 1), scores.ndim - 2)
-        scores = jnp.where(column <= row, scores, -jnp.inf)
-    return scores if keys is None else jnp.where(column < keys, scores, -jnp.inf)
+def positions(shape: Sequence[int]) -> tuple[Array, Array]:
+    """Those of the queries and of the keys, as they broadcast to scores of this shape."""
+    rank, ones = len(shape), (1,) * (len(shape) - 2)
+    return (
+        lax.broadcasted_iota(jnp.int32, (*ones, shape[-2], 1), rank - 2),
+        lax.broadcasted_iota(jnp.int32, (*ones, 1, shape[-1]), rank - 1),
+    )
+
+
+def band(rows: Array, columns: Array, causal: bool, window: int | None) -> Array:
+    """Whether a key is at most the query, if `causal`, and within the window."""
+    is_seen = columns <= rows if causal else jnp.ones_like(columns, bool)
+    return is_seen & (rows - columns < window) if window else is_seen
+
+
+def resized(x: Array, shape: Sequence[int], fill: float = 0) -> Array:
+    """Cut short or padded, at the end of each dimension."""
+    widths = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
+    return x if x.shape == tuple(shape) else lax.pad(x, jnp.full((), fill, x.dtype), widths)
 
 
 def by_query(rows: Array) -> Array:

@@ -1,58 +1,121 @@
-"""What a vendor's kernel computes, in plain JAX. Tests put it in the kernel's place."""
+"""One kind of call to an attention kernel, and what it must compute, in plain JAX."""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from . import dense
+from .call import Modifier
+
+
+class Takes(enum.Enum):
+    """What a kernel is given beside the queries, keys and values."""
+
+    NOTHING = "no mask array"
+    LENGTHS = "lengths"
+    DOCUMENTS = "packed documents"
+    BIAS = "a mask array"
+    LEARNED_BIAS = "a bias with its gradient"
+
+
+class Inputs(NamedTuple):
+    """Shapes are as in `dense`. Each query within the lengths sees some key.
+
+    Attributes:
+        bias: It is half, and is added to the modified scores.
+        lengths: `[*batch, 2]`: how many queries and keys each example has. What a kernel gives for
+            the others is arbitrary.
+        starts: `[*batch, T]`: whether each token begins a document, as the first one does.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    bias: Array | None = None
+    lengths: Array | None = None
+    starts: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Attention with a half bias, in which each query sees some key. Shapes are as in `dense`.
+    """A subclass runs a vendor's kernel. This class is what that is checked against.
 
     Attributes:
+        features: The size of a head of the queries and keys.
+        channels: That of the values.
+        is_grouped: Whether several heads of queries share a head of keys.
         scale: The factor on each product of a query and a key.
+        modifier: A function that is then applied to each.
         causal: Whether query i sees only keys 0 to i.
-        keys: How many keys there are, if the rest are padding.
+        window: If it does, how many of the last of those it sees.
+        documents: The most that a sequence may hold, if it takes them.
     """
 
+    dtype: np.dtype
+    features: int
+    channels: int
+    is_grouped: bool
     scale: float
+    modifier: Modifier | None
     causal: bool
-    keys: int | None
+    window: int | None
+    takes: Takes
+    documents: int = 0
 
-    def forward(self, q: Array, k: Array, v: Array, bias: Array | None) -> tuple[Array, Array]:
+    name = "the kernel"
+
+    @classmethod
+    def most_documents(cls, size: int) -> int:
+        """How many a sequence may hold, if a device's queries have this many elements."""
+        return 64
+
+    def objection(self) -> str | None:
+        """Why this call cannot run on this machine's device, if it cannot."""
+        return None
+
+    def forward(self, x: Inputs) -> tuple[Array, Array]:
         """The result, and the logarithm of each softmax's denominator."""
-        scores = self._scores(q, k, bias)
-        peak = jnp.max(scores, -1, keepdims=True)
-        terms = jnp.exp(scores - peak)
-        total = jnp.sum(terms, -1, keepdims=True)
-        return dense.over_keys(terms / total, v).astype(q.dtype), (peak + jnp.log(total))[..., 0]
+        scores = self._masked(x, self.scores(dense.pairs(x.q, x.k)))
+        lse = jax.nn.logsumexp(scores, -1)
+        return dense.over_keys(jnp.exp(scores - lse[..., None]), x.v).astype(x.q.dtype), lse
 
-    def backward(
-        self,
-        operands: tuple[Array, Array, Array, Array | None],
-        results: tuple[Array, Array],
-        cotangent: Array,
-        *,
-        of_bias: bool,
-    ) -> list[Array]:
-        """The cotangents of the queries, keys and values, and if asked of the bias."""
+    def backward(self, x: Inputs, out: Array, lse: Array, cotangent: Array) -> list[Array]:
+        """The cotangents of the queries, keys and values, and of a learned bias.
+
+        `out` and `lse` may be those of a softmax over more keys than these.
+        """
         # Without the barrier, XLA would keep the forward pass's scores.
-        (q, k, v, bias), cotangent = lax.optimization_barrier((operands, cotangent))
-        weights = jnp.exp(self._scores(q, k, bias) - results[1][..., None])
-        change = dense.through_softmax(weights, dense.pairs(cotangent, v))
-        found = [
-            (dense.over_keys(change, k) * self.scale).astype(q.dtype),
-            (dense.over_queries(change, q) * self.scale).astype(k.dtype),
-            dense.over_queries(weights, cotangent).astype(v.dtype),
+        x, cotangent = lax.optimization_barrier((x, cotangent))
+        scores, vjp = jax.vjp(self.scores, dense.pairs(x.q, x.k))
+        weights = jnp.exp(self._masked(x, scores) - lse[..., None])
+        d_scores = dense.through_softmax(weights, x.v, out, cotangent)
+        (d_pairs,) = vjp(d_scores)
+        grads = [
+            dense.over_keys(d_pairs, x.k).astype(x.q.dtype),
+            dense.over_queries(d_pairs, x.q).astype(x.k.dtype),
+            dense.over_queries(weights, cotangent).astype(x.v.dtype),
         ]
-        return [*found, dense.sum_to(change, bias)] if of_bias else found
+        is_learned = self.takes is Takes.LEARNED_BIAS and x.bias is not None
+        return [*grads, dense.sum_to(d_scores, x.bias)] if is_learned else grads
 
-    def _scores(self, q: Array, k: Array, bias: Array | None) -> Array:
-        scores = dense.pairs(q, k) * self.scale
-        scores = scores if bias is None else scores + bias.astype(jnp.float32)
-        return dense.hide(scores, (q.shape[-4], k.shape[-3]), self.causal, self.keys)
+    def scores(self, pairs: Array) -> Array:
+        """From the products of queries and keys, before any mask or bias."""
+        return self.modifier(pairs * self.scale) if self.modifier else pairs * self.scale
+
+    def _masked(self, x: Inputs, scores: Array) -> Array:
+        rows, columns = dense.positions(scores.shape)
+        is_seen = dense.band(rows, columns, self.causal, self.window)
+        if x.lengths is not None:
+            is_seen &= columns < x.lengths[..., 1, None, None, None, None]
+        if x.starts is not None:
+            documents = jnp.cumsum(x.starts, -1)[..., None, None, :]
+            is_seen &= documents[..., None] == documents[..., None, :]
+        scores = scores if x.bias is None else scores + x.bias.astype(jnp.float32)
+        return jnp.where(is_seen, scores, jnp.finfo(jnp.float32).min)

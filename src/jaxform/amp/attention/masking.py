@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from . import dense
+from .kernel import Inputs, Kernel
 
 # In float32, adding an offset of this size to a score of ordinary size leaves only the offset.
 ABSORBING = 2.0**25
@@ -35,8 +37,8 @@ def floor(dtype: DTypeLike) -> float:
     return -(2.0**15) if dtype == jnp.float16 else -(2.0**41)
 
 
-def prepare(offsets: Array, dtype: DTypeLike, *, may_absorb: bool) -> Prepared:
-    top = jnp.max(offsets, -1, keepdims=True)
+def prepare(offsets: Array, top: Array, dtype: DTypeLike, *, may_absorb: bool) -> Prepared:
+    """`top` is each row's largest offset."""
     empty = top == -jnp.inf
     bias = jnp.where(empty, 0.0, jnp.maximum(offsets - top, floor(dtype))).astype(dtype)
     return Prepared(bias, empty, (jnp.abs(top) >= ABSORBING) & ~empty if may_absorb else None)
@@ -48,21 +50,20 @@ def without(rows: Array | None, q: Array) -> Array:
 
 
 def add_absorbed_gradients(
-    found: tuple[Array, Array],
-    operands: tuple[Array, Array, Array],
+    grads: tuple[Array, Array],
+    kernel: Kernel,
+    x: Inputs,
     mask: Array | None,
-    bias: Array,
     absorbed: Array,
-    cotangent: Array,
-    scale: float,
+    results: tuple[Array, Array, Array],
 ) -> tuple[Array, Array]:
     """Add what the absorbed rows give to the cotangents of the queries and the keys.
 
     Their scores do not change the result, so the kernel had zeros for their queries. But JAX
     differentiates a sum however it rounds. Such rows are padding, and their cotangent is nearly
-    always zero, so this seldom runs.
+    always zero, so this seldom runs. `results` are the result, its log-sum-exp and its cotangent.
     """
-    (q, k, v), length = operands, operands[0].shape[-4]
+    (q, k, v, bias, *_), (out, lse, cotangent), length = x, results, x.q.shape[-4]
     rows = absorbed if mask is None else absorbed & mask.any(-1, keepdims=True)
     size = min(length, _ROWS_AT_ONCE)
 
@@ -72,9 +73,10 @@ def add_absorbed_gradients(
         def block(x: Array, axis: int) -> Array:
             return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, size, axis)
 
-        weights = jnp.exp(block(bias, -2).astype(jnp.float32))
-        weights /= weights.sum(-1, keepdims=True)
-        change = scale * dense.through_softmax(weights, dense.pairs(block(cotangent, -4), v))
+        zero = kernel.scores(jnp.zeros((), jnp.float32))
+        weights = jnp.exp(block(bias, -2).astype(jnp.float32) + zero - block(lse[..., None], -2))
+        change = dense.through_softmax(weights, v, block(out, -4), block(cotangent, -4))
+        (change,) = jax.vjp(kernel.scores, dense.pairs(block(q, -4), k))[1](change)
         is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start
         counted = block(rows, -2) & is_new.reshape(*(1,) * (rows.ndim - 2), size, 1)
         change = jnp.where(counted if mask is None else counted & block(mask, -2), change, 0.0)
@@ -90,4 +92,4 @@ def add_absorbed_gradients(
         return dq, wide.astype(dk.dtype)
 
     is_needed = jnp.any(dense.by_query(rows) & (cotangent != 0))
-    return lax.cond(is_needed, add, lambda dq, dk: (dq, dk), *found)
+    return lax.cond(is_needed, add, lambda dq, dk: (dq, dk), *grads)

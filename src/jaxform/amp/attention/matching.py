@@ -1,101 +1,29 @@
-"""Reading a softmax as a kernel's operands: a scale, a causal flag, a mask and a bias."""
+"""Reading a softmax as a `Call`."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxform._analysis.axes import Axes, Layout, estimated_size, size
+from jaxform._analysis.axes import Axes, size
 from jaxform._tiling import affine, terms
-from jaxform._tiling.affine import Diagonals
+from jaxform._tiling.plans import Plan
 from jaxform._tiling.softmax import Softmax, Split
 from jaxform._tiling.terms import Kind, Term
 
 from ..matmul.plans import may_round
-from . import cudnn
+from . import sinks
+from .call import Call, Masks, Modifier, NoKernel, Roles
+from .conditions import Band, conjunction, conjuncts, is_flag
 from .masking import ABSORBING
 
 # A mask that puts less than this in the scores may be a causal one. Whether it hides a key from
 # the scores at hand is checked when the program runs, unless it is below `-2 * ABSORBING`.
 _HIDING = -1e3
-# A kernel takes its mask or bias whole, so one that comes from positions may not be larger.
-_LARGEST_BIAS = 2**28
-
-
-class NoKernel(Exception):
-    """No kernel computes provably the same function. The message says why."""
-
-
-class Roles(NamedTuple):
-    """The axes behind each dimension of the kernel's arrays. See `dense`."""
-
-    batch: Axes
-    heads: Axes
-    groups: Axes
-    queries: Axes
-    keys: Axes
-
-    def of_queries(self, features: Axes) -> Layout:
-        return *((axis,) for axis in self.batch), self.queries, self.heads, self.groups, features
-
-    def of_keys(self, features: Axes) -> Layout:
-        return *((axis,) for axis in self.batch), self.keys, self.heads, features
-
-    def of_scores(self) -> Layout:
-        return *((axis,) for axis in self.batch), self.heads, self.groups, self.queries, self.keys
-
-
-class Masks(NamedTuple):
-    """What hides keys. Without a bias, a score is minus infinity where the mask is false.
-
-    Attributes:
-        causal: Whether query i also sees only keys 0 to i.
-        empty: A row that sees no key gives the mean of the values times this.
-        largest_score: The kernel hides keys in its own ways, which give what the user's code does
-            only while no score has a larger magnitude than this, or is NaN.
-    """
-
-    causal: bool
-    mask: Term | None = None
-    bias: Term | None = None
-    empty: float = 0.0
-    largest_score: float = math.inf
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """Attention whose scores are `where(mask, scale * dot(factor * q, k), 0) + bias`.
-
-    Attributes:
-        features: The axes that the queries and keys are multiplied over.
-        channels: The values' own axes.
-    """
-
-    q: Term
-    k: Term
-    v: Term
-    roles: Roles
-    features: Axes
-    channels: Axes
-    scale: float
-    factor: Term | None
-    masks: Masks
-
-    def describe(self) -> str:
-        features = {
-            "causal": self.masks.causal,
-            "a mask array": self.masks.mask is not None,
-            "a bias": self.masks.bias is not None,
-            "grouped keys": bool(self.roles.groups),
-        }
-        return ", ".join(text for text, is_so in features.items() if is_so) or "no mask"
 
 
 class _Mask(NamedTuple):
@@ -105,14 +33,14 @@ class _Mask(NamedTuple):
     fill: float
 
 
-def match(parts: Split) -> Call:
+def match(plan: Plan, parts: Split) -> Call:
     """The kernel's call for a plan that has been split.
 
     Raises:
         NoKernel: If there is none.
     """
-    softmax, mean = parts.softmax, parts.only_mean
-    if mean is None:
+    softmax, needs_lse = parts.softmax, parts.only_mean is None
+    if needs_lse and not sinks.needs_only_lse(plan, parts):
         raise NoKernel("more comes of the softmax than a weighted mean of values")
     (mixer,) = softmax.sums
     weights, v = mixer.inputs[0], _uncast(mixer.inputs[-1])
@@ -128,21 +56,20 @@ def match(parts: Split) -> Call:
     channels = tuple(axis for axis in v.axes if axis not in softmax.scores.axes)
     if len(softmax.columns) > 1 or softmax.row in v.axes or softmax.column not in v.axes:
         raise NoKernel("the keys do not lie along one axis")
-    widths = size(features), size(channels)
-    if not all(isinstance(width, int) for width in widths) or not cudnn.takes_heads(*widths):
-        raise NoKernel(f"it takes no heads of {widths[0]} with values of {widths[1]}")
-    roles = _roles(softmax, q, (*k.axes, *v.axes))
-    masks = scores.masks(roles, mean.empty, is_zeroed=is_zeroed)
-    if any(_is_too_large(x, softmax) for x in (masks.mask, masks.bias) if x is not None):
-        raise NoKernel("it would need the whole mask or bias, which is too large")
-    return Call(q, k, v, roles, features, channels, scores.scale, scores.factor, masks)
-
-
-def _is_too_large(bias: Term, softmax: Softmax) -> bool:
-    """One that is an operand is whole anyway."""
-    elements = estimated_size({*bias.axes, softmax.row, softmax.column})
-    operands = (x for x in terms.in_order([bias]) if x.kind is Kind.OPERAND)
-    return elements > max([_LARGEST_BIAS, *(estimated_size(x.axes) for x in operands)])
+    if not all(isinstance(size(axes), int) for axes in (features, channels)):
+        raise NoKernel("the size of a head is symbolic")
+    roles, empty = (
+        _roles(softmax, q, (*k.axes, *v.axes)),
+        0.0 if needs_lse else parts.means[0].empty,
+    )
+    masks = scores.masks(roles, empty, is_zeroed=is_zeroed)
+    masks = masks._replace(guesses=Band(roles).guesses(masks))
+    if scores.modifier and masks.largest_score < ABSORBING:
+        raise NoKernel("the scores go through a function, and then a weak mask")
+    if needs_lse and is_zeroed and masks.fill > -math.inf:
+        raise NoKernel("the weights are masked again after the softmax")
+    modified = scores.scale, scores.factor, scores.modifier
+    return Call(q, k, v, roles, features, channels, *modified, masks, needs_lse)
 
 
 class _Scores:
@@ -165,32 +92,77 @@ class _Scores:
         self._masks: list[_Mask] = []
         # Each bias, with what it is multiplied by afterwards.
         self._biases: list[tuple[Term, float]] = []
-        x = softmax.scores
-        while x is not self.product:
+        self.modifier: Modifier | None = None
+        # The scores before any mask or bias.
+        self._root, x = self.product, softmax.scores
+        while x is not self._root:
             x = self._step(x)
 
     def _step(self, x: Term) -> Term:
         """Read the last step to `x`, and give the scores before it."""
         (index, before), *others = ((i, y) for i, y in enumerate(x.inputs) if y in self._varying)
         later = self.scale if self.factor is None else math.nan
+        fill = affine.constant(x.inputs[3 - index]) if x.name == "select_n" and index else None
         if others or not before.is_float:
             pass
         elif x.name == "convert_element_type":
             return before
         elif x.name == "select_n" and len(x.inputs) == 3 and index:
-            fill = affine.constant(x.inputs[3 - index])
             if fill is None or not fill * later <= _HIDING:
                 raise NoKernel("a mask does not put a large negative number in the scores")
             condition = x.inputs[0] if index == 2 else terms.elementwise(lax.not_p, x.inputs[0])
-            self._masks.append(_Mask([*_conjuncts(condition)], fill * later))
+            self._masks.append(_Mask([*conjuncts(condition)], fill * later))
             return before
         elif x.name == "add" or (x.name == "sub" and not index):
             self._biases.append((x.inputs[1 - index], later if x.name == "add" else -later))
             return before
+        elif (
+            x.name == "mul"
+            and is_flag(flag := x.inputs[1 - index])
+            and flag.has(self._softmax.columns)
+        ):
+            self._masks.append(_Mask([*conjuncts(flag)], self._fill_by_product(flag)))
+            return before
         elif x.name == "mul" or (x.name == "div" and not index):
             self._scale_by(x.inputs[1 - index], divides=x.name == "div")
             return before
-        raise NoKernel(f"the scores go through {x.name or 'a function'}")
+        self._modify(x)
+        return x
+
+    def _fill_by_product(self, flag: Term) -> float:
+        """What `scores * flag - large * (1 - flag)` has where the flag is zero."""
+        condition = flag.inputs[0] if flag.name == "convert_element_type" else flag
+        zeros = {y: terms.scalar(0, y.dtype) for y in (condition, self.product)}
+        fill = affine.constant(terms.substitute([self._softmax.scores], zeros)[0])
+        if fill is None or not fill <= _HIDING:
+            raise NoKernel("the scores are multiplied by an array that varies with the key")
+        return fill
+
+    def _modify(self, x: Term) -> None:
+        """Read the rest of the steps to `x` as one function of each score."""
+        inner = terms.in_order([x], stop=lambda y: y is self.product)
+        constants = {y: affine.constant(y) for y in inner if y not in self._varying}
+        is_pointwise = all(
+            y.kind is Kind.ELEMENTWISE
+            for y in inner
+            if y in self._varying and y is not self.product
+        )
+        if self.factor or None in constants.values() or not is_pointwise or x.dtype != jnp.float32:
+            raise NoKernel(f"the scores go through {x.name or 'a function'}")
+        new = {y: terms.scalar(value, y.dtype) for y, value in constants.items()}
+        score, outer = terms.operand(0, (), jnp.float32), terms.scalar(self.scale, jnp.float32)
+        slope = _slope(x.inputs[0], self.product) if x.name == "tanh" else None
+        if slope is None:
+            (result,) = terms.substitute(
+                [x], new | {self.product: terms.cast(score, self.product.dtype)}
+            )
+            self.modifier, self.scale = Modifier(terms.multiply(result, outer)), 1.0
+        else:
+            inverse = terms.scalar(1 / self.scale, jnp.float32)
+            result = x.but(inputs=[terms.multiply(score, inverse)], axes=())
+            self.modifier = Modifier(terms.multiply(result, outer), cap=self.scale)
+            self.scale *= slope
+        self._root = x
 
     def _scale_by(self, by: Term, *, divides: bool) -> None:
         known = affine.constant(by)
@@ -209,88 +181,83 @@ class _Scores:
         if weights.name != "select_n" or weights.inputs[2] is not self._softmax.weights:
             return False
         masked = {x for mask in self._masks for x in mask.conditions}
-        return not self._biases and {*_conjuncts(weights.inputs[0])} == masked
+        return not self._biases and {*conjuncts(weights.inputs[0])} == masked
 
     def masks(self, roles: Roles, empty: float, *, is_zeroed: bool) -> Masks:
         """`empty` is what the user's code gives for a row of minus infinities."""
-        conditions = [x for mask in self._masks for x in mask.conditions]
-        arrays = [x for x in conditions if not self._is_causal(x)]
-        triangles = [self._hidden_by(*bias) for bias in self._biases]
+        band, conditions = Band(roles), [x for mask in self._masks for x in mask.conditions]
+        causal, window, arrays = _in_band(band, conditions)
+        triangles = [_hidden_by(band, *bias) for bias in self._biases]
         fills = {mask.fill for mask in self._masks if mask.conditions}
         weakest = max([*fills, *triangles], default=-math.inf)
         limit = -weakest / 4 if -2 * ABSORBING < weakest <= _HIDING else math.inf
-        if weakest <= _HIDING and not arrays:  # Each query sees the first key.
-            return Masks(causal=bool(conditions or triangles), largest_score=limit)
+        if weakest <= _HIDING and not arrays:  # Each query sees its own key.
+            return Masks(bool(conditions or triangles), window, largest_score=limit)
         # Keys that no query sees are made zero. Others are hidden by adding to their scores.
         leaks = lambda masks: any(x.has(roles.queries + roles.groups) for x in masks)
         if not self._biases and len(fills) == 1:
             empty = 0.0 if is_zeroed else empty if fills == {-math.inf} else 1.0
             limit = min(limit, ABSORBING) if leaks(arrays) else limit
-            return Masks(len(arrays) < len(conditions), _all(arrays), None, empty, limit)
+            return Masks(causal, window, conjunction(arrays), None, weakest, empty, limit)
         if is_zeroed:
             raise NoKernel("the weights are masked again after the softmax")
         # Beside a bias, only minus infinity is sure to hide a key, if no later mask replaces it.
         final = [*itertools.takewhile(lambda mask: mask.fill == -math.inf, self._masks)]
-        causal = [x for mask in final for x in mask.conditions if self._is_causal(x)]
-        conditions = [x for x in conditions if x not in causal]
+        hiding = [x for mask in final for x in mask.conditions]
+        causal, window, rest = _in_band(band, hiding)
+        conditions = [x for x in conditions if x in rest or x not in hiding]
         if leaks(conditions) and max(fills) > -2 * ABSORBING:
             raise NoKernel(f"a mask puts {max(fills):g} in the scores, which the bias might undo")
-        is_causal = bool(causal) or (len(final) == len(self._masks) and -math.inf in triangles)
+        is_causal = causal or (len(final) == len(self._masks) and -math.inf in triangles)
         limit = ABSORBING if leaks(conditions) else math.inf
-        return Masks(is_causal, _all(conditions), self._without_product(), empty, limit)
+        return Masks(
+            is_causal,
+            window,
+            conjunction(conditions),
+            self._without_product(),
+            empty=empty,
+            largest_score=limit,
+        )
 
     def _without_product(self) -> Term:
-        """What the scores would be if every query were zero."""
+        """What the scores would be if they started as zeros."""
 
         def replace(old: Term, x: Term) -> Term:
-            if old is self.product:
+            if old is self._root:
                 return terms.scalar(0, x.dtype)
             return x.but(axes=terms.union(x.inputs)) if old in self._varying else x
 
         return terms.rewrite([self._softmax.scores], replace)[0]
 
-    def _is_causal(self, condition: Term) -> bool:
-        return self._triangle(condition) == (1, 0)
 
-    def _triangle(self, x: Term) -> tuple[float | None, float | None]:
-        """A term's value where the key is at most the query, and its value elsewhere."""
-        row, column = self._softmax.row, self._softmax.column
-        if row.size > column.size:
-            return None, None
-        below, above = (
-            Diagonals(row, column, 0, row.size - 1),
-            Diagonals(row, column, 1 - column.size, -1),
-        )
-        return affine.constant(x, below), affine.constant(x, above)
-
-    def _hidden_by(self, bias: Term, later: float) -> float:
-        """What a bias adds to the scores of later keys, if it leaves the others alone, or 0."""
-        below, above = self._triangle(bias)
-        is_causal = below == 0 and above is not None and above * later <= _HIDING
-        return above * later if is_causal and above is not None else 0.0
+def _in_band(band: Band, conditions: list[Term]) -> tuple[bool, int | None, list[Term]]:
+    """Whether the conditions include a causal one, any window, and those that say more."""
+    rest = [x for x in conditions if not band.is_causal(x)]
+    if len(rest) == len(conditions):
+        return False, None, rest
+    widths = {x: width for x in rest if (width := band.window(x))}
+    window = min((n for x, n in widths.items() if band.triangle(x)[0] != 1), default=None)
+    return True, window, [x for x in rest if x not in widths]
 
 
-def _conjuncts(x: Term) -> Iterator[Term]:
-    """The simplest conditions that must all hold for a term not to be zero."""
-    is_test = x.name in ("gt", "ne") and affine.constant(x.inputs[1]) == 0
-    if x.name in ("and", "mul") and _is_flag(x):
-        for y in x.inputs:
-            yield from _conjuncts(y)
-    elif (x.name == "convert_element_type" or is_test) and _is_flag(x.inputs[0]):
-        yield from _conjuncts(x.inputs[0])
-    elif not affine.constant(x):
-        yield x
+def _hidden_by(band: Band, bias: Term, later: float) -> float:
+    """What a bias adds to the scores of later keys, if it leaves the others alone, or 0."""
+    below, above = band.triangle(bias)
+    is_causal = below == 0 and above is not None and above * later <= _HIDING
+    return above * later if is_causal and above is not None else 0.0
 
 
-def _is_flag(x: Term) -> bool:
-    """Whether it holds only zeros and ones."""
-    is_derived = x.name in ("convert_element_type", "mul") and all(map(_is_flag, x.inputs))
-    return x.dtype == jnp.bool or is_derived
-
-
-def _all(conditions: Sequence[Term]) -> Term | None:
-    both = functools.partial(terms.elementwise, lax.and_p)
-    return functools.reduce(both, conditions) if conditions else None
+def _slope(x: Term, product: Term) -> float | None:
+    """The positive constant that a term is of the product, if it is one."""
+    if x is product:
+        return 1.0
+    if x.name == "convert_element_type" and x.is_float:
+        return _slope(x.inputs[0], product)
+    for i in {"mul": (0, 1), "div": (0,)}.get(x.name, ()):
+        by, slope = affine.constant(x.inputs[1 - i]), _slope(x.inputs[i], product)
+        if by is not None and 0 < by < math.inf and slope:
+            return slope * by if x.name == "mul" else slope / by
+    return None
 
 
 def _uncast(x: Term) -> Term:

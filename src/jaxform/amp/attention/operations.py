@@ -1,4 +1,4 @@
-"""Attention that runs in cuDNN on an NVIDIA GPU and in tiles elsewhere, with its derivatives.
+"""Attention that runs in a vendor's kernel where it can and else in tiles, with its derivatives.
 
 The platform is known only when a program is lowered, so one operation holds both. The derivatives
 take the forward pass's results, whose meaning depends on the platform. Only `lower` reads them:
@@ -8,7 +8,6 @@ each formula starts again from the operands, so that its own derivatives are rig
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -19,118 +18,122 @@ from jax import Array, lax
 from jaxform._analysis.axes import Axes, Layout, arrange, separate
 from jaxform._tiling import softmax, terms
 from jaxform._tiling.blocks import all_mapped, mapped
-from jaxform._tiling.plans import Plan
 from jaxform._tiling.policies import Attends
 from jaxform._tiling.running import TiledSoftmax, Totals
-from jaxform._tiling.softmax import Mean, Split
+from jaxform._tiling.softmax import Split
+from jaxform._tiling.sweeps import jvp_of
 
 from ..kernels.widening import HALVES
 from ..matmul.plans import in_precision
-from . import calling, cudnn
-from .matching import Call
-from .reference import Kernel
+from . import routes
+from .calling import Caller
+from .operands import Attended, Operands
 
 Some = Sequence[Array | None]
 R = TypeVar("R")
-
-
-def kernel_for(platform: str) -> type[Kernel] | None:
-    return cudnn.Cudnn if platform == "cuda" else None
 
 
 class Results(NamedTuple):
     """Attention's result and what its backward pass needs, in the kernel's layouts and padded.
 
     Attributes:
+        lse: The logarithm of each row's denominator. It has a derivative if the call needs it.
         remainder: What `out` lost when it was rounded. A kernel gives zeros.
-        row_max: Each row's largest score. A kernel gives the logarithm of its denominator.
-        total: The sum of `exp(score - row_max)`. A kernel gives ones.
+        row_max: Each row's largest score. A kernel gives `Attended.top`.
+        total: The sum of `exp(score - row_max)`. A kernel gives `Attended.lse`.
     """
 
     out: Array
+    lse: Array
     remainder: Array
     row_max: Array
     total: Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """A plan whose first operands are `q`, `k` and `v`. They arrive padded for the kernel.
-
-    Attributes:
-        depth: How many leading dimensions `vmap` has added to every array.
-    """
-
-    plan: Plan
-    call: Call
-    depth: int = 0
+class Problem(Operands):
+    """A plan whose first operands are `q`, `k` and `v`. They arrive padded for the kernel."""
 
     @property
     def result_layout(self) -> Layout:
         return self.call.roles.of_queries(self.call.channels)
 
-    def padded(self, x: Array, axes: Axes, layout: Layout | None = None) -> Array:
+    def pad(self, x: Array, axes: Axes, layout: Layout | None = None) -> Array:
         """An array over `axes` with its queries and keys padded, and perhaps in another layout."""
-        lengths = {axis: axis.size for axis in axes} | calling.padded_lengths(self.call)
+        lengths = {axis: axis.size for axis in axes} | self.lengths
 
-        def pad(x: Array) -> Array:
+        def one(x: Array) -> Array:
             x = lax.pad(x, jnp.zeros((), x.dtype), [(0, lengths[a] - a.size, 0) for a in axes])
             return x if layout is None else arrange(x, axes, layout, lengths)
 
-        return mapped(pad, self.depth)(x)
+        return mapped(one, self.depth)(x)
 
-    def unpadded(self, x: Array, axes: Axes, layout: Layout | None = None) -> Array:
-        lengths = {axis: axis.size for axis in axes} | calling.padded_lengths(self.call)
+    def unpad(self, x: Array, axes: Axes, layout: Layout | None = None) -> Array:
+        lengths = {axis: axis.size for axis in axes} | self.lengths
         order = axes if layout is None else tuple(axis for group in layout for axis in group)
 
-        def unpad(x: Array) -> Array:
+        def one(x: Array) -> Array:
             x = arrange(x.reshape([lengths[a] for a in order]), order, separate(axes), lengths)
             return lax.slice(x, [0] * len(axes), [axis.size for axis in axes])
 
-        return mapped(unpad, self.depth)(x)
+        return mapped(one, self.depth)(x)
 
     def in_tiles(self, *args: Array) -> Results:
         tiles, parts = self._tiles(args[0].dtype)
         row_max, total, (mean,) = tiles.totals(*self._operands(args))
-        stand_in, dtype = cast(Mean, parts.only_mean), args[0].dtype
-        is_empty = tiles.spread(total == 0, mean, stand_in.raw.axes)
+        (stand_in,), dtype, axes = parts.means, args[0].dtype, parts.means[0].raw.axes
+        empty = 0.0 if self.call.needs_lse else stand_in.empty
         # Without the barrier, XLA may skip the pair of casts, and lose the remainder.
         rounded = lax.optimization_barrier(lax.stop_gradient(mean).astype(dtype))
-        halves = jnp.where(is_empty, stand_in.empty, mean), mean - rounded.astype(mean.dtype)
-        return Results(
-            *(self.padded(x.astype(dtype), stand_in.raw.axes, self.result_layout) for x in halves),
-            *(self.padded(x, parts.softmax.row_axes, self._row_layout) for x in (row_max, total)),
+        halves = (
+            jnp.where(tiles.spread(total == 0, mean, axes), empty, mean),
+            mean - rounded.astype(mean.dtype),
         )
+        lse = row_max + jnp.log(jnp.where(total == 0, 1, total))
+        out, remainder = (self.pad(x.astype(dtype), axes, self.result_layout) for x in halves)
+        lse, *totals = (
+            self.pad(x, parts.softmax.row_axes, self.row_layout) for x in (lse, row_max, total)
+        )
+        return Results(out, lse, remainder, *totals)
 
-    def tangent_in_tiles(self, args: Sequence[Array], results: Results, tangents: Some) -> Array:
-        """The tangent of `out`, given the results of `in_tiles`."""
+    def smooth(self, results: Sequence[R]) -> list[R]:
+        """Those of the results that have a derivative."""
+        return [*results[: 1 + self.call.needs_lse]]
+
+    def tangents_in_tiles(
+        self, args: Sequence[Array], saved: Sequence[Array], tangents: Some
+    ) -> list[Array]:
+        """`saved` is what `in_tiles` gave, without `lse`."""
         tiles, parts = self._tiles(args[0].dtype)
         axes, rows = parts.means[0].raw.axes, parts.softmax.row_axes
-        row_max, total = (self.unpadded(x, rows, self._row_layout) for x in results[2:])
-        mean = sum(
-            self.unpadded(x, axes, self.result_layout).astype(total.dtype) for x in results[:2]
+        row_max, total = (self.unpad(x, rows, self.row_layout) for x in saved[2:])
+        mean = jnp.add(
+            *(self.unpad(x, axes, self.result_layout).astype(total.dtype) for x in saved[:2])
         )
-        mean = jnp.where(tiles.spread(total == 0, cast(Array, mean), axes), 0, mean)
-        totals = Totals(row_max, total, [mean])
-        _, change = tiles.tangents(self._operands(args), totals, self._operands(tangents))
-        return self.padded(change.astype(args[0].dtype), axes, self.result_layout)
+        totals = Totals(row_max, total, [jnp.where(tiles.spread(total == 0, mean, axes), 0, mean)])
+        d_total, d_mean = tiles.tangents(self._operands(args), totals, self._operands(tangents))
+        d_lse = self.pad(d_total / jnp.where(total == 0, 1, total), rows, self.row_layout)
+        return self.smooth(
+            [self.pad(d_mean.astype(args[0].dtype), axes, self.result_layout), d_lse]
+        )
 
     def caller(
-        self, platform: str, dtype: jnp.dtype, varied: Sequence[int] = ()
-    ) -> calling.Caller | None:
+        self, platform: str, args: Sequence[Array], varied: Sequence[int] = ()
+    ) -> Caller | None:
         """The kernel to call, if there is one. `varied` are the operands that need a gradient."""
-        kernel, bias = kernel_for(platform), self.call.masks.bias
-        if kernel is None or dtype not in HALVES:
-            return None
-        sources = (self.plan.operands[i] for i in varied)
-        has_gradient = bias is not None and bias in terms.dependents([bias], sources, smooth=True)
-        return calling.Caller(self.call, kernel, self.depth, has_gradient)
+        bias, sources = self.call.masks.bias, (self.plan.operands[i] for i in varied)
+        is_learned = bias is not None and bias in terms.dependents([bias], sources, smooth=True)
+        route = routes.choose(platform, self, args, is_learned=is_learned)
+        highest = lambda cuts: self._tiles(args[0].dtype)[0].highest_scores(
+            cuts, self._operands(args)
+        )
+        return Caller(self, route, args, highest) if route.has_kernel else None
 
     def deeper(self) -> Problem:
         return dataclasses.replace(self, depth=self.depth + 1)
 
     @property
-    def _row_layout(self) -> Layout:
+    def row_layout(self) -> Layout:
         return self.call.roles.of_scores()[:-1]
 
     def _tiles(self, dtype: jnp.dtype) -> tuple[TiledSoftmax, Split]:
@@ -139,49 +142,49 @@ class Problem:
 
     def _operands(self, arrays: Some) -> list:
         pairs = enumerate(zip(arrays, self.plan.operands, strict=True))
-        return [x if x is None or i >= 3 else self.unpadded(x, y.axes) for i, (x, y) in pairs]
+        return [x if x is None or i >= 3 else self.unpad(x, y.axes) for i, (x, y) in pairs]
 
 
 class Attention(Attends):
-    """From the operands to the `Results`. Only `out` has a derivative."""
+    """From the operands to the `Results`."""
 
     problem: Problem
     is_decided: bool = False
 
     def formula(self, *args: Array) -> Sequence[Array]:
-        out, *others = self.problem.in_tiles(*args)
-        return [out, *map(lax.stop_gradient, others)]
+        smooth = self.problem.smooth(results := self.problem.in_tiles(*args))
+        return [*smooth, *map(lax.stop_gradient, results[len(smooth) :])]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
-        caller = self.problem.caller(platform, args[0].dtype)
-        if caller is None:
+        if (caller := self.problem.caller(platform, args)) is None:
             return self.formula(*args)
-        out, lse = caller.forward(*args)
-        out = _unless_inexact(caller.is_exact(*args), out, lambda: self.formula(*args)[0])
-        return Results(out, jnp.zeros_like(out), lse, jnp.ones_like(lse))
+        attended, lse = caller.forward()
+        fast, exact = (
+            self.problem.smooth([attended.out, lse]),
+            lambda: self.problem.smooth(self.formula(*args)),
+        )
+        out, lse, *_ = *_unless_inexact(caller.is_exact(), fast, exact), lse
+        return Results(out, lse, jnp.zeros_like(out), attended.top, attended.lse)
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
-        results = self(*primals)
-        (change,) = AttentionTangent(self.problem)(
-            *primals, *map(lax.stop_gradient, results), *tangents
-        )
-        return results, [change, None, None, None]
+        out, _, *others = results = self(*primals)
+        saved = map(lax.stop_gradient, (out, *others))
+        changes = AttentionTangent(self.problem)(*primals, *saved, *tangents)
+        return results, [*changes, *[None] * (len(results) - len(changes))]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return dataclasses.replace(self, problem=self.problem.deeper())(*all_mapped(args, axes))
 
 
 class AttentionTangent(Attends):
-    """From the operands, the `Results` and the operands' tangents to the tangent of `out`."""
+    """From the operands, the `Results` without `lse`, and their tangents to the results'."""
 
     problem: Problem
 
-    def formula(self, *args: Array) -> list[Array]:
-        count = len(self.problem.plan.operands)
-        operands, tangents = args[:count], args[-count:]
-        varied = [i for i, tangent in enumerate(tangents) if tangent is not None]
-        fn = _of_some(lambda *xs: self.problem.in_tiles(*xs).out, operands, varied)
-        return [jax.jvp(fn, [operands[i] for i in varied], [tangents[i] for i in varied])[1]]
+    def formula(self, *args: Array) -> Sequence[Array]:
+        problem, count = self.problem, len(self.problem.plan.operands)
+        smooth = lambda *xs: problem.smooth(problem.in_tiles(*xs))
+        return cast(list[Array], jvp_of(smooth, args[:count], args[-count:])[1])
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
@@ -190,45 +193,51 @@ class AttentionTangent(Attends):
         varied = tuple(
             i for i, x in enumerate(args[-count:]) if isinstance(x, jax.ShapeDtypeStruct)
         )
-        grads = AttentionBackward(self.problem, varied)(*cast(Some, args[:-count]), *cotangents)
-        by_index = dict(zip(varied, grads, strict=True))
-        return [*[None] * (len(args) - count), *map(by_index.get, range(count))]
+        known = cast(Sequence[Array], args[:-count])
+        pairs = zip(cotangents, (known[count], known[-1]), strict=False)
+        dense = (jnp.zeros_like(like) if x is None else x for x, like in pairs)
+        by_index = dict(
+            zip(varied, AttentionBackward(self.problem, varied)(*known, *dense), strict=True)
+        )
+        return [*[None] * len(known), *map(by_index.get, range(count))]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return AttentionTangent(self.problem.deeper())(*all_mapped(args, axes))
 
 
 class AttentionBackward(Attends):
-    """From the operands, the `Results` and a cotangent of `out` to those of some operands."""
+    """From the operands, the `Results` without `lse`, and cotangents to those of some operands."""
 
     problem: Problem
     varied: tuple[int, ...]
 
     def formula(self, *args: Array) -> Sequence[Array]:
-        return self._pulled(lambda *xs: self.problem.in_tiles(*xs).out, args)
+        problem, (operands, _, cotangents) = self.problem, self._parts(args)
+        fn = _of_some(lambda *xs: problem.smooth(problem.in_tiles(*xs)), operands, self.varied)
+        return [*jax.vjp(fn, *(operands[i] for i in self.varied))[1](cotangents)]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
-        operands, results = args[:-5], Results(*args[-5:-1])
-        caller = self.problem.caller(platform, args[0].dtype, self.varied)
-        if caller is not None:
-            grads = self._pulled(
-                functools.partial(caller.resumed, results.out, results.row_max), args
-            )
-            return _unless_inexact(caller.is_exact(*operands), grads, lambda: self.formula(*args))
-        tangent = lambda *ts: self.problem.tangent_in_tiles(operands, results, ts)
-        linear = _of_some(tangent, [None] * len(operands), self.varied)
-        return jax.linear_transpose(linear, *(operands[i] for i in self.varied))(args[-1])
-
-    def _pulled(self, attend: Callable[..., Array], args: Sequence[Array]) -> Sequence[Array]:
-        fn = _of_some(attend, args[:-5], self.varied)
-        return jax.vjp(fn, *(args[i] for i in self.varied))[1](args[-1])
+        problem, (operands, saved, cotangents) = self.problem, self._parts(args)
+        if problem.caller(platform, operands) is None:
+            tangents = lambda *ts: problem.tangents_in_tiles(operands, saved, ts)
+            linear = _of_some(tangents, [None] * len(operands), self.varied)
+            return jax.linear_transpose(linear, *(operands[i] for i in self.varied))(cotangents)
+        if (caller := problem.caller(platform, operands, self.varied)) is None:
+            return self.formula(*args)
+        d_lse = cotangents[1] if problem.call.needs_lse else None
+        grads = caller.backward(self.varied, Attended(saved[0], *saved[2:]), cotangents[0], d_lse)
+        return _unless_inexact(caller.is_exact(), grads, lambda: self.formula(*args))
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return AttentionBackward(self.problem.deeper(), self.varied)(*all_mapped(args, axes))
 
+    def _parts(self, args: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array], list[Array]]:
+        count = len(self.problem.plan.operands)
+        return args[:count], args[count : count + 4], [*args[count + 4 :]]
 
-def _of_some(fn: Callable[..., Array], args: Some, varied: Sequence[int]) -> Callable[..., Array]:
-    def partial(*some: Array) -> Array:
+
+def _of_some(fn: Callable[..., R], args: Some, varied: Sequence[int]) -> Callable[..., R]:
+    def partial(*some: Array) -> R:
         new = dict(zip(varied, some, strict=True))
         return fn(*(new.get(i, x) for i, x in enumerate(args)))
 

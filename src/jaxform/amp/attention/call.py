@@ -1,0 +1,118 @@
+"""Attention in the terms of a kernel: its operands, a scale, a band, a mask and a bias."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxform._analysis.axes import Axes, Layout
+from jaxform._tiling import terms
+from jaxform._tiling.terms import Equation, Kind, Term
+
+
+class NoKernel(Exception):
+    """No kernel computes provably the same function. The message says why."""
+
+
+class Roles(NamedTuple):
+    """The axes behind each dimension of the kernel's arrays. See `dense`."""
+
+    batch: Axes
+    heads: Axes
+    groups: Axes
+    queries: Axes
+    keys: Axes
+
+    def of_queries(self, features: Axes) -> Layout:
+        return *((axis,) for axis in self.batch), self.queries, self.heads, self.groups, features
+
+    def of_keys(self, features: Axes) -> Layout:
+        return *((axis,) for axis in self.batch), self.keys, self.heads, features
+
+    def of_scores(self) -> Layout:
+        return *((axis,) for axis in self.batch), self.heads, self.groups, self.queries, self.keys
+
+
+class Guess(NamedTuple):
+    """A form that a mask may turn out to have when the program runs: a band, and lengths."""
+
+    causal: bool
+    window: int | None
+    is_packed: bool
+
+
+class Masks(NamedTuple):
+    """What hides keys. Without a bias, a score is minus infinity where the mask is false.
+
+    Attributes:
+        causal: Whether query i also sees only keys 0 to i.
+        window: If so, how many of the last of those it sees.
+        fill: Without a bias, what the user's code has in place of a hidden score.
+        empty: A row that sees no key gives the mean of the values times this.
+        largest_score: The kernel hides keys in its own ways, which give what the user's code does
+            only while no score has a larger magnitude than this, or is NaN.
+        guesses: The forms that are worth testing for, since they need no mask array.
+    """
+
+    causal: bool
+    window: int | None = None
+    mask: Term | None = None
+    bias: Term | None = None
+    fill: float = -math.inf
+    empty: float = 0.0
+    largest_score: float = math.inf
+    guesses: tuple[Guess, ...] = ()
+
+    @property
+    def arrays(self) -> list[Term]:
+        return [x for x in (self.mask, self.bias) if x is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Modifier:
+    """A function of each score alone.
+
+    Attributes:
+        result: An elementwise term of one operand, which has no axes.
+        cap: If the function is `cap * tanh(score / cap)`, that number.
+    """
+
+    result: Term
+    cap: float | None = None
+
+    def __call__(self, scores: Array) -> Array:
+        values: dict[Term, Array] = {}
+        for x in terms.in_order([self.result]):
+            if isinstance(x.detail, Equation):
+                values[x] = x.detail.bind(*map(values.get, x.inputs))  # type: ignore[arg-type]
+            else:
+                is_score = x.kind is Kind.OPERAND
+                values[x] = scores if is_score else jnp.full(scores.shape, terms.scalar_value(x))
+        return values[self.result]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Attention whose scores are `where(mask, modifier(scale * dot(factor * q, k)), 0) + bias`.
+
+    Attributes:
+        features: The axes that the queries and keys are multiplied over.
+        channels: The values' own axes.
+        needs_lse: Whether the result is rescaled by each row's log-sum-exp, as with a sink.
+    """
+
+    q: Term
+    k: Term
+    v: Term
+    roles: Roles
+    features: Axes
+    channels: Axes
+    scale: float
+    factor: Term | None
+    modifier: Modifier | None
+    masks: Masks
+    needs_lse: bool

@@ -1,0 +1,155 @@
+"""A kernel's operands, from a region's. Shapes are as in `dense`, after any axes of `vmap`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxform._analysis.axes import Axis, Layout, arrange
+from jaxform._tiling.blocks import Block, Dims, device_count, mapped, take
+from jaxform._tiling.evaluation import Evaluator
+from jaxform._tiling.plans import Plan, dims
+from jaxform._tiling.sweeps import Blocks, shifted
+from jaxform._tiling.terms import Term
+
+from . import dense
+from .call import Call
+
+
+class Attended(NamedTuple):
+    """What every way of calling a kernel gives. Rows are `[*batch, K, G, T]`.
+
+    Attributes:
+        out: It is zero in a row that sees no key.
+        top: Each row's largest bias, which is minus infinity if it sees no key.
+        lse: The log-sum-exp of the scores less `top`. It is finite.
+    """
+
+    out: Array
+    top: Array
+    lse: Array
+
+    @property
+    def is_empty(self) -> Array:
+        """It broadcasts to `out`."""
+        return dense.by_query(self.top[..., None] == -jnp.inf)
+
+
+def padded_length(length: int) -> int:
+    """JAX refuses an odd length, and at 64 modulo 128 cuDNN's gradient can be NaN."""
+    even = length + length % 2
+    return even + 64 if even % 128 == 64 else even
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """Reads the operands of a plan, of which the first three are `q`, `k` and `v`.
+
+    Attributes:
+        depth: How many leading dimensions `vmap` has added to every array.
+    """
+
+    plan: Plan
+    call: Call
+    depth: int = 0
+
+    @property
+    def grid(self) -> tuple[Axis, Axis]:
+        return self.call.roles.queries[0], self.call.roles.keys[0]
+
+    @property
+    def lengths(self) -> dict[Axis, int]:
+        """Those of the queries and the keys, when they have been padded for a kernel."""
+        row, column = self.grid
+        rows, columns = padded_length(row.size), padded_length(column.size)
+        may_be_causal = self.call.masks.causal or any(x.causal for x in self.call.masks.guesses)
+        return {row: rows, column: max(rows, columns) if may_be_causal else columns}
+
+    @property
+    def whole(self) -> list[Block]:
+        return [Block(0, length) for length in self.lengths.values()]
+
+    @property
+    def dims(self) -> list[Dims]:
+        """Where the queries and the keys are in each operand."""
+        return [shifted(dims(x, self.grid), self.depth) for x in self.plan.operands]
+
+    def padded(self, args: Sequence[Array]) -> list[Array]:
+        """The first three arrive so. The others repeat their last element, which is real data."""
+
+        def pad(x: Array, places: Dims) -> Array:
+            lengths = dict(zip(places, self.lengths.values(), strict=True))
+            widths = [(0, lengths.get(d, n) - n) for d, n in enumerate(x.shape)]
+            return jnp.pad(x, widths, "edge") if any(map(any, widths)) else x
+
+        return [*map(pad, args, self.dims)]
+
+    def tiles(self, args: Sequence[Array], blocks: Blocks) -> list[Array]:
+        return [take(x, places, blocks) for x, places in zip(args, self.dims, strict=True)]
+
+    def qkv(self, tiles: Sequence[Array], blocks: Blocks) -> list[Array]:
+        call, roles = self.call, self.call.roles
+        layouts = (
+            roles.of_queries(call.features),
+            roles.of_keys(call.features),
+            roles.of_keys(call.channels),
+        )
+        sizes = {axis: block.size for axis, block in zip(self.grid, blocks, strict=True)}
+
+        def arranged(array: Array, x: Term, layout: Layout) -> Array:
+            lengths = {axis: sizes.get(axis, axis.size) for axes in layout for axis in axes}
+            return mapped(lambda array: arrange(array, x.axes, layout, lengths), self.depth)(array)
+
+        q, k, v = map(arranged, tiles, (call.q, call.k, call.v), layouts)
+        if call.factor is not None:
+            q = (q * self._evaluated(call.factor, roles.of_queries(()), tiles, blocks)).astype(
+                q.dtype
+            )
+        return [q, k, v]
+
+    def offsets(self, tiles: Sequence[Array], blocks: Blocks) -> tuple[Array | None, Array]:
+        """The mask, and what to add to each score in float32, the band and the padding included."""
+        masks, layout, (row, column) = self.call.masks, self.call.roles.of_scores(), self.grid
+        mask, bias = (
+            x and self._evaluated(x, layout, tiles, blocks) for x in (masks.mask, masks.bias)
+        )
+        shape = *[1] * (self.depth + len(layout) - 2), blocks[0].size, blocks[1].size
+        rows, within = dense.positions(shape)
+        rows, columns = rows + blocks[0].start, within + blocks[1].start
+        is_seen = dense.band(rows, columns, masks.causal, masks.window)
+        if self.lengths[column] > column.size:
+            is_seen &= columns < column.size
+        if blocks[1].overlap is not None:
+            is_seen &= within >= blocks[1].overlap
+        if self.lengths[row] > row.size:
+            is_seen &= rows < row.size
+        if bias is None:
+            bias, is_seen = jnp.zeros((), jnp.float32), is_seen if mask is None else is_seen & mask
+        offsets = jnp.where(is_seen, bias, -jnp.inf)
+        return mask, jnp.broadcast_to(offsets, jnp.broadcast_shapes(offsets.shape, shape))
+
+    def copies(self, args: Sequence[Array]) -> int:
+        """About how many offsets a device has for each pair of a query and a key."""
+        roles, arrays = self.call.roles, self.call.masks.arrays
+        count = lambda axes: (
+            math.prod(a.size if isinstance(a.size, int) else 8 for a in axes)
+            if any(x.has(axes) for x in arrays)
+            else 1
+        )
+        examples = math.prod(args[0].shape[: self.depth]) * count(roles.batch)
+        return max(examples // device_count(args), 1) * count(roles.heads + roles.groups)
+
+    def _evaluated(self, x: Term, layout: Layout, tiles: Sequence[Array], blocks: Blocks) -> Array:
+        """An array that broadcasts to the layout."""
+        kept = tuple(axes if x.has(axes) else () for axes in layout)
+
+        def evaluate(*arrays: Array) -> Array:
+            array = Evaluator(arrays, dict(zip(self.grid, blocks, strict=True))).arranged(x, kept)
+            return array if x.dtype == jnp.bool else array.astype(jnp.float32)
+
+        return mapped(evaluate, self.depth)(*tiles)
