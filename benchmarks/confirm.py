@@ -1,10 +1,12 @@
-"""Check on a real GPU what a CPU cannot: the kernels' values and gradients, and then their speed.
+"""Check on a real GPU or TPU what a CPU cannot: the kernels' values and gradients, then speed.
 
-It needs only JAX with CUDA, and no network. It exits with 1 if any number is wrong.
+It needs only JAX, and no network. It exits with 1 if any number is wrong, or if a kernel fails its
+trial so that tiles run in its place.
 """
 
 import argparse
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +43,54 @@ def low_scores():
     fn, (q, k, v, bias) = attention(length=192)
     shifted = lambda q, k, *rest: fn(q.at[..., 0].set(32), k.at[..., 0].set(-28), *rest)
     return shifted, (q, k, v, bias)
+
+
+def dominant_key(edit=causal):
+    """The first key takes nearly all of each query's weight, as it does in trained models."""
+    fn, args = attention(edit)
+    tilted = lambda q, k, *rest: fn(q.at[..., 0].set(8), k.at[:, 0, :, 0].set(7), *rest)
+    return tilted, args
+
+
+def masked(is_seen, *data, edit=lambda s: s, **options):
+    """The mask is a function of the distance to each key, and of arrays that are arguments."""
+    _, args = attention(**options)
+
+    def run(q, k, v, bias, *data):
+        behind = jnp.arange(q.shape[1])[:, None] - jnp.arange(q.shape[1])
+        hide = lambda s, _: jnp.where(is_seen(behind, *data), edit(s), -1e30)
+        return attention(hide, **options)[0](q, k, v, bias)
+
+    return run, (*args, *data)
+
+
+def same(ids):
+    return ids[:, None, :, None] == ids[:, None, None]
+
+
+def sinks():
+    def fn(q, k, v, bias):
+        scores = causal(jnp.einsum("btnh,bsnh->bnts", q, k) / 8)
+        column = jnp.broadcast_to(3 + bias[:, :1, :1], (*scores.shape[:-1], 1))
+        weights = jax.nn.softmax(jnp.concatenate([scores, column], -1))[..., :-1]
+        return jnp.einsum("bnts,bsnh->btnh", weights, v)
+
+    return fn, attention()[1]
+
+
+def other_heads(features, channels):
+    fn, (q, *_, bias) = attention(causal)
+    widths = features, features, channels
+    return fn, (*(normal(i, *q.shape[:3], n) for i, n in enumerate(widths)), bias)
+
+
+def long_mask(edit=lambda s: s):
+    """On an accelerator, its mask array is given to the kernel in blocks."""
+    length = 4608 if h100.HAS_GPU else 256
+    is_seen = lambda behind, period: (behind >= 0) & (behind % period != 1)
+    fn, args = masked(is_seen, np.int32(5), edit=edit)
+    q, k, v = (normal(i, 1, length, 2, 64) for i in range(3))
+    return fn, (q, k, v, *args[3:])
 
 
 def cross_entropy():
@@ -82,6 +132,7 @@ def layers():
 
 
 IS_REAL = np.arange(256) < np.array([100, 0])[:, None, None, None]
+DOCUMENTS = np.stack([np.digitize(np.arange(256), edges) for edges in ([20, 21, 150], [133])])
 KEPT = normal(4, 2, 4, 256, 256) < 1
 HALF = {
     "no mask": attention,
@@ -93,6 +144,23 @@ HALF = {
     "causal, a learned bias": lambda: attention(lambda s, bias: causal(s + bias)),
     "dropout": lambda: attention(weights=lambda w: jnp.where(KEPT, w / 0.84, 0)),
     "a cap": lambda: attention(lambda s, _: causal(5 * jnp.tanh(s / 5))),
+    "a cap, no mask": lambda: attention(lambda s, _: 5 * jnp.tanh(s / 5)),
+    "a window": lambda: masked(lambda behind: (behind >= 0) & (behind < 50), groups=2),
+    "a window and lengths": lambda: masked(
+        lambda behind, n: (behind >= 0) & (behind < 50) & (jnp.arange(256) < n),
+        np.int32([256, 131]).reshape(2, 1, 1, 1),
+    ),
+    "packed, causal, grouped keys": lambda: masked(
+        lambda behind, ids: (behind >= 0) & same(ids), DOCUMENTS, groups=2
+    ),
+    "interleaved documents": lambda: masked(lambda _, ids: same(ids), DOCUMENTS % 2),
+    "sinks": sinks,
+    "heads of 256": lambda: other_heads(256, 256),
+    "values of another width": lambda: other_heads(96, 64),
+    "a mask in blocks": long_mask,
+    "a cap and a mask in blocks": lambda: long_mask(lambda s: 5 * jnp.tanh(s / 5)),
+    "a dominant key": dominant_key,
+    "a dominant key and a bias": lambda: dominant_key(lambda s, bias: causal(s + bias)),
     "packed documents": lambda: packed(0.0),
     "packed documents, huge keys": lambda: packed(2.0**15),
     "cross-entropy": cross_entropy,
@@ -105,8 +173,10 @@ CASES.append(("two layers", "float8_e4m3fn", layers))
 def worst_error(dtype, fn, args):
     """Of the result and of each gradient, against float32."""
 
+    count = sum(x.dtype == np.float32 for x in args)
+
     def both(fn, *args):
-        out, pull = jax.vjp(fn, *args)
+        out, pull = jax.vjp(lambda *floats: fn(*floats, *args[count:]), *args[:count])
         return out, *pull(normal(9, *out.shape))
 
     cast = jf.autocast(fn, dtype, force="*" if "float8" in dtype else ())
@@ -119,18 +189,24 @@ def worst_error(dtype, fn, args):
 
 def check(cases):
     """Print each error, and say whether all are within their tolerances."""
-    errors = {(name, dtype): worst_error(dtype, *build()) for name, dtype, build in cases}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        errors = {(name, dtype): worst_error(dtype, *build()) for name, dtype, build in cases}
+    failed_trials = [str(x.message) for x in caught if "jaxform will not use" in str(x.message)]
     is_right = {key: error <= TOLERANCES[key[1]] for key, error in errors.items()}
     rows = ((*key, f"{errors[key]:.1e}", "ok" if is_right[key] else "WRONG") for key in errors)
     print_table("Values and gradients", ("Case", "Dtype", "Worst error", ""), rows)
-    return all(is_right.values())
+    print(*failed_trials, sep="\n")
+    return all(is_right.values()) and not failed_trials
 
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     is_right = check(CASES)
+    if jax.default_backend() == "tpu":
+        sys.exit(not is_right)
     if not h100.HAS_GPU:
-        sys.exit("There is no NVIDIA GPU here, so only the plain JAX kernels were checked.")
+        sys.exit("There is no NVIDIA GPU or TPU here, so only the tiles were checked.")
     runs = ("gpt2", "bfloat16"), ("wide", "float8_e4m3fn")
     rows = (row for name, dtype in runs for row in specialist.score(name, dtype))
     print_table("Times are measured", specialist.HEADINGS, map(specialist.cells, rows))

@@ -5,6 +5,7 @@ It needs jaxform's "cuda" extra. Import it before JAX first uses a device.
 
 import ctypes
 import functools
+import importlib.util
 
 import jax
 from jax.experimental import topologies
@@ -13,7 +14,7 @@ try:
     HAS_GPU = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
 except OSError:
     HAS_GPU = False
-if not HAS_GPU:
+if not (HAS_GPU or importlib.util.find_spec("libtpu")):
     jax.config.update("jax_platforms", "cpu")
 
 TARGET = """

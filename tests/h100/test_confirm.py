@@ -4,17 +4,18 @@ import jax
 import pytest
 
 import confirm
-import h100
 import jaxform as jf
 
-IN_TILES = "dropout", "a cap", "cross-entropy", "a capped, smoothed loss"
+# This JAX cannot give cuDNN a function of the scores.
+IN_TILES = "dropout", "cross-entropy", *(name for name in confirm.HALF if "a cap" in name)
 
 
 @pytest.mark.parametrize("name", confirm.HALF)
 def test_each_case_reaches_its_kernel(name):
     fn, args = confirm.HALF[name]()
     assert [fusion.fused for fusion in jf.amp.explain(jf.autocast(fn), *args).fusions] == [True]
-    text = h100.compiled(jax.grad(lambda *xs: jf.autocast(fn)(*xs).sum()), *args).as_text()
+    traced = jax.jit(jax.grad(lambda *xs: jf.autocast(fn)(*xs).sum())).trace(*args)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert ("fmha" in text) == (name not in IN_TILES)
 
 

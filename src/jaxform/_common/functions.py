@@ -5,14 +5,30 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from jaxform import Box, Op, Transform
 from jaxform._common.trees import PyTree
 
+# A function from arrays to a list of them.
+Flat = Callable[..., Sequence[jax.Array]]
+R = TypeVar("R")
+
 _UNCHANGED = Transform()
+
+
+def of_some(
+    fn: Callable[..., R], args: Sequence[jax.Array | None], indices: Sequence[int]
+) -> Callable[..., R]:
+    """`fn` as a function of the arguments with these indices. The others stay as they are."""
+
+    def partial(*some: jax.Array) -> R:
+        new = dict(zip(indices, some, strict=True))
+        return fn(*(new.get(i, x) for i, x in enumerate(args)))
+
+    return partial
 
 
 def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) -> Any:

@@ -144,6 +144,15 @@ def _rewire(plain: Jaxpr, inputs: tuple[Array, ...], outputs: tuple[int, ...]) -
     )
 
 
+def section(jaxpr: Jaxpr, span: range, outputs: Sequence[Var]) -> Jaxpr:
+    """A plain jaxpr of some consecutive equations. Its inputs are the variables that they read."""
+    eqns = parts(jaxpr).eqns[span.start : span.stop]
+    made = {v for eqn in eqns for v in eqn.outvars}
+    read = (v for eqn in eqns for v in eqn.invars if type(v) is not Literal and v not in made)
+    inputs, effects = list(dict.fromkeys(read)), {e for eqn in eqns for e in eqn.effects}
+    return core.Jaxpr((), inputs, outputs, eqns, effects, describe_function("part"), is_high(jaxpr))
+
+
 def prune(plain: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """Keep the `wanted` outputs and what they need. Also says which inputs are left."""
     return pe.dce_jaxpr(plain, wanted)
@@ -184,10 +193,10 @@ def is_high(jaxpr: Jaxpr) -> bool:
     return _open(jaxpr).is_high
 
 
-def has_side_effects(jaxpr: Jaxpr) -> bool:
+def has_side_effects(code: Jaxpr | JaxprEqn) -> bool:
     """Whether running it twice can be told from running it once."""
     harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
-    return any(not isinstance(effect, harmless) for effect in jaxpr.effects)
+    return any(not isinstance(effect, harmless) for effect in code.effects)
 
 
 def trace_context() -> Any:

@@ -98,5 +98,5 @@ def splash_backward(
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 
     fields = vars(kernel)
-    residuals = *operands, None, out, lse, fields["dq_mask_info"], fields["dkv_mask_info"]
+    residuals: tuple = *operands, None, out, lse, fields["dq_mask_info"], fields["dkv_mask_info"]
     return splash._splash_attention_bwd(**fields["kwargs"], res=residuals, do=cotangent)[3:6]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, ParamSpec, TypeVar, overload
@@ -13,10 +14,12 @@ from jax.typing import DTypeLike
 
 from jaxform import Body, Box, Transform, materialize, stage
 from jaxform._common.functions import warn
+from jaxform._common.sizes import Memory
 from jaxform._tiling.transform import may_fuse
 
 from . import contents, units
 from .attention import hardware
+from .budget.fitting import run_within
 from .decide.decisions import Decisions, Place
 from .fusion import MixedFuse
 from .idle import warn_of_idle_patterns
@@ -31,7 +34,13 @@ R = TypeVar("R")
 
 
 class Autocast(Transform):
-    """With `paths` for its inputs, the function is a piece of a program that was `marked`."""
+    """The transform behind `autocast`.
+
+    Attributes:
+        place: For a nested body, what the rest of the program means to it.
+        paths: The names of the inputs, if the function is a piece of a program that was `marked`.
+        copies: How many devices each run the function, and so share the memory budget.
+    """
 
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
@@ -39,8 +48,15 @@ class Autocast(Transform):
     policy: Policy
     place: Place | None = None
     paths: tuple[str, ...] | None = None
+    copies: int = 1
 
     def evaluate(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
+        if self.place is not None or self.policy.memory is None:
+            return self._cast(body, *args)
+        program = stage(lambda *xs: self._cast(body, *xs), *args).pruned()
+        return run_within(self.policy.memory, self.copies, program, *map(materialize, args))
+
+    def _cast(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
         paths = self.paths or body.paths if self.place is None else ()
         body = self._prepared(body, args) if self.place is None else body
         decided = Decisions(body, self.policy, self.place, paths)
@@ -55,6 +71,9 @@ class Autocast(Transform):
         return [
             x if isinstance(x, Wide) and decided.place.is_call else materialize(x) for x in results
         ]
+
+    def with_budget(self, memory: int | None) -> Autocast:
+        return dataclasses.replace(self, policy=dataclasses.replace(self.policy, memory=memory))
 
     def marked(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
         """A whole program, with the products that `keep` names marked, and after any warnings."""
@@ -94,6 +113,7 @@ def autocast(
     force: Patterns = ...,
     recompute: bool = ...,
     fuse: bool = ...,
+    memory: Memory | None = ...,
 ) -> Callable[P, R]: ...
 
 
@@ -105,6 +125,7 @@ def autocast(
     force: Patterns = ...,
     recompute: bool = ...,
     fuse: bool = ...,
+    memory: Memory | None = ...,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
@@ -116,6 +137,7 @@ def autocast(
     force: Patterns = (),
     recompute: bool = True,
     fuse: bool = True,
+    memory: Memory | None = None,
 ) -> Callable[P, R] | Transform:
     """Run the matmuls and convolutions of a float32 function in half precision.
 
@@ -135,7 +157,13 @@ def autocast(
         recompute: Keep only half-precision results for the backward pass, and repeat the cheap
             work between them. This changes no result of the function.
         fuse: Run attention and losses on blocks, as `jaxform.fuse` does. On an NVIDIA GPU,
-            attention runs in cuDNN where it can, whose backward pass is not deterministic.
+            attention runs in cuDNN where it can, and on a TPU in splash attention.
+        memory: The most that the backward pass may keep, as bytes or as text such as `"20 GB"`.
+            It recomputes as little as it can, and the gradients do not change.
+
+    Raises:
+        ValueError: When the function is called, if `memory` is too small. The message gives the
+            least budget that can be met.
 
     Example:
         >>> import jax.numpy as jnp
@@ -149,5 +177,5 @@ def autocast(
             f"autocast takes a function first, not {fn!r}. For a decorator with another dtype, "
             "write @autocast(dtype=...)."
         )
-    transform = Autocast(Policy.checked(dtype, keep, force, recompute, fuse))
+    transform = Autocast(Policy.checked(dtype, keep, force, recompute, fuse, memory))
     return transform if fn is None else transform(fn)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Box, Op, materialize
+from jaxform._common.products import size
 from jaxform._common.tables import place
 from jaxform._common.trees import structs
 from jaxform._tiling import running, softmax, terms
@@ -186,6 +187,16 @@ def signature(op: Op) -> Signature | None:
         factors = operation.factors if isinstance(operation, MixedTiled) else 0
         return Signature(operation.kind, factors, len(operation.plan.matmuls))
     return None
+
+
+def attention_flops(op: Op) -> int:
+    """The work in attention's forward pass, or 0 for another operation."""
+    operation = op.params.get("operation")
+    if not isinstance(operation, Attention):
+        return 0
+    problem, (q, k, v) = operation.problem, op.in_types[:3]
+    keys = min(problem.grid[1].size, problem.call.masks.window or problem.grid[1].size)
+    return 2 * keys * size(q) * (size(k) + size(v)) // max(size(k), 1)
 
 
 def describe(op: Op) -> str:

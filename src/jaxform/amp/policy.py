@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxform import Op
 from jaxform._common import globs
+from jaxform._common.sizes import Memory, in_bytes
 from jaxform._common.trees import PyTree
 
 from .kernels import eight
@@ -126,10 +127,17 @@ class Policy:
     recompute: bool
     fuse: bool
     fp8: bool
+    memory: int | None
 
     @classmethod
     def checked(
-        cls, dtype: DTypeLike, keep: Patterns, force: Patterns, recompute: bool, fuse: bool
+        cls,
+        dtype: DTypeLike,
+        keep: Patterns,
+        force: Patterns,
+        recompute: bool,
+        fuse: bool,
+        memory: Memory | None = None,
     ) -> Policy:
         try:
             parsed = None if dtype is None else jnp.dtype(dtype)
@@ -143,7 +151,8 @@ class Policy:
         takes = "globs such as '*attention*', or predicates on a jaxform.Op"
         patterns = globs.listed("keep", keep, takes), globs.listed("force", force, takes)
         fp8, fuse = parsed == eight.DTYPE, bool(fuse) and parsed != jnp.float32
-        return cls(eight.HALF if fp8 else parsed, *patterns, bool(recompute), fuse, fp8)
+        budget = None if memory is None else in_bytes(memory)
+        return cls(eight.HALF if fp8 else parsed, *patterns, bool(recompute), fuse, fp8, budget)
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:

@@ -92,6 +92,8 @@ class Explanation(Printable):
 
     Attributes:
         flops: The work of all products, by operand dtype, in the forward and backward pass.
+        repeated_flops: The part of that which the backward pass repeats, under a memory budget
+            or a checkpoint. What a fused operation repeats within itself does not count.
         not_differentiable: JAX's reason, if the function has no backward pass.
         loop_tests: The lines of the half products that a loop's stopping test depends on.
     """
@@ -103,6 +105,7 @@ class Explanation(Printable):
     not_differentiable: str | None
     fusions: tuple[Fusion, ...] = ()
     loop_tests: tuple[Source, ...] = ()
+    repeated_flops: int = 0
 
     @property
     def half_share(self) -> float:
@@ -126,6 +129,9 @@ class Explanation(Printable):
             totals += f"There is no backward pass: {self.not_differentiable}"
         else:
             totals += f"The backward pass keeps {quantity(self.stored_bytes, 'B')}."
+        if self.repeated_flops:
+            share = self.repeated_flops / (sum(self.flops.values()) - self.repeated_flops)
+            totals += f" It repeats {quantity(self.repeated_flops, 'FLOP')}, which adds {share:.1%}."
         tables = [
             Table(
                 ("Products", "scope", "dtype", "why", "calls>", "FLOPs>", "operands from"),
@@ -191,7 +197,8 @@ def explain(
     except (ValueError, TypeError, NotImplementedError, UnsupportedError) as error:
         reason = str(error).splitlines()[0]
         return Explanation(rows, (), (), _flops(forward), reason, fusions, tests)
-    return Explanation(rows, _stored(kept), _recomputed(both), _flops(both), None, fusions, tests)
+    backward = _stored(kept), _recomputed(both), _flops(both)
+    return Explanation(rows, *backward, None, fusions, tests, _repeated_flops(both))
 
 
 def _as_struct(type_: ShapedArray) -> jax.ShapeDtypeStruct:
@@ -277,6 +284,17 @@ def _flops(body: Body) -> dict[str, int]:
         if is_product(op):
             totals[_dtype(op)] += trips * product_flops(op)
     return dict(totals)
+
+
+def _repeated_flops(body: Body) -> int:
+    total = 0
+    for op in body.ops:
+        if _REPEATED in op.local_scope.split("/"):
+            total += product_flops(op) if is_product(op) else 0
+            total += sum((x.trips or 1) * sum(_flops(x).values()) for x in op.bodies)
+        elif op.primitive.name != "fused_operation":
+            total += sum((inner.trips or 1) * _repeated_flops(inner) for inner in op.bodies)
+    return total
 
 
 def _makers(body: Body) -> dict[Var, Op]:

@@ -17,12 +17,14 @@ from jax.typing import DTypeLike
 from jaxform import LossScale, stage
 from jaxform._common import globs, trees
 from jaxform._common.functions import warn
+from jaxform._common.sizes import Memory
 from jaxform._common.trees import PyTree
 from jaxform.amp.autocasting import Autocast
 from jaxform.amp.policy import Patterns, Policy
 
 from . import batches, optimiser, parameters
 from .checkpoints import register_with_flax
+from .memory import Steps
 from .parameters import Layout, Role
 from .sharding.placement import Placement, Sharding, spec_of, without
 from .stalls import Stalls
@@ -70,6 +72,8 @@ class TrainStep:
             its number of unmasked tokens.
         independent: Treat each device's part of each microbatch as a batch of its own, and
             average their losses.
+        memory: As for `autocast`: the most that the backward pass keeps at one time, on all the
+            devices together. `"auto"` finds the largest budget with which the step fits.
     """
 
     def __init__(
@@ -92,6 +96,7 @@ class TrainStep:
         master: bool | None = None,
         weight: Callable[[PyTree], Array] | None = None,
         independent: bool = False,
+        memory: Memory | None = None,
     ) -> None:
         is_count = isinstance(microbatches, numbers.Integral) and not isinstance(microbatches, bool)
         if not is_count or microbatches < 1:
@@ -105,11 +110,13 @@ class TrainStep:
         ):
             if not is_valid:
                 raise TypeError(f"TrainStep's {name} must be {wanted}, not {value!r}.")
-        autocast = Autocast(Policy.checked(dtype, keep, force, recompute, fuse))
+        is_auto = isinstance(memory, str) and memory == "auto"
+        budget = None if is_auto else memory
+        autocast = Autocast(Policy.checked(dtype, keep, force, recompute, fuse, budget))
         self._placement = _placement(mesh, sharding, batch_axes)
         self._strategy = Strategy(self._placement, int(microbatches), bool(independent), weight)
         programs = Programs(loss_fn, has_aux, autocast, optimizer, self._strategy)
-        self._step = jax.jit(programs.step, donate_argnums=0, static_argnums=3)
+        self._step = Steps(programs, mesh, is_auto)
         self._evaluate = jax.jit(programs.evaluate, static_argnums=3)
         self._loss_fn, self._optimizer, self._master = loss_fn, optimizer, master
         self._trainable = None if trainable is None else globs.choosers("trainable", trainable)
@@ -156,8 +163,9 @@ class TrainStep:
             UnsupportedError: If microbatches cannot give the whole batch's answer.
             ValueError: If the batch cannot be shared out. After either, `state` is still valid.
         """
-        changing, frozen, *rest = self._prepared(self._adopted(state), batch)
-        state, metrics = self._step(changing, frozen, *rest)
+        state = self._adopted(state)
+        changing, frozen, *rest = self._prepared(state, batch)
+        state, metrics = self._jitted(state, batch)(changing, frozen, *rest)
         self._stalls.see(metrics)
         return state._with_frozen(frozen), metrics
 
@@ -170,7 +178,13 @@ class TrainStep:
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The step as `jax.jit` lowers it, for looking at the program or its memory."""
-        return self._step.lower(*self._prepared(self._adopted(state), batch))
+        state = self._adopted(state)
+        return self._jitted(state, batch).lower(*self._prepared(state, batch))
+
+    def _jitted(self, state: TrainState, batch: PyTree) -> jax.stages.Wrapped:
+        concrete = lambda x: _bare(x) if isinstance(x, jax.core.Tracer) else x
+        arguments = lambda: self._prepared(*jax.tree.map(concrete, (state, batch)))
+        return self._step.suiting((state, batch), arguments)
 
     def _started(self, state: TrainState) -> TrainState:
         """With a first state for the optimiser."""

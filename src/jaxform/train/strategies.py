@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxform import UnsupportedError
 from jaxform._common.trees import PyTree
+from jaxform.amp.budget.fitting import BudgetError
 
 from .independent import Independent
 from .loss import Inputs, Loss, Outcome, Setting
@@ -24,8 +25,11 @@ _MISFITS = ValueError, TypeError, NotImplementedError
 
 
 class _Attempt(NamedTuple):
+    """`copies` is how many devices each run the loss on their own examples."""
+
     method: Method
     setting: Setting
+    copies: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +51,15 @@ class Strategy:
         names = self.placement.mesh.axis_names if self.placement else ()
 
         def compute(loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
-            method, setting = attempts[0]
+            method, setting, copies = attempts[0]
+            autocast = loss.autocast if differentiate else loss.autocast.with_budget(None)
+            autocast = dataclasses.replace(autocast, copies=copies)
+            attempted = dataclasses.replace(loss, setting=setting, autocast=autocast)
             try:
-                return _binding(
-                    names, method, dataclasses.replace(loss, setting=setting), inputs, differentiate
-                )
+                return _binding(names, method, attempted, inputs, differentiate)
             except (UnsupportedError, *_MISFITS) as error:
-                is_refusal = isinstance(error, UnsupportedError) and not isinstance(
-                    method, OnEachDevice
+                is_refusal = isinstance(error, BudgetError) or (
+                    isinstance(error, UnsupportedError) and not isinstance(method, OnEachDevice)
                 )
                 if is_refusal or len(attempts) == 1:
                     raise
@@ -80,10 +85,10 @@ class Strategy:
         if shards == 1:
             return compiled
         if placement.sharding is None and self.independent:
-            return [_Attempt(Independent(count, self.weight, axes, "shard_map"), Setting())]
+            return [_Attempt(Independent(count, self.weight, axes, "shard_map"), Setting(), shards)]
         if placement.sharding is None:
-            return [_Attempt(OnEachDevice(count, axes), Setting()), *compiled]
-        lanes = _Attempt(Independent(count, self.weight, axes, "vmap"), compiled[0].setting)
+            return [_Attempt(OnEachDevice(count, axes), Setting(), shards), *compiled]
+        lanes = _Attempt(Independent(count, self.weight, axes, "vmap"), compiled[0].setting, shards)
         return [lanes, *compiled] if self.independent else compiled
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
@@ -10,9 +11,9 @@ from typing import Any, TypeVar
 
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from jaxform._compat import equations, jaxprs, sources, values
+from jaxform._compat import equations, fingerprints, jaxprs, sources, values
 from jaxform._compat.values import PyTree
 
 from .box import Box, Operand, materialize
@@ -83,6 +84,11 @@ class Op:
     def effects(self) -> frozenset[Any]:
         """Its JAX effects, and those of its bodies: callbacks, Refs and collectives."""
         return frozenset(self._eqn.effects)
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether running it twice can be told from running it once. A collective has none."""
+        return jaxprs.has_side_effects(self._eqn)
 
     @property
     def settings(self) -> Hashable:
@@ -414,9 +420,34 @@ class Body:
         """`fn`, which `jax.jit` or a custom derivative then records under this function's name."""
         return jaxprs.named_as(self.jaxpr, fn)
 
+    def part(self, span: range) -> Body:
+        """A range of `ops` as a body of its own, with the same variables.
+
+        Its inputs are all that the range reads from outside, constants included. Its outputs are
+        what it computes for later operations, or for the outputs of this body.
+        """
+        if span.step != 1 or not 0 <= span.start <= span.stop <= len(self._parts.eqns):
+            raise ValueError(f"{span} is not a range of the body's {len(self._parts.eqns)} ops.")
+        made = (v for eqn in self._parts.eqns[span.start : span.stop] for v in eqn.outvars)
+        outputs = [v for v in made if self._last_uses.get(v, -1) >= span.stop]
+        jaxpr = jaxprs.section(self.jaxpr, span, outputs)
+        return Body._of_function(self._frame, jaxpr, self.role, None, None)
+
+    @functools.cached_property
+    def _last_uses(self) -> dict[Var, int]:
+        """The index of the last operation that reads each variable. Outputs are read after all."""
+        readers = [*(eqn.invars for eqn in self._parts.eqns), self.outputs]
+        return {v: i for i, atoms in enumerate(readers) for v in atoms if type(v) is not Literal}
+
+    @property
+    def fingerprint(self) -> Hashable:
+        """Equal for two bodies only if one can stand for the other. Keep the body while in use."""
+        return fingerprints.of(self.jaxpr)
+
     def pruned(self) -> Body:
         """This body without its dead code, at any depth. Inputs and outputs stay as they are."""
         body = self._under(self._frame)
+        vars(body).pop("_last_uses", None)
         body.jaxpr = jaxprs.without_dead_code(self.jaxpr)
         body._parts = jaxprs.parts(body.jaxpr)._replace(consts=self._parts.consts)
         return body

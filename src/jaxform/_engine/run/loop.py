@@ -28,12 +28,6 @@ def _read(env: Env, atoms: Sequence[Any]) -> list[Any]:
     return [v.val if type(v) is Literal else env[v] for v in atoms]
 
 
-def _last_uses(body: Body) -> dict[Var, int]:
-    """The index of the last operation that reads each variable. Outputs are read after all."""
-    readers = [*(eqn.invars for eqn in body._parts.eqns), body.outputs]
-    return {v: i for i, atoms in enumerate(readers) for v in atoms if type(v) is not Literal}
-
-
 def evaluate(body: Body, args: Sequence[Operand]) -> list[Operand]:
     """Run a body as its transform says."""
     transform = body._frame.transform
@@ -56,7 +50,7 @@ def run(
         raise TypeError(f"The body takes {len(parts.inputs)} argument(s), but got {len(args)}.")
     env = dict(zip((*parts.constvars, *parts.inputs), (*parts.consts, *args), strict=True))
     # Outside a trace the values are real, and should be freed as soon as they are dead.
-    last_uses = _last_uses(body) if regions or not equations.is_staging() else None
+    last_uses = body._last_uses if regions or not equations.is_staging() else None
     done, shared = 0, _Shared()
     for span in sorted(regions, key=lambda span: span.start):
         if span.step != 1 or not done <= span.start < span.stop <= len(parts.eqns):

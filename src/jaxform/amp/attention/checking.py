@@ -57,7 +57,7 @@ def _fault(kernel: Kernel, device: jax.Device) -> str | None:
 
 
 def _difference(kernel: Kernel, device: jax.Device) -> str | None:
-    x, cotangent = jax.device_put(_example(kernel), device)
+    x, cotangent = jax.device_put(example(kernel), device)
     got = jax.jit(functools.partial(_both_passes, kernel))(x, cotangent)
     plain = Kernel(
         **{field.name: getattr(kernel, field.name) for field in dataclasses.fields(kernel)}
@@ -91,7 +91,7 @@ def _both_passes(kernel: Kernel, x: Inputs, cotangent: Array) -> list[Array]:
     return [out, lse, jnp.where(is_query[..., None, None, None], dq, 0), dk, dv, *d_bias]
 
 
-def _example(kernel: Kernel) -> tuple[Inputs, Array]:
+def example(kernel: Kernel) -> tuple[Inputs, Array]:
     """Two sequences whose scores have a spread of about two, whatever the scale."""
     rng, groups = np.random.default_rng(0), 1 + kernel.is_grouped
     normal = lambda *shape, size=1.0: (size * rng.standard_normal(shape)).astype(kernel.dtype)
@@ -101,10 +101,10 @@ def _example(kernel: Kernel) -> tuple[Inputs, Array]:
     k, v = normal(2, _LENGTH, 2, kernel.features, size=size), normal(2, _LENGTH, 2, kernel.channels)
     x, positions = Inputs(q, k, v), np.arange(_LENGTH)
     if kernel.takes is Takes.LENGTHS:
-        x = x._replace(lengths=np.int32([[_LENGTH, _LENGTH], [151, 141]]))
+        x = x._replace(lengths=jnp.int32([[_LENGTH, _LENGTH], [151, 141]]))
     elif kernel.takes is Takes.DOCUMENTS:
         x = x._replace(
-            starts=np.stack([np.isin(positions, each) for each in ([0, 37, 200], [0, 131])])
+            starts=jnp.stack([np.isin(positions, each) for each in ([0, 37, 200], [0, 131])])
         )
     elif kernel.takes is not Takes.NOTHING:
         is_hidden = (rng.random((_LENGTH, _LENGTH)) < 0.3) & (positions > 0)

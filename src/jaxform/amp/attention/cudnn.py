@@ -96,7 +96,8 @@ class Cudnn(Kernel):
         )
         grads = self._in_launches(run, flat, out, lse.reshape(count, heads, length), cotangent)
         results = [
-            grad[..., : y.shape[-1]].reshape(y.shape) for grad, y in zip(grads[:3], x, strict=False)
+            grad[..., : y.shape[-1]].reshape(y.shape)
+            for grad, y in zip(grads, (x.q, x.k, x.v), strict=False)
         ]
         if x.bias is not None and len(grads) > 3:
             shape = _bias_shape(x.bias, x.q)

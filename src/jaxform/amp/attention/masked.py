@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxform._tiling import bounds
 from jaxform._tiling.blocks import Cut, full, put, resized
@@ -129,7 +130,7 @@ class InBlocks:
         shapes = (*q.shape[:-1], v.shape[-1]), *[(*q.shape[:-4], *q.shape[-3:-1], q.shape[-4])] * 2
         dims = [(len(shape) + d,) for shape, d in zip(shapes, (-4, -1, -1), strict=True)]
 
-        def start(length: int, dtype: np.dtype) -> Attended:
+        def start(length: int, dtype: DTypeLike) -> Attended:
             each = zip(
                 shapes, dims, (0, -jnp.inf, 0), (dtype, jnp.float32, jnp.float32), strict=True
             )
@@ -160,10 +161,10 @@ class InBlocks:
         self, args: Sequence[Array], varied: Sequence[int], saved: Attended, cotangent: Array
     ) -> list[Array]:
         def shares(blocks: Blocks, *tiles: Array) -> list[Array]:
-            *tiles, out, top, lse, cotangent = tiles
+            *operands, out, top, lse, cotangent = tiles
             is_new = lax.expand_dims(blocks[0].is_new(), [*range(out.ndim - 4), -3, -2, -1])
             return self.pair.backward(
-                tiles, varied, Attended(out, top, lse), jnp.where(is_new, cotangent, 0), blocks
+                operands, varied, Attended(out, top, lse), jnp.where(is_new, cotangent, 0), blocks
             )
 
         cuts, dims = self._cuts, self.pair.operands.dims

@@ -65,6 +65,7 @@ def add_absorbed_gradients(
     """
     (q, k, v, bias, *_), (out, lse, cotangent), length = x, results, x.q.shape[-4]
     rows = absorbed if mask is None else absorbed & mask.any(-1, keepdims=True)
+    assert bias is not None
     size = min(length, _ROWS_AT_ONCE)
 
     def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:

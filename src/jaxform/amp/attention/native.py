@@ -33,7 +33,7 @@ class Spans(NamedTuple):
 
     first: Array
     last: Array
-    count: Array
+    seen: Array
 
     @classmethod
     def of(cls, operands: Operands, args: Sequence[Array], largest_score: Array) -> Spans:
@@ -95,7 +95,7 @@ class Native:
         out, lse = sharding.forward(self.kernel, x)
         if self.spans is None:
             return Attended(out, jnp.zeros_like(lse), lse)
-        is_empty = jnp.broadcast_to(self.spans.count[..., None, None, :] == 0, lse.shape)
+        is_empty = jnp.broadcast_to(self.spans.seen[..., None, None, :] == 0, lse.shape)
         out = jnp.where(dense.by_query(is_empty[..., None]), 0, out)
         return Attended(
             out, jnp.where(is_empty, -jnp.inf, jnp.zeros_like(lse)), jnp.where(is_empty, 0, lse)
@@ -124,18 +124,18 @@ class Native:
     @property
     def _rows(self) -> Array:
         assert self.spans is not None
-        shape = self.spans.count.shape
+        shape = self.spans.seen.shape
         return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
 
     def _lengths(self) -> Array:
         assert self.spans is not None
-        ends = jnp.where(self.spans.count > 0, self._rows, 0), jnp.maximum(self.spans.last, 0)
+        ends = jnp.where(self.spans.seen > 0, self._rows, 0), jnp.maximum(self.spans.last, 0)
         return jnp.stack([x.max(-1) + 1 for x in ends], -1)
 
     def _starts(self) -> Array:
         """A run of empty rows counts as a document."""
         assert self.spans is not None
-        rows, is_empty = self._rows, self.spans.count == 0
+        rows, is_empty = self._rows, self.spans.seen == 0
         return (rows == 0) | (self.spans.first == rows) | (is_empty & ~jnp.roll(is_empty, 1, -1))
 
     def _inputs(self, q: Array, k: Array, v: Array) -> Inputs:

@@ -116,7 +116,8 @@ class Operands:
         """The mask, and what to add to each score in float32, the band and the padding included."""
         masks, layout, (row, column) = self.call.masks, self.call.roles.of_scores(), self.grid
         mask, bias = (
-            x and self._evaluated(x, layout, tiles, blocks) for x in (masks.mask, masks.bias)
+            None if x is None else self._evaluated(x, layout, tiles, blocks)
+            for x in (masks.mask, masks.bias)
         )
         shape = *[1] * (self.depth + len(layout) - 2), blocks[0].size, blocks[1].size
         rows, within = dense.positions(shape)

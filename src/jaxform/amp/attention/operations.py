@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform._analysis.axes import Axes, Layout, arrange, separate
+from jaxform._common.functions import of_some
 from jaxform._tiling import softmax, terms
 from jaxform._tiling.blocks import all_mapped, mapped
 from jaxform._tiling.policies import Attends
@@ -213,14 +214,14 @@ class AttentionBackward(Attends):
 
     def formula(self, *args: Array) -> Sequence[Array]:
         problem, (operands, _, cotangents) = self.problem, self._parts(args)
-        fn = _of_some(lambda *xs: problem.smooth(problem.in_tiles(*xs)), operands, self.varied)
+        fn = of_some(lambda *xs: problem.smooth(problem.in_tiles(*xs)), operands, self.varied)
         return [*jax.vjp(fn, *(operands[i] for i in self.varied))[1](cotangents)]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
         problem, (operands, saved, cotangents) = self.problem, self._parts(args)
         if problem.caller(platform, operands) is None:
             tangents = lambda *ts: problem.tangents_in_tiles(operands, saved, ts)
-            linear = _of_some(tangents, [None] * len(operands), self.varied)
+            linear = of_some(tangents, [None] * len(operands), self.varied)
             return jax.linear_transpose(linear, *(operands[i] for i in self.varied))(cotangents)
         if (caller := problem.caller(platform, operands, self.varied)) is None:
             return self.formula(*args)
@@ -234,14 +235,6 @@ class AttentionBackward(Attends):
     def _parts(self, args: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array], list[Array]]:
         count = len(self.problem.plan.operands)
         return args[:count], args[count : count + 4], [*args[count + 4 :]]
-
-
-def _of_some(fn: Callable[..., R], args: Some, varied: Sequence[int]) -> Callable[..., R]:
-    def partial(*some: Array) -> R:
-        new = dict(zip(varied, some, strict=True))
-        return fn(*(new.get(i, x) for i, x in enumerate(args)))
-
-    return partial
 
 
 def _unless_inexact(is_exact: Array | None, fast: R, exact: Callable[[], R]) -> R:

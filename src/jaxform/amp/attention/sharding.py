@@ -105,7 +105,8 @@ class _Split:
 
     def _in_shard_map(self, fn: Flat, mesh: jax.sharding.AbstractMesh) -> Flat:
         """XLA cannot ask a callback inside a `shard_map`, so the other axes are shared out here."""
-        left, axes = dict(self.sizes), dict.fromkeys(self.sizes, ())
+        left = dict(self.sizes)
+        axes: dict[str, tuple[str, ...]] = dict.fromkeys(self.sizes, ())
         for axis in mesh.auto_axes:
             order = sorted(left, key=lambda name: name not in "kg")
             if name := next((n for n in order if left[n] % mesh.shape[axis] == 0), None):

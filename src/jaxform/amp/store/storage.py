@@ -61,6 +61,7 @@ def _is_saved_or_sign(primitive: Primitive, *types: ShapedArray, **params: objec
     return primitive.name == "gt" or _is_saved(primitive, *types, **params)
 
 
+POLICIES = _is_saved, _is_saved_or_sign
 checkpoint = functools.partial(jax.checkpoint, policy=_is_saved)
 # For a region whose derivative needs only signs, which take less room than its half input.
 checkpoint_signs = functools.partial(jax.checkpoint, policy=_is_saved_or_sign)

@@ -1,0 +1,59 @@
+"""What a value costs to keep, and what an operation costs to run again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from jax.extend.core import Literal, Var
+
+from jaxform import Body, Op
+from jaxform._common.products import is_product, product_flops, size
+
+from .. import contents, fusion, kinds
+from ..store import storage
+
+# The matmul FLOPs that an accelerator does in the time of one element of other work.
+_PER_ELEMENT, _PER_RANDOM_NUMBER = 100, 2000
+
+
+def nbytes(var: Var) -> int:
+    return size(var.aval) * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)
+
+
+def variables(atoms: Iterable[Var | Literal]) -> list[Var]:
+    return [v for v in atoms if isinstance(v, Var)]
+
+
+def work(op: Op) -> int:
+    """The time that it takes, in matmul FLOPs. It is at least 1."""
+    if is_product(op):
+        return max(product_flops(op), 1)
+    if flops := fusion.attention_flops(op):
+        return flops
+    if bodies := [body for body in op.bodies if body.role != "combiner"]:
+        return max(sum((body.trips or 1) * total_work(body) for body in bodies), 1)
+    name = op.primitive.name
+    rate = _PER_RANDOM_NUMBER if name in kinds.DRAWS else _PER_ELEMENT * (name not in kinds.MOVES)
+    return max(rate * max(map(size, (*op.in_types, *op.out_types)), default=0), 1)
+
+
+def total_work(body: Body) -> int:
+    return sum(map(work, body.ops))
+
+
+def with_nested(op: Op) -> Iterator[Op]:
+    """The operation, and all those within it."""
+    yield op
+    for body in contents.code_of(op):
+        for inner in body.ops:
+            yield from with_nested(inner)
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether running it twice is harmless, and overrules no checkpoint policy of the user's."""
+    return not any(
+        each.has_side_effects
+        or each.primitive.name == "rng_uniform"  # It takes no key.
+        or (each.kind == "checkpoint" and each.params["policy"] not in storage.POLICIES)
+        for each in with_nested(op)
+    ) and all(hasattr(type_, "dtype") for type_ in (*op.in_types, *op.out_types))

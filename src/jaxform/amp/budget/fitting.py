@@ -1,0 +1,93 @@
+"""Running a program within a budget, or refusing to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+
+from jaxform import Body, stage
+from jaxform._common.functions import Flat, of_some
+from jaxform._common.tables import place, quantity
+from jaxform._common.trees import is_inexact
+
+from . import costs
+from .pieces import Planner
+
+
+class BudgetError(ValueError):
+    """A memory budget cannot be met.
+
+    Attributes:
+        least: The smallest budget that can, in bytes.
+    """
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
+
+
+def run_within(total: int, copies: int, program: Body, *args: Array) -> Sequence[Array]:
+    """Run a program so that `copies` of it keep at most `total` bytes together.
+
+    The plan's sizes are estimates, so each choice is checked by tracing its forward pass.
+    """
+    budget = total // copies
+    if not program.ops:
+        return program(*args)
+    if not all(isinstance(n, int) for v in program.inputs for n in getattr(v.aval, "shape", ())):
+        raise ValueError("A memory budget adds up sizes, so it needs numbers, not symbolic shapes.")
+    whole = program.part(range(len(program.ops)))  # Traced values that it closes over are inputs.
+    values = {**program.constants, **dict(zip(program.inputs, args, strict=True))}
+    arrays = [values[v] for v in whole.inputs]
+    is_input = [v not in program.constants or _is_traced(values[v]) for v in whole.inputs]
+    varied = tuple(i for i, x in enumerate(arrays) if is_input[i] and is_inexact(x))
+    size = _kept_bytes(whole, arrays, varied)
+    if size is not None and size <= budget:
+        return program(*args)
+    chain = Planner().chain(whole, varied)
+    option = chain.options[0]
+    size = option.size if size is None else size
+    while size > budget:
+        if option.size <= chain.options[-1].size:
+            raise BudgetError(_refusal(total, copies * size, program), copies * size)
+        option = chain.within(min(option.size * budget / size, option.size - 1))
+        measured = _kept_bytes(option.run, arrays, varied)
+        size = option.size if measured is None else measured
+    values.update(zip(whole.outputs, option.run(*arrays), strict=True))
+    return [values[v] if costs.variables([v]) else v.val for v in program.outputs]
+
+
+def _is_traced(x: Array) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def _kept_bytes(fn: Flat, args: Sequence[Array], varied: Sequence[int]) -> int | None:
+    """As `explain` counts them. None if `fn` has no derivative in one of the varied inputs."""
+
+    def residuals(*xs: Array) -> list[Array]:
+        floats = lambda *some: [*filter(is_inexact, of_some(fn, xs, varied)(*some))]
+        return jax.tree.leaves(jax.vjp(floats, *(xs[i] for i in varied))[1])
+
+    try:
+        forward = stage(residuals, *args)
+    except (ValueError, TypeError, NotImplementedError):
+        return None
+    made = {v for op in forward.ops for v in op.outputs}
+    return sum(map(costs.nbytes, made.intersection(costs.variables(forward.outputs))))
+
+
+def _refusal(budget: int, least: int, program: Body) -> str:
+    text = (
+        f"A memory budget of {budget} bytes cannot be met. The least that can is memory={least} "
+        f"({quantity(least, 'B')})."
+    )
+    nested = (each for op in program.ops for each in costs.with_nested(op))
+    for op in nested:
+        is_checkpoint = op.kind == "checkpoint"
+        if (is_checkpoint or not op.bodies) and not costs.is_repeatable(op):
+            why = "keeps its own policy" if is_checkpoint else "must not run twice"
+            name = "jax.checkpoint" if is_checkpoint else op.primitive.name
+            return f"{text} The {name} at {place(op.source)} {why}."
+    return f"{text} A smaller batch, or microbatches, would need less."

@@ -1,0 +1,90 @@
+"""Cutting a body into layers, at the points where the fewest bytes are live."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from jaxform import Body, Op
+from jaxform._common import primitives
+
+from .. import contents
+from . import costs
+
+# The backward pass rebuilds a layer's residuals all at once, so this bounds its working memory.
+_MOST_MATMULS = 12
+
+
+def spans(body: Body) -> list[range]:
+    """They cover the body. Each operation that `stands_alone` has one to itself."""
+    ops, live = body.ops, _live_bytes(body)
+    counts = [each.products for each in contents.of_ops(body)[:-1]]
+    alone = {i for i, op in enumerate(ops) if stands_alone(op)}
+    edges = {0, len(ops), *alone, *(i + 1 for i in alone)}
+    cuts = set(edges)
+    for start, stop in itertools.pairwise(sorted(edges)):
+        matmuls = [i for i in range(start, stop) if counts[i]]
+        # Between two matmuls, the last of the places where least is live.
+        gaps = [min(range(b, a, -1), key=live.__getitem__) for a, b in itertools.pairwise(matmuls)]
+        levels = [math.inf, *(live[i] for i in gaps), math.inf]
+        troughs = {i for k, i in enumerate(gaps) if levels[k] >= live[i] <= levels[k + 2]}
+        count = 0
+        for matmul, gap in zip(matmuls, gaps, strict=False):
+            count += counts[matmul]
+            if gap in troughs or count >= _MOST_MATMULS:
+                cuts.add(gap)
+                count = 0
+    blocks = [range(*pair) for pair in itertools.pairwise(sorted(cuts))]
+
+    # Blocks are joined in pairs, such as attention and an MLP, so that a layer need not keep the
+    # stream between them. Rebuilding it repeats the matmul before it, so the cheapest go first.
+    def price(k: int) -> float:
+        last = max(i for i in blocks[k] if counts[i])
+        return costs.work(ops[last]) / max(live[blocks[k].stop], 1)
+
+    inner = sorted((k for k, x in enumerate(blocks) if x.stop not in edges), key=price)
+    matmuls_in = [sum(counts[x.start : x.stop]) for x in blocks]
+    joined: set[int] = set()
+    for allowed in (0, 1):  # A block that is left over then joins a pair.
+        for k in inner:
+            total = matmuls_in[k] + matmuls_in[k + 1]
+            if len(joined & {k, k + 1}) <= allowed and total <= _MOST_MATMULS:
+                joined |= {k, k + 1}
+                matmuls_in[k] = matmuls_in[k + 1] = total
+                cuts.remove(blocks[k].stop)
+    return [range(*pair) for pair in itertools.pairwise(sorted(cuts))]
+
+
+def stands_alone(op: Op) -> bool:
+    return is_planned_inside(op) or not costs.is_repeatable(op)
+
+
+def is_planned_inside(op: Op) -> bool:
+    """Whether its bodies have layers of their own."""
+    if op.kind not in primitives.OPEN - {"checkpoint"} or op.bodies[0].trips is None:
+        return False
+    # A layer sees into a call, but would keep or repeat any other construct whole.
+    most = _MOST_MATMULS if op.kind == "call" else 2
+    return (
+        sum(contents.of_body(body).products for body in op.bodies) > most
+        or any(each.kind == "loop" for each in costs.with_nested(op))
+        or not costs.is_repeatable(op)
+    )
+
+
+def _live_bytes(body: Body) -> list[int]:
+    """For each index, the bytes that the operations before it pass to the others.
+
+    An input counts only if it has the type of a sum or an output, as a residual stream has.
+    """
+    readers = enumerate([*(op.inputs for op in body.ops), body.outputs])
+    last_use = {v: i for i, atoms in readers for v in costs.variables(atoms)}
+    changes = [0] * (len(body.ops) + 2)
+    sums = (op.outputs[0] for op in body.ops if op.primitive.name == "add")
+    streams = {v.aval for v in (*sums, *body.outputs)}
+    inputs = [v for v in body.inputs if v.aval in streams]
+    for i, made in enumerate([inputs, *(op.outputs for op in body.ops)]):
+        for var in filter(last_use.__contains__, made):
+            changes[i] += costs.nbytes(var)
+            changes[last_use[var] + 1] -= costs.nbytes(var)
+    return list(itertools.accumulate(changes))
