@@ -74,7 +74,7 @@ def verdicts(kind):
 if __name__ == "__main__":
     rows = [(name, *verdicts(kind)) for name, kind in KINDS.items()]
     print_table("cuDNN's validation", ("Call", "Forward", "Backward"), rows)
-    rejected = verdict((wrong := kernel(heads=(512, 512))).forward, checking.example(wrong)[0])
-    print(f"\nHeads of 512, which it must reject: {rejected}")
+    rejected, _ = verdicts(kernel(modifier=cap()))
+    print(f"\nA cap beside the causal flag, which it must reject: {rejected}")
     is_valid = all(x in ("valid", "needs a GPU") for row in rows for x in row[1:])
     sys.exit(rejected == "valid" or not is_valid)

@@ -209,6 +209,6 @@ def test_tune():
 
 def test_an_older_gpu_gets_a_warning(monkeypatch):
     device = types.SimpleNamespace(compute_capability="8.0", device_kind="NVIDIA A100")
-    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [device])
     with pytest.warns(UserWarning, match="A100 has no FP8 units"):
         jax.eval_shape(forced(net), X, W)

@@ -79,6 +79,23 @@ def test_in_each_construct(name):
     assert "distances" in report.keep[0] or name == "custom_vjp"
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_loss_has_its_gradient_bounded_too(dtype):
+    def loss(w, x):
+        logits = -distances(x @ w + 30) / 10
+        return -1e-6 * jnp.mean(jnp.diag(jax.nn.log_softmax(logits)[::-1]))
+
+    def error(**options):
+        scaled = lambda w: 2.0**15 * jf.autocast(loss, dtype, **options)(w, X)
+        return relative_error(jax.grad(scaled)(W) / 2.0**15, jax.grad(loss)(W, X))
+
+    tolerance = 3 * float(jnp.finfo(dtype).eps)
+    report = jf.amp.tune(loss, W, X, dtype=dtype, tolerance=tolerance)
+    assert report.met
+    assert "gradient" in str(report)
+    assert error(keep=report.keep) <= tolerance < error()
+
+
 def test_booleans_may_differ_in_a_share_of_places():
     fn = lambda x, w: cancelling(x, w) > 10
     report = jf.amp.tune(fn, X, W, tolerance=0.02)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxform import Box, Op, Transform
 from jaxform._common.trees import PyTree
@@ -29,6 +30,46 @@ def of_some(
         return fn(*(new.get(i, x) for i, x in enumerate(args)))
 
     return partial
+
+
+def listed(results: jax.Array | Box | Sequence[jax.Array | Box]) -> Sequence[jax.Array | Box]:
+    """An operation's results, whether it has one or several."""
+    return results if isinstance(results, Sequence) else [results]
+
+
+def axis_first(x: jax.Array) -> jax.Array:
+    """The identity. Under `vmap`, its result has the mapped axis first, as a fused operation's has.
+
+    Once JAX has staged a mapped function with a custom derivative, it assumes that the rule's
+    results have that axis where the function's have it. If not, it silently transposes them.
+    """
+    type_ = jax.typeof(x)
+    if not getattr(type_, "ndim", 0) or type_.dtype == jax.dtypes.float0:
+        return x
+    return jax.lax.transpose_p.bind(x, permutation=tuple(range(type_.ndim)))
+
+
+def varied(tangents: Sequence[jax.Array | SymbolicZero]) -> tuple[int, ...]:
+    """The indices of the tangents that are not known to be zero."""
+    is_zero = lambda t: isinstance(t, SymbolicZero) or t.dtype == jax.dtypes.float0
+    return tuple(i for i, tangent in enumerate(tangents) if not is_zero(tangent))
+
+
+def with_derivative_of(reference: Flat, fn: Flat) -> Flat:
+    """`fn`, except that `reference`, which gives the same values, is what is differentiated."""
+
+    @jax.custom_jvp
+    def same_values(*args: jax.Array) -> list[jax.Array]:
+        return [*map(axis_first, fn(*args))]
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
+        indices = varied(tangents)
+        point, direction = ([xs[i] for i in indices] for xs in (primals, tangents))
+        flat = of_some(lambda *args: list(reference(*args)), primals, indices)
+        return jax.tree.map(axis_first, jax.jvp(flat, point, direction))
+
+    same_values.defjvp(jvp, symbolic_zeros=True)
+    return same_values
 
 
 def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) -> Any:

@@ -190,8 +190,18 @@ def _reduction(op: Op) -> Lifted:
 
 def reduce(how: Equation, x: Term, over: Axes) -> Term:
     over = leaves(over)
+    if how.primitive.name == "reduce_max" and _is_shifted_by_maximum(x, over):
+        top = reduce(how, x.inputs[0], over)  # So a softmax that shifts twice has one maximum.
+        return x.but(inputs=[top, x.inputs[1]], axes=terms.union([top, x.inputs[1]]))
     axes = (axis for axis in leaves(x.axes) if axis not in over)
     return terms.term(Kind.REDUCE, [x], axes, x.dtype, how, over) if over else x
+
+
+def _is_shifted_by_maximum(x: Term, over: Axes) -> bool:
+    if x.name != "sub" or not over or x.inputs[1].has(over):
+        return False
+    shift = terms.in_order(x.inputs[1:], stop=lambda y: y.kind is Kind.REDUCE)
+    return any(y.name == "reduce_max" and y.inputs[0] is x.inputs[0] for y in shift)
 
 
 def _matmul(op: Op) -> Lifted:
@@ -259,6 +269,12 @@ def sliced_dimensions(op: Op) -> list[int]:
 
 def _pad(op: Op) -> Lifted:
     return _positional(op, [i for i, each in enumerate(op.params["padding_config"]) if any(each)])
+
+
+def _dynamic_slice(op: Op) -> Lifted | None:
+    """A slice of a whole array, as a model takes of its mask when there is no cache."""
+    layouts = [fresh(type_.shape) for type_ in op.in_types]
+    return None if sliced_dimensions(op) else Lifted(layouts, layouts[:1], lambda x, *_: [x])
 
 
 def _gather(op: Op) -> Lifted:
@@ -359,6 +375,7 @@ def _is_zero(index: Term, dimension: Axes) -> bool:
 _RULES: dict[str, Callable[[Op], Lifted | None]] = {
     "broadcast_in_dim": _broadcast,
     "dot_general": _matmul,
+    "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "iota": _iota,
     "pad": _pad,

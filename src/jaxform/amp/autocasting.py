@@ -13,19 +13,21 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxform import Body, Box, Transform, materialize, stage
-from jaxform._common.functions import warn
+from jaxform._common.functions import axis_first, warn
 from jaxform._common.sizes import Memory
 from jaxform._tiling.transform import may_fuse
 
 from . import contents, units
+from .adapters.splitting import split_updates
 from .attention import hardware
 from .budget.fitting import run_within
+from .casts.loops import RoundOnce
+from .decide import routers
 from .decide.decisions import Decisions, Place
 from .fusion import MixedFuse
 from .idle import warn_of_idle_patterns
-from .kernels.batching import axis_first
 from .kernels.widening import Wide
-from .policy import Patterns, Policy
+from .policy import CHOSEN, ROUTER, Patterns, Policy
 from .rules import Rules
 from .store.plan import Plan
 
@@ -51,10 +53,16 @@ class Autocast(Transform):
     copies: int = 1
 
     def evaluate(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
-        if self.place is not None or self.policy.memory is None:
+        policy = self.policy
+        has_loops = policy.dtype != jnp.float32 and contents.of_body(body).loops
+        if self.place is not None or not (has_loops or policy.memory is not None):
             return self._cast(body, *args)
         program = stage(lambda *xs: self._cast(body, *xs), *args).pruned()
-        return run_within(self.policy.memory, self.copies, program, *map(materialize, args))
+        run = functools.partial(RoundOnce(policy.dtype).evaluate, program) if has_loops else program
+        if policy.memory is None:
+            return [*map(materialize, run(*args))]
+        program = stage(lambda *xs: [*map(materialize, run(*xs))], *args).pruned()
+        return run_within(policy.memory, self.copies, program, *map(materialize, args))
 
     def _cast(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
         paths = self.paths or body.paths if self.place is None else ()
@@ -76,15 +84,20 @@ class Autocast(Transform):
         return dataclasses.replace(self, policy=dataclasses.replace(self.policy, memory=memory))
 
     def marked(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
-        """A whole program, with the products that `keep` names marked, and after any warnings."""
-        if self.policy.fp8:
+        """A whole program, after any warnings, and with what only the whole of it shows.
+
+        Routers and the products that `keep` names are marked, and low-rank updates are split off.
+        """
+        policy = self.policy
+        if policy.fp8:
             _warn_of_an_older_gpu()
-        if not self.policy.patterns:
+        if policy.patterns:
+            chosen = units.named(body, policy.keep)
+            warn_of_idle_patterns(Decisions(body, policy, None, paths), paths, chosen)
+            body = units.in_scope(body, frozenset(chosen.values()), CHOSEN, args)
+        if policy.dtype == jnp.float32 or not contents.of_body(body).undecided:
             return body
-        chosen = units.named(body, self.policy.keep)
-        warn_of_idle_patterns(Decisions(body, self.policy, None, paths), paths, chosen)
-        choose = units.Choose(frozenset(chosen.values()))
-        return stage(functools.partial(choose.evaluate, body), *args) if chosen else body
+        return split_updates(units.in_scope(body, routers.find(body), ROUTER, args), args)
 
     def _prepared(self, body: Body, args: Sequence[Array | Box]) -> Body:
         """The whole function, marked and then fused."""

@@ -19,6 +19,8 @@ from . import fusion, kinds, policy
 from .kernels import products
 from .kernels.widening import HALVES
 
+_ORDERINGS = kinds.RANKINGS | kinds.COMPARISONS
+
 
 class Contents(NamedTuple):
     products: int = 0
@@ -34,6 +36,10 @@ class Contents(NamedTuple):
     halves: bool = False
     # Some undecided product is in a scope that asks for float32.
     requests: bool = False
+    # It ranks or compares floats.
+    ranks: bool = False
+    # Some undecided product is in a loop.
+    loops: bool = False
 
 
 def code_of(op: Op) -> Sequence[Body]:
@@ -137,4 +143,6 @@ def _of_op(op: Op) -> Contents:
         _is_barrier(op, inner),
         inner.halves or (undecided and is_half(op)),
         inner.requests or bool((undecided or inner.undecided) and policy.requested(op.local_scope)),
+        inner.ranks or (name in _ORDERINGS and jnp.issubdtype(op.in_types[0].dtype, jnp.floating)),
+        inner.loops or (op.kind == "loop" and inner.undecided),
     )

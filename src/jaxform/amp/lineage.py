@@ -1,4 +1,4 @@
-"""For reports: where each product's operands come from, and whether a loop's test reads it."""
+"""For reports: where each product's operands come from."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from jaxform import Body, Op
 from jaxform._common.products import is_product
 
-from . import contents
 from .decide.analysis import ANALYSIS
-from .decide.dataflow import Bits, Dataflow, read
+from .decide.dataflow import Bits
 from .decide.facts import DERIVED, PATTERNS_SHIFT, VARIES
 
 
@@ -35,34 +34,3 @@ def suppliers(
         for inner in bodies(op):
             inputs = ANALYSIS.input_facts(inner, ANALYSIS.through(op, given)[0])
             yield from suppliers(inner, is_wanted, bodies, inputs)
-
-
-class _Tests(Dataflow):
-    """Its one demand is that of a `while` loop's test."""
-
-    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
-        return [0] * len(op.outputs)
-
-    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
-        return () if contents.code_of(body.ops[index]) else [demand] * len(facts)
-
-    def unknown_fact(self, body: Body, operands: Bits) -> int:
-        return 0
-
-    def unknown_demand(self, body: Body) -> int:
-        return int(body.role == "test")
-
-
-_TESTS = _Tests()
-
-
-def tested(body: Body, outputs: Bits | None = None) -> Iterator[Op]:
-    """The products in a `while` loop that a stopping test depends on."""
-    table = _TESTS.demands(body, (0,) * len(body.inputs), outputs or (0,) * len(body.outputs))
-    for op, held in zip(body.ops, contents.of_ops(body), strict=False):
-        demands = read(table, op.outputs)
-        if is_product(op) and any(demands) and "loop" in op.inside_kinds:
-            yield op
-        for inner in contents.code_of(op) if held.products else ():
-            settled = _TESTS.back_through(op, (0,) * len(op.inputs), demands)[1]
-            yield from tested(inner, _TESTS.output_demands(inner, settled))

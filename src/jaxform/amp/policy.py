@@ -27,6 +27,8 @@ Patterns = Pattern | Iterable[Pattern]
 
 # The named scopes that ask for float32: the user's, and that of a product which `keep` names.
 FULL_PRECISION, CHOSEN = "full_precision", "keep[chosen]"
+# The scope of a product that has been found to be a router.
+ROUTER = "autocast[router]"
 
 
 def full_precision(fn: Callable[..., PyTree] | None = None, /) -> Any:
@@ -63,6 +65,8 @@ class Reason(enum.Enum):
     OUTER = "contracts a single element"
     INNER = "is an inner product"
     PHASE = "is a phase"
+    ROUTER = "is small, and chooses what happens next"
+    RUNNING_SUM = "is a running sum that is exponentiated"
     FACTOR = "has a factor from linear algebra"
     EXACT = "is cast to an integer or factorised"
     SOLVER = "inside a linear solver"
@@ -104,6 +108,10 @@ def requested(scope: str) -> Reason | None:
     )
 
 
+def is_router(op: Op) -> bool:
+    return ROUTER in op.local_scope.split("/")
+
+
 def marked_reason(scope: str) -> Reason | None:
     return next((_MARKS[part] for part in scope.split("/") if part in _MARKS), None)
 
@@ -113,7 +121,7 @@ def marked_half(scope: str) -> Half | None:
 
 
 def unmarked(scope: str) -> str:
-    marks = {*_MARKS, *_HALF_MARKS, CHOSEN}
+    marks = {*_MARKS, *_HALF_MARKS, CHOSEN, ROUTER}
     return "/".join(part for part in scope.split("/") if part not in marks)
 
 
@@ -178,6 +186,8 @@ class Policy:
     def written_reason(self, op: Op, *, is_half: bool) -> Reason | None:
         """Why a product stays in float32, as far as can be told without following dataflow."""
         reason = Reason.PRECISION if has_precision(op) and not is_half else None
+        if is_router(op) and not is_half:
+            reason = reason or Reason.ROUTER
         reason = requested(op.scope) or reason
         if marked := marked_reason(op.scope):
             return marked

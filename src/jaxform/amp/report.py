@@ -23,7 +23,7 @@ from jaxform._common.trees import PyTree, is_inexact
 from jaxform._tiling.seeds import ATTENTION, CROSS_ENTROPY
 from jaxform._tiling.transform import LEFT_WHOLE
 
-from . import fusion, lineage, policy
+from . import fusion, lineage, loop_tests, policy
 from .kernels import eight, products
 
 _REPEATED = "rematted_computation"
@@ -95,7 +95,8 @@ class Explanation(Printable):
         repeated_flops: The part of that which the backward pass repeats, under a memory budget
             or a checkpoint. What a fused operation repeats within itself does not count.
         not_differentiable: JAX's reason, if the function has no backward pass.
-        loop_tests: The lines of the half products that a loop's stopping test depends on.
+        loop_tests: The lines of the half products that a loop's stopping test depends on, each
+            with whether the loop has a limit on its steps.
     """
 
     products: tuple[Product, ...]
@@ -104,7 +105,7 @@ class Explanation(Printable):
     flops: dict[str, int]
     not_differentiable: str | None
     fusions: tuple[Fusion, ...] = ()
-    loop_tests: tuple[Source, ...] = ()
+    loop_tests: tuple[tuple[Source, bool], ...] = ()
     repeated_flops: int = 0
 
     @property
@@ -131,7 +132,9 @@ class Explanation(Printable):
             totals += f"The backward pass keeps {quantity(self.stored_bytes, 'B')}."
         if self.repeated_flops:
             share = self.repeated_flops / (sum(self.flops.values()) - self.repeated_flops)
-            totals += f" It repeats {quantity(self.repeated_flops, 'FLOP')}, which adds {share:.1%}."
+            totals += (
+                f" It repeats {quantity(self.repeated_flops, 'FLOP')}, which adds {share:.1%}."
+            )
         tables = [
             Table(
                 ("Products", "scope", "dtype", "why", "calls>", "FLOPs>", "operands from"),
@@ -158,8 +161,9 @@ class Explanation(Printable):
         ]
         advice = [
             f"A loop's stopping test depends on the half product at {place(source)}, so the loop "
-            "may take far more steps, or never end. jaxform.amp.tune finds what to keep."
-            for source in self.loop_tests
+            f"may take far more steps{'' if has_limit else ', or never end'}. jaxform.amp.tune "
+            "finds what to keep."
+            for source, has_limit in self.loop_tests
         ]
         return [*(table for table in tables if table.rows), totals, *advice]
 
@@ -262,9 +266,9 @@ def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
     return tuple(rows)
 
 
-def _loop_tests(body: Body) -> tuple[Source, ...]:
-    halves = (op for op in lineage.tested(body) if _dtype(op) in _HALVES)
-    return tuple(dict.fromkeys(op.source for op in halves))
+def _loop_tests(body: Body) -> tuple[tuple[Source, bool], ...]:
+    halves = ((op.source, x) for op, x in loop_tests.tested(body) if _dtype(op) in _HALVES)
+    return tuple(dict.fromkeys(halves))
 
 
 def _fusions(body: Body) -> tuple[Fusion, ...]:

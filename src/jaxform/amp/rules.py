@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxform import Box, Op, Transform, materialize
-from jaxform._common.functions import is_jaxs, unchanged
+from jaxform._common.functions import is_jaxs, listed, unchanged
 from jaxform._common.primitives import SCATTERS, names
 
 from . import contents, fusion, kinds
@@ -137,10 +137,6 @@ def _marked(
 
 def _on_array(mark: Mark, x: Operand) -> Operand:
     return mark(materialize(x))
-
-
-def listed(results: Results) -> Sequence[Operand]:
-    return results if isinstance(results, Sequence) else [results]
 
 
 def kept(decision: Decision, op: Op, *args: Operand) -> Results:

@@ -17,13 +17,12 @@ from typing import ClassVar
 import jax
 from jax import Array
 
-from jaxform import Body, Op, Transform
+from jaxform import Body, Box, Op, Transform, stage
 from jaxform._common import primitives
 from jaxform._common.functions import unchanged
 from jaxform._common.products import is_product
 
 from . import contents
-from .policy import CHOSEN
 
 # For each body of a construct, its jaxpr's `id` and the number of its first unit.
 Starts = tuple[tuple[int, int], ...]
@@ -88,13 +87,22 @@ def numbered(body: Body, starts: Starts) -> Iterator[tuple[Op, range, Starts]]:
         yield op, range(first, number), tuple(own)
 
 
+def in_scope(
+    program: Body, chosen: frozenset[int], scope: str, args: Sequence[Array | Box]
+) -> Body:
+    """The program with some units in a named scope."""
+    run = functools.partial(Choose(chosen, scope).evaluate, program)
+    return stage(run, *args) if chosen else program
+
+
 class Choose(Transform):
-    """Puts some units in the scope that asks for float32."""
+    """Puts some units in a named scope."""
 
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
     chosen: frozenset[int]
+    scope: str
     starts: Starts = ()
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
@@ -103,14 +111,14 @@ class Choose(Transform):
             if not any(n in numbers for n in self.chosen):
                 rules |= {op: unchanged} if op.bodies or op.has_lazy_rules else {}
             elif is_unit(op):
-                rules[op] = _chosen
+                rules[op] = functools.partial(_in_scope, self.scope)
             else:
-                rules[op] = functools.partial(_call, Choose(self.chosen, starts))
+                rules[op] = functools.partial(_call, Choose(self.chosen, self.scope, starts))
         return body.run(*args, rules=rules)
 
 
-def _chosen(op: Op, *args: Array) -> Array | Sequence[Array]:
-    with jax.named_scope(CHOSEN):
+def _in_scope(scope: str, op: Op, *args: Array) -> Array | Sequence[Array]:
+    with jax.named_scope(scope):
         return unchanged(op, *args)
 
 

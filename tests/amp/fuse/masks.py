@@ -42,6 +42,12 @@ def sink_column(scores, sinks):
     return jax.nn.softmax(jnp.concatenate([scores, column], -1))[..., :-1]
 
 
+def sink_shifted_twice(scores, sinks):
+    column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+    joined = jnp.concatenate([scores, column], -1)
+    return jax.nn.softmax(joined - jax.lax.stop_gradient(joined.max(-1, keepdims=True)))[..., :-1]
+
+
 def sink_by_hand(scores, sinks):
     peak = jnp.maximum(scores.max(-1, keepdims=True), sinks[:, None, None])
     terms = jnp.exp(scores - peak)
@@ -78,12 +84,30 @@ def each_example():
 
 CASES = {
     "window": (lambda: where(lambda: (behind() >= 0) & (behind() < 9)), Takes.NOTHING),
+    "sliced_window": (
+        lambda: where(
+            lambda: jax.lax.dynamic_slice((behind() >= 0) & (behind() < 9), (0, 0), (T, T))
+        ),
+        Takes.NOTHING,
+    ),
     "by_product": (
         lambda: (attend(lambda s: s * (behind() >= 0) - 1e10 * (1.0 - (behind() >= 0))), qkv()),
         Takes.NOTHING,
     ),
     "narrow_values": (narrow_values, Takes.NOTHING),
     "sink_column": (lambda: with_sinks(sink_column), Takes.NOTHING),
+    "sink_shifted_twice": (
+        lambda: with_sinks(
+            sink_shifted_twice,
+            lambda s, m: jnp.where(m & (behind() >= 0), jnp.where(behind() <= 9, s, -1e9), -1e9),
+            valid(T, 66),
+        ),
+        Takes.LENGTHS,
+    ),
+    "shifted_twice": (
+        lambda: (attend(lambda s: (x := causal(s)) - x.max(-1, keepdims=True)), qkv()),
+        Takes.NOTHING,
+    ),
     "sink_by_hand": (lambda: with_sinks(sink_by_hand), Takes.NOTHING),
     "sink_by_sigmoid": (lambda: with_sinks(sink_by_sigmoid), Takes.NOTHING),
     "sink_and_empty_rows": (

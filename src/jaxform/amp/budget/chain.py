@@ -15,10 +15,9 @@ from jaxform import Body
 
 from . import costs, groups, layers
 from .groups import Link
-from .linearized import Indices
+from .linearized import Indices, Values
 from .options import Option, Piece, frontier, steps
 
-Values = dict[Var, Array]
 # Each grouping that is offered keeps about this share of what the one before it does, or less.
 _SHRINK = 0.93
 

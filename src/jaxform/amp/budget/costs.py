@@ -29,7 +29,7 @@ def work(op: Op) -> int:
     if is_product(op):
         return max(product_flops(op), 1)
     if flops := fusion.attention_flops(op):
-        return flops
+        return 2 * flops  # A vendor's kernel keeps half the bytes that tiles do, so less is saved.
     if bodies := [body for body in op.bodies if body.role != "combiner"]:
         return max(sum((body.trips or 1) * total_work(body) for body in bodies), 1)
     name = op.primitive.name

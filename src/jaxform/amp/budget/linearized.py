@@ -18,15 +18,22 @@ from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Transform, stage
 from jaxform._common import primitives
-from jaxform._common.functions import Flat, of_some, unchanged
+from jaxform._common.functions import (
+    Flat,
+    axis_first,
+    of_some,
+    unchanged,
+    varied,
+    with_derivative_of,
+)
 from jaxform._common.trees import structs
 
-from ..kernels.batching import axis_first
 from . import costs
 from .mincut import Cut, Dataflow
 
 Tangents = Sequence[Array | SymbolicZero]
 Indices = tuple[int, ...]
+Values = dict[Var, Array]
 
 
 class Linearized:
@@ -43,9 +50,9 @@ class Linearized:
         def forward(*args: Array) -> tuple[Sequence[Array], list[Array]]:
             point = [args[i] for i in varied]
             outputs, linear = jax.linearize(of_some(fn, args, varied), *point)
-            residuals, self._linear = jax.tree.flatten(linear)
+            residuals, structure = jax.tree.flatten(linear)
             self._count = len(outputs)
-            self.varied_outputs = _dependent_outputs(stage(lambda *xs: linear(*xs), *point))
+            self._linear = stage(lambda xs, ts: structure.unflatten(xs)(*ts), residuals, point)
             return outputs, residuals
 
         self._forward = stage(forward, *structs(types))
@@ -54,6 +61,9 @@ class Linearized:
         self.ops, self.dataflow = self._inlined.ops, Dataflow(self._inlined.ops, self._residuals)
         kept = set(costs.variables(self._residuals))
         self.kept_inputs = frozenset(i for i, v in enumerate(self._inlined.inputs) if v in kept)
+        self.varied_outputs = _dependent_outputs(
+            self._linear, self._linear.inputs[len(self._residuals) :]
+        )
 
     @functools.cached_property
     def cuts(self) -> list[Cut]:
@@ -62,42 +72,76 @@ class Linearized:
     def jvp(
         self, cut: Cut, primals: Sequence[Array], tangents: Tangents
     ) -> tuple[list[Array], Tangents]:
-        values = self._run(self.ops, primals, {})
-        outputs = _read(values, self._inlined.outputs[: self._count])
-        outputs = _standing_for(lambda *xs: self._forward(*xs)[: self._count], outputs, primals)
-
-        @jax.checkpoint
-        def linear(primals: list[Array], kept: list[Array], tangents: list[Array]) -> list[Array]:
-            results = self._linear.unflatten(self._rebuilt(cut, primals, kept))(*tangents)
-            return [results[i] for i in self.varied_outputs]
-
-        results = linear(primals, _read(values, cut.kept), [tangents[i] for i in self._varied])
-        changes = dict(zip(self.varied_outputs, results, strict=True))
+        values, repeated = (
+            self._run(self.ops, primals, {}),
+            {v for x in cut.repeated for v in x.outputs},
+        )
+        outputs = self._inlined.outputs[: self._count]
+        stored = [v for v in costs.variables(self._residuals) if v not in repeated]
+        values |= self._differentiable([*costs.variables(outputs), *stored], values, primals)
+        changes = self._apply_linear(cut, values, primals, [tangents[i] for i in self._varied])
+        outputs = _read(values, outputs)
         return outputs, [
-            axis_first(changes[i]) if i in changes else zero_from_primal(x, symbolic_zeros=True)
+            axis_first(changes[i]) if i in self.varied_outputs else zero_from_primal(x, True)
             for i, x in enumerate(outputs)
         ]
 
-    def _rebuilt(self, cut: Cut, primals: Sequence[Array], kept: Sequence[Array]) -> list[Array]:
-        """The residuals."""
-        values = self._run(cut.repeated, primals, dict(zip(cut.kept, kept, strict=True)))
+    def _apply_linear(
+        self, cut: Cut, values: Values, primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> list[Array]:
+        """The checkpoint ends at the last reader of a rebuilt residual, so that is held briefly."""
+        linear, repeated = self._linear, {v for op in cut.repeated for v in op.outputs}
+        residuals = dict(zip(linear.inputs, self._residuals, strict=False))
+        rebuilt = {v: x for v, x in residuals.items() if type(x) is Var and x in repeated}
+        known = {v: _read(values, [x])[0] for v, x in residuals.items() if v not in rebuilt}
+        known |= dict(zip(linear.inputs[len(residuals) :], tangents, strict=True)) | {
+            **linear.constants
+        }
+        readers = (
+            i for i, op in enumerate(linear.ops) if rebuilt.keys() & costs.variables(op.inputs)
+        )
+        first = linear.part(range(max(readers, default=-1) + 1))
+        names = [v for v in first.inputs if v not in rebuilt]
+
+        @jax.checkpoint
+        def rebuilding(primals: list[Array], kept: list[Array], rest: list[Array]) -> list[Array]:
+            values = self._run(cut.repeated, primals, dict(zip(cut.kept, kept, strict=True)))
+            values |= self._differentiable([*rebuilt.values()], values, primals)
+            inputs = {v: values[x] for v, x in rebuilt.items()} | dict(
+                zip(names, rest, strict=True)
+            )
+            return first(*_read(inputs, first.inputs))
+
+        results = rebuilding(primals, _read(values, cut.kept), _read(known, names))
+        known.update(zip(first.outputs, results, strict=True))
+        last = linear.part(range(len(first.ops), len(linear.ops)))
+        known.update(zip(last.outputs, last(*_read(known, last.inputs)), strict=True))
+        return _read(known, linear.outputs)
+
+    def _differentiable(
+        self, wanted: Iterable[Var], values: Values, primals: Sequence[Array]
+    ) -> Values:
+        """The inputs and some outputs or residuals of the forward pass, with their derivatives."""
         inputs = dict(zip(self._inlined.inputs, primals, strict=True))
-        made = [i for i, v in enumerate(self._residuals) if type(v) is Var and v not in inputs]
-        residuals = _read(values | inputs, self._residuals)
+        places = {v: i for i, v in enumerate(self._inlined.outputs) if type(v) is Var}
+        made = [v for v in dict.fromkeys(wanted) if v not in inputs]
 
         def from_inputs(*xs: Array) -> list[Array]:
-            outputs = self._forward(*xs)
-            return [outputs[self._count + i] for i in made]
+            outputs = self._forward(*xs[len(made) :])
+            return [outputs[places[v]] for v in made]
 
-        rebuilt = _standing_for(from_inputs, [residuals[i] for i in made], primals)
-        return of_some(lambda *xs: [*xs], residuals, made)(*rebuilt)
+        computed = with_derivative_of(from_inputs, lambda *xs: xs[: len(made)])
+        return inputs | dict(zip(made, computed(*_read(values, made), *primals), strict=True))
 
     def _run(
         self, ops: Iterable[Op], primals: Sequence[Array], kept: dict[Var, Array]
     ) -> dict[Var, Array]:
         """Inlining has dropped the derivative rules, so these values have no derivative."""
-        values = dict(zip(self._inlined.inputs, map(lax.stop_gradient, primals), strict=True))
-        values |= {**self._inlined.constants, **kept}
+        arrays = lax.stop_gradient([*primals, *kept.values()])
+        values = {
+            **self._inlined.constants,
+            **dict(zip((*self._inlined.inputs, *kept), arrays, strict=True)),
+        }
         for op in ops:
             values.update(zip(op.outputs, op.run(*_read(values, op.inputs)), strict=True))
         return values
@@ -111,40 +155,19 @@ def with_cut(fn: Flat, choose: Callable[[Indices], tuple[Linearized, Cut]]) -> F
         return [*map(axis_first, fn(*args))]
 
     def jvp(primals: Sequence[Array], tangents: Tangents) -> tuple[list[Array], Tangents]:
-        linearized, cut = choose(_varied(tangents))
+        linearized, cut = choose(varied(tangents))
         return linearized.jvp(cut, primals, tangents)
 
     within_budget.defjvp(jvp, symbolic_zeros=True)
     return within_budget
 
 
-def _standing_for(fn: Flat, values: list[Array], args: Sequence[Array]) -> list[Array]:
-    """`values`, which equal `fn(*args)`, with the derivatives of that."""
-
-    @jax.custom_jvp
-    def computed(values: list[Array], *args: Array) -> list[Array]:
-        return [*map(axis_first, values)]
-
-    def jvp(primals: Sequence[Array], tangents: Tangents) -> tuple[list[Array], Tangents]:
-        args, varied = primals[1:], _varied(tangents[1:])
-        point, direction = ([xs[1 + i] for i in varied] for xs in (primals, tangents))
-        return jax.tree.map(axis_first, jax.jvp(of_some(fn, args, varied), point, direction))
-
-    computed.defjvp(jvp, symbolic_zeros=True)
-    return computed(values, *args)
-
-
-def _varied(tangents: Tangents) -> Indices:
-    is_zero = lambda t: isinstance(t, SymbolicZero) or t.dtype == jax.dtypes.float0
-    return tuple(i for i, tangent in enumerate(tangents) if not is_zero(tangent))
-
-
 def _read(values: dict[Var, Array], atoms: Iterable[Var | Literal]) -> list[Array]:
     return [cast(Array, v.val) if isinstance(v, Literal) else values[v] for v in atoms]
 
 
-def _dependent_outputs(body: Body) -> Indices:
-    reached = set(body.inputs)
+def _dependent_outputs(body: Body, inputs: Iterable[Var]) -> Indices:
+    reached = set(inputs)
     for op in body.ops:
         if not reached.isdisjoint(costs.variables(op.inputs)):
             reached.update(op.outputs)

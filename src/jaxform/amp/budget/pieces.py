@@ -76,9 +76,7 @@ class Nested:
     def __init__(self, part: Body, varied: Indices, planner: Planner) -> None:
         (self._op,), self._part = part.ops, part
         op, reached = self._op, {part.inputs[i] for i in varied}
-        operands = {
-            i for i, v in enumerate(op.inputs) if type(v) is Var and v in reached
-        }
+        operands = {i for i, v in enumerate(op.inputs) if type(v) is Var and v in reached}
         if op.kind == "loop" and operands:
             operands |= {*loops.carries(op)} & {*_inexact(op.inputs)}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jax import Array
 from jax.extend.core import Literal
 
 from jaxform import Body, Op
@@ -15,6 +16,9 @@ from .dataflow import Bits, Dataflow, union
 class Analysis(Dataflow):
     def literal_fact(self, atom: Literal) -> int:
         return facts.of_literal(atom)
+
+    def constant_fact(self, value: Array) -> int:
+        return facts.of_constant(value)
 
     def unknown_fact(self, body: Body, operands: Bits) -> int:
         # A rule's residuals are taken to come from the same arguments as the call's operands.

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jax import Array
 from jax.extend.core import Literal, Var
 from jax.ref import AbstractRef
 
@@ -39,6 +40,9 @@ class Dataflow(abc.ABC):
         self._solved = weakref.WeakKeyDictionary()
 
     def literal_fact(self, atom: Literal) -> int:
+        return 0
+
+    def constant_fact(self, value: Array) -> int:
         return 0
 
     def facts_of(self, table: dict[Var, int], atoms: Sequence[Var | Literal]) -> Bits:
@@ -70,7 +74,8 @@ class Dataflow(abc.ABC):
     def facts(self, body: Body, inputs: Bits) -> dict[Var, int]:
         solved = self._solved.setdefault(body.jaxpr, {})
         if inputs not in solved:
-            table = dict.fromkeys(body.constants, self.unknown_fact(body, ()))
+            unknown = self.unknown_fact(body, ())
+            table = {v: unknown | self.constant_fact(x) for v, x in body.constants.items()}
             table.update(zip(body.inputs, inputs, strict=True))
             for op in body.ops:
                 results = self.through(op, self.facts_of(table, op.inputs))[1]

@@ -16,12 +16,12 @@ from jaxform._common.products import contracted_size, is_inner, is_product, size
 from .. import contents
 from ..kernels import eight
 from ..kernels.spelling import Spelling
-from ..policy import REQUESTS, Half, Policy, Reason, has_precision, requested
+from ..policy import REQUESTS, Half, Policy, Reason, has_precision, is_router, requested
 from . import activations, eights
 from .analysis import ANALYSIS
 from .dataflow import Bits, read, union
-from .demands import EXACT, LOGIT, PHASE, WHOLE
-from .facts import FACTORED, PATTERNS_SHIFT, TANGENT, VARIES
+from .demands import DIFFERENCED, EXACT, EXPONENT, LOGIT, PHASE, WHOLE
+from .facts import FACTORED, PATTERNS_SHIFT, TANGENT, TRIANGULAR, VARIES
 from .uses import Uses
 
 _TOTAL = 1024
@@ -164,7 +164,7 @@ class Decisions:
         if is_written:
             reason = reason if reason in REQUESTS else None
         else:
-            reason = reason or _reason(op, facts, demand)
+            reason = reason or _reason(op, self.facts_of(op.inputs), demand)
         reason = self.policy.overrule(reason, self.matches(op))
         # A solver may transpose its operator, as JAX does the tangents of a derivative rule.
         is_tangent = self.place.reason is Reason.SOLVER or bool(facts & TANGENT)
@@ -178,7 +178,7 @@ class Decisions:
         return Decision(self.policy.dtype, reason, is_logit, is_tangent, is_narrow, is_written)
 
 
-def _reason(op: Op, facts: int, demand: int) -> Reason | None:
+def _reason(op: Op, operands: Bits, demand: int) -> Reason | None:
     """Why a product of float32 numbers should stay so, judging by itself and by its dataflow."""
     if is_product(op):
         terms = contracted_size(op)
@@ -188,8 +188,21 @@ def _reason(op: Op, facts: int, demand: int) -> Reason | None:
             return Reason.OUTER
         if is_inner(op):
             return Reason.INNER
+        if is_router(op):
+            return Reason.ROUTER
+        if demand & EXPONENT and (demand & DIFFERENCED or _sums_by_matrix(op, operands)):
+            return Reason.RUNNING_SUM
     if demand & (EXACT | WHOLE):
         return Reason.EXACT
     if demand & PHASE:
         return Reason.PHASE
-    return Reason.FACTOR if facts & FACTORED else None
+    return Reason.FACTOR if union(operands) & FACTORED else None
+
+
+def _sums_by_matrix(op: Op, operands: Bits) -> bool:
+    """Whether an operand is square, and is a constant or is triangular."""
+    terms = contracted_size(op)
+    return any(
+        type_.shape.count(terms) > 1 and (bits & TRIANGULAR or not bits & VARIES)
+        for type_, bits in zip(op.in_types, operands, strict=True)
+    )

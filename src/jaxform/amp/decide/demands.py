@@ -26,6 +26,8 @@ AMPLIFIED = 8  # It is a logit once it has been multiplied, perhaps by a large n
 SUMMED = 16  # It is added up along an axis.
 ANGLE = 32  # A sine is taken of it, after linear steps at most.
 WHOLE = 64  # It is used as an integer.
+EXPONENT = 128  # It is exponentiated, after linear steps and bounds at most.
+DIFFERENCED = 256  # Its elements are subtracted from one another, and that is exponentiated.
 
 WIDE = EXACT | WHOLE | PHASE
 _LOGITS = LOGIT | AMPLIFIED
@@ -38,7 +40,9 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
     op = body.ops[index]
     name = op.primitive.name
     if factors := contents.factors(op):  # Any other floats are added to its logits.
-        return [0] * factors + [LOGIT * has_kind(t, jnp.floating) for t in op.in_types[factors:]]
+        return [0] * factors + [
+            (LOGIT | EXPONENT) * has_kind(t, jnp.floating) for t in op.in_types[factors:]
+        ]
     if exact := _exact_operands(op):
         return [EXACT * (i in exact) | demand & LOGIT for i in range(len(facts))]
     if _makes_whole(body, op):
@@ -49,7 +53,7 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
         return ()
     if _tests_sign(op, facts):
         return ()  # Rounding changes no sign, and makes no NaN.
-    common = demand & WIDE | _of_any_operand(body, op, demand)
+    common = demand & WIDE | _of_any_operand(body, op, demand) | _exponent(op, demand)
     logits = _logits(body, index, facts, demand) if demand & LOGIT else ()
     found = [
         0 if has_kind(type_, jnp.integer) else common | (logits[i] if logits else 0)
@@ -106,6 +110,16 @@ def _of_any_operand(body: Body, op: Op, demand: int) -> int:
         return 0
     grows = demand & ANGLE and (_magnifies(op) or _accumulates(body, op))
     return demand & (ANGLE if name == "div" else ANGLE | SUMMED) | PHASE * bool(grows)
+
+
+def _exponent(op: Op, demand: int) -> int:
+    name = op.primitive.name
+    if name in kinds.EXPONENTIALS:
+        return EXPONENT
+    if not demand & EXPONENT or name not in kinds.LINEAR | {"clamp", "max", "min"}:
+        return 0
+    is_table = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
+    return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_table
 
 
 def _magnifies(op: Op) -> bool:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
-from jax.core import ShapedArray
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import Literal
 
 from jaxform import Op
@@ -22,17 +25,33 @@ GATE = 32  # It is a sigmoid or the like, moved and scaled at most.
 SIGN = 64  # It is a comparison with 0.
 IS_NAN = 128  # It is a comparison of a value with itself.
 FACTORED = 256  # It is the result of a factorisation or a solve, moved and scaled at most.
+TRIANGULAR = 512  # It is a triangular matrix that the code closes over, moved and scaled at most.
 # The higher bits are the patterns that match the path of the argument that supplies it.
-PATTERNS_SHIFT = 9
+PATTERNS_SHIFT = 10
 PATTERNS = -1 << PATTERNS_SHIFT
 
 
-def has_kind(type_: ShapedArray, kind: type) -> bool:
+def has_kind(type_: ShapedArray | Array, kind: type) -> bool:
     return hasattr(type_, "dtype") and jnp.issubdtype(type_.dtype, kind)
 
 
 def of_literal(atom: Literal) -> int:
-    return ZERO if not atom.aval.shape and has_kind(atom.aval, jnp.number) and atom.val == 0 else 0
+    if atom.aval.shape:
+        return of_constant(atom.val)
+    return ZERO if has_kind(atom.aval, jnp.number) and atom.val == 0 else 0
+
+
+def of_constant(x: Array) -> int:
+    shape: tuple[int, ...] = getattr(x, "shape", ())
+    if isinstance(x, Tracer) or len(shape) != 2 or shape[0] != shape[1] or shape[0] < 2:
+        return 0
+    if not has_kind(x, jnp.number) and x.dtype != bool:
+        return 0
+    with jax.ensure_compile_time_eval():  # Two corners rule out a weight, without copying it.
+        if not getattr(x, "is_fully_addressable", True) or (x[0, -1] != 0) == (x[-1, 0] != 0):
+            return 0
+    matrix = np.asarray(x) != 0
+    return TRIANGULAR * (not np.triu(matrix, 1).any() or not np.tril(matrix, -1).any())
 
 
 def of_results(op: Op, operands: Bits) -> Sequence[int]:
@@ -63,11 +82,11 @@ def _roles(op: Op, operands: Bits) -> int:
             IS_NAN if op.inputs[0] is op.inputs[1] and name == "ne" else SIGN * (ZERO in operands)
         )
     if name in kinds.MOVES and len(operands) == 1:
-        return given & (ZERO | GATE | SIGN | IS_NAN | FACTORED)
+        return given & (ZERO | GATE | SIGN | IS_NAN | FACTORED | TRIANGULAR)
     if sum(bool(bits & DERIVED) for bits in operands) > 1 and name != "select_n":
         return 0
     if name in kinds.SCALINGS or name in kinds.MOVES or name == "select_n":
-        return given & (GATE | FACTORED)
+        return given & (GATE | FACTORED | TRIANGULAR)
     return given & GATE if name in kinds.ADDITIONS else 0
 
 

@@ -17,9 +17,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxform import Op
+from jaxform._common.functions import axis_first
 
 from . import eight, fences
-from .batching import axis_first
 from .transposing import TangentMatmul
 
 # The names of the calls, which tell a report how the result is stored.

@@ -9,10 +9,11 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxform import Body, Box, Op, Transform, materialize
-from jaxform._common.functions import unchanged
+from jaxform._common.functions import listed, unchanged
 from jaxform._common.primitives import CUSTOM_DERIVATIVES
 
 from .. import contents, units
@@ -20,7 +21,7 @@ from ..decide.decisions import Decision, Decisions, Place
 from ..kernels import eight
 from ..kernels.widening import Wide, widened
 from ..policy import Policy, Reason
-from ..rules import Operand, Results, Rule, Rules, kept, listed
+from ..rules import Operand, Results, Rule, Rules, kept
 from ..store import storage
 from ..store.plan import Plan
 
@@ -32,6 +33,8 @@ class Probe(Transform):
 
     Attributes:
         switches: A 0 or a 1 for each unit.
+        is_differentiated: Whether cotangents are to be rounded too.
+        paths: The names of the program's inputs.
         owner: The unit that holds this body, if one does.
     """
 
@@ -40,12 +43,14 @@ class Probe(Transform):
 
     policy: Policy
     switches: Array
+    is_differentiated: bool
+    paths: tuple[str, ...]
     place: Place | None = None
     starts: units.Starts = ()
     owner: int | None = None
 
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
-        paths = body.paths if self.place is None else ()
+        paths = self.paths if self.place is None else ()
         decided = Decisions(body, self.policy, self.place, paths)
         results = body.run(*args, rules=_Rules(self, decided).all())
         is_call = decided.place.is_call
@@ -66,7 +71,7 @@ class _Rules(Rules):
     def _rule(self, index: int, op: Op) -> Rule | None:
         decision, unit = self._decided.products.get(index), self._unit(index)
         if decision and decision.reason is None and unit is not None:
-            return functools.partial(_switched, self._probe.switches[unit], decision)
+            return functools.partial(_switched, self._probe, unit, decision)
         if decision:
             return functools.partial(kept, decision)
         if not self._decided.contents[index].undecided:
@@ -85,7 +90,9 @@ class _Rules(Rules):
         return body(*(materialize(args[i]) for i in body.operands if i is not None))
 
 
-def _switched(switch: Array, decision: Decision, op: Op, *args: Operand) -> Results:
+def _switched(probe: Probe, unit: int, decision: Decision, op: Op, *args: Operand) -> Results:
+    switch = probe.switches[unit]
+
     def rounded(side: int | None, x: Operand) -> Array | Box:
         wide = widened(x)
         if wide.dtype != jnp.float32:
@@ -95,13 +102,28 @@ def _switched(switch: Array, decision: Decision, op: Op, *args: Operand) -> Resu
             half = lax.optimization_barrier(
                 eight.quantise(wide, decision.fp8.rows(side))
             ).restored()
-        chosen = _either(switch, wide, half)
+        chosen = _either(switch, wide, half) if side is not None or decision.is_narrow else wide
+        if probe.is_differentiated and not decision.is_tangent:
+            chosen = _rounding_cotangent(decision.dtype, switch, chosen)
         return Wide(chosen, x.dtype) if isinstance(x, Wide) else chosen
 
     count = contents.factors(op)
     operands = *map(rounded, range(count), args), *args[count:]
     results = listed(kept(decision._replace(reason=Reason.KEEP), op, *operands))
-    return [rounded(None, x) if decision.is_narrow else x for x in results]
+    return [rounded(None, x) for x in results]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _rounding_cotangent(dtype: np.dtype, switch: Array, x: Array) -> Array:
+    return x
+
+
+def _rounded_cotangent(dtype: np.dtype, switch: Array, cotangent: Array) -> tuple[None, Array]:
+    half = storage.rounded(lax.stop_gradient(cotangent), dtype).astype(cotangent.dtype)
+    return None, _either(switch, cotangent, half)
+
+
+_rounding_cotangent.defvjp(lambda _, switch, x: (x, switch), _rounded_cotangent)
 
 
 @jax.custom_jvp

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -13,11 +14,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxform import Program, UnsupportedError, materialize
-from jaxform._common.trees import is_array, is_inexact, is_key
+from jaxform._common.functions import Flat
+from jaxform._common.trees import is_inexact
 
 from .. import units
 from ..autocasting import autocast
-from ..policy import Policy, full_precision
+from ..decide import routers
+from ..policy import ROUTER, Policy, full_precision
+from .gradients import Gradients, Measured, results
 from .probe import Probe
 from .trips import Trips
 
@@ -25,6 +29,7 @@ from .trips import Trips
 _COTANGENTS = 4
 # Loops may take this many times the steps that they take in float32, and two more.
 _MORE_STEPS = 1.25
+_SCALES = 2.0**15, 2.0**10, 2.0**5, 1.0
 _ENDLESS = 2**31 - 1
 
 
@@ -39,18 +44,30 @@ class Outcome(NamedTuple):
 
 
 class Trials:
-    def __init__(self, program: Program, policy: Policy) -> None:
+    """`groups` numbers the argument that each of the program's inputs belongs to."""
+
+    def __init__(self, program: Program, policy: Policy, groups: Sequence[int]) -> None:
         self._program, self._policy, self._count = program, policy, units.count(program)
+        marked = units.in_scope(program, routers.find(program), ROUTER, program.arguments)
+        self._marked, self._paths = marked, program.paths
+        self._gradients = Gradients.of(program, groups)
+        self._scales = (
+            _SCALES if policy.dtype == jnp.float16 and self._gradients.indices else (1.0,)
+        )
         self._switchable = jax.jit(Trips().with_state(self._probed))
         widened = autocast(full_precision(program), recompute=False, fuse=False)
-        run = jax.jit(Trips().with_state(lambda *xs: _results(program, widened(*xs))))
-        self._exact, left = run(jnp.int32(_ENDLESS), *program.arguments)
+        run = jax.jit(Trips().with_state(functools.partial(self._measured, widened)))
+        self._exact, left = run(jnp.int32(_ENDLESS), jnp.float32(1), *program.arguments)
         self._steps = min(int(_MORE_STEPS * (_ENDLESS - int(left))) + 3, _ENDLESS)
 
     @property
     def is_finite(self) -> bool:
         """Whether the float32 results hold no NaN."""
-        return not any(np.isnan(_wide(x)).any() for x in self._exact)
+        return not any(np.isnan(_wide(x)).any() for x in self._exact.results)
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self._exact.gradients)
 
     def emulated(self, rounded: Collection[int]) -> Outcome:
         """The outcome with these units rounded. Nothing is compiled."""
@@ -58,52 +75,64 @@ class Trials:
 
     def real(self, program: Program) -> Outcome:
         """The outcome of another program with the same arguments."""
-        run = Trips().with_state(lambda *xs: _results(program, program(*xs)))
+        run = Trips().with_state(functools.partial(self._measured, program))
         return self._outcome(jax.jit(run), *program.arguments)
 
     def effects(self) -> list[float]:
         """The error that each unit causes by itself."""
         try:
-            found = self._first_order() if all(map(is_inexact, self._exact)) else None
+            effects = self._first_order() if all(map(is_inexact, self._exact.results)) else None
         except (ValueError, TypeError, NotImplementedError, UnsupportedError):
-            found = None  # JAX cannot take a `while` loop or a callback backwards.
-        if found is not None:
-            return found
+            effects = None  # JAX cannot take a `while` loop or a callback backwards.
+        if effects is not None:
+            return effects
         outcomes = (self.emulated([i]) for i in range(self._count))
         return [math.inf if each.slow else each.error for each in outcomes]
 
     def _first_order(self) -> list[float]:
         @jax.jit
-        def pulled(cotangents: list[Array], *xs: Array) -> Array:
-            return jax.vjp(lambda on: self._probed(on, *xs), self._on(()))[1](cotangents)[0]
+        def pulled(cotangents: Measured, *xs: Array) -> Array:
+            probed = lambda on: self._probed(jnp.float32(self._scales[-2:][0]), on, *xs)
+            return jax.vjp(probed, self._on(()))[1](cotangents)[0]
 
-        rng, slopes = np.random.default_rng(0), []
-        is_scalar = sum(x.size for x in self._exact) == 1
+        def signs(arrays: list[Array]) -> list[Array]:
+            norm = _norm(arrays) or 1.0
+            return [_like(x, rng.choice([-1.0, 1.0], x.shape) / norm) for x in arrays]
+
+        rng, exact, slopes = np.random.default_rng(0), self._exact, []
+        is_scalar = sum(x.size for x in jax.tree.leaves(exact)) == 1
         for _ in range(1 if is_scalar else _COTANGENTS):
-            signs = [rng.choice([-1.0, 1.0], x.shape) / (_norm(x) or 1.0) for x in self._exact]
-            cotangents = [*map(_like, self._exact, signs)]
-            slopes.append(_wide(pulled(cotangents, *self._program.arguments)))
+            cotangents = [signs([x])[0] for x in exact.results], [*map(signs, exact.gradients)]
+            slopes.append(_wide(pulled(Measured(*cotangents), *self._program.arguments)))
         sizes = np.sqrt(np.mean(np.square(slopes), 0))
         return [math.inf if math.isnan(size) else float(size) for size in sizes]
 
-    def _probed(self, switches: Array, *xs: Array) -> list[Array]:
-        outputs = Probe(self._policy, switches).evaluate(self._program, *xs)
-        return _results(self._program, [*map(materialize, outputs)])
+    def _probed(self, scale: Array, switches: Array, *xs: Array) -> Measured:
+        probe = Probe(self._policy, switches, bool(self._gradients.indices), self._paths)
+        run = lambda *xs: [*map(materialize, probe.evaluate(self._marked, *xs))]
+        return self._measured(run, scale, *xs)
+
+    def _measured(self, fn: Flat, scale: Array, *xs: Array) -> Measured:
+        return self._gradients.measure(lambda *xs: results(self._program, fn(*xs)), scale, xs)
 
     def _on(self, rounded: Collection[int]) -> np.ndarray:
         return np.isin(np.arange(self._count), list(rounded)).astype(np.float32)
 
-    def _outcome(self, run: Callable[..., tuple[list[Array], Array]], *xs: ArrayLike) -> Outcome:
-        try:
-            results, left = jax.block_until_ready(run(jnp.int32(self._steps), *xs))
-        except jax.errors.JaxRuntimeError:  # A check of its own has failed, as in float32 none did.
-            return Outcome(math.inf, slow=False)
-        return Outcome(max(map(_error, results, self._exact), default=0.0), int(left) <= 0)
-
-
-def _results(program: Program, outputs: Sequence[Array]) -> list[Array]:
-    leaves = jax.tree.leaves(program.unflatten(outputs))
-    return [x for x in leaves if is_array(x) and not is_key(x) and x.size]
+    def _outcome(self, run: Callable[..., tuple[Measured, Array]], *xs: ArrayLike) -> Outcome:
+        """A float16 gradient gets the largest loss scale at which it is finite, as in training."""
+        for scale in self._scales:
+            try:
+                got, left = jax.block_until_ready(
+                    run(jnp.int32(self._steps), jnp.float32(scale), *xs)
+                )
+            except jax.errors.JaxRuntimeError:  # One of its own checks failed, unlike in float32.
+                return Outcome(math.inf, slow=False)
+            pairs = zip(got.gradients, self._exact.gradients, strict=True)
+            errors = [_error(*pair) for pair in pairs]
+            if math.inf not in errors:
+                break
+        errors += [_error([x], [y]) for x, y in zip(got.results, self._exact.results, strict=True)]
+        return Outcome(max(errors, default=0.0), int(left) <= 0)
 
 
 def _like(x: Array, numbers: np.ndarray) -> Array:
@@ -114,16 +143,17 @@ def _wide(x: Array) -> np.ndarray:
     return np.asarray(x, np.complex128 if jnp.iscomplexobj(x) else np.float64)
 
 
-def _norm(x: Array) -> float:
-    return float(np.linalg.norm((wide := _wide(x))[np.isfinite(wide)]))
+def _norm(arrays: Sequence[Array]) -> float:
+    return math.hypot(*(np.linalg.norm(x[np.isfinite(x)]) for x in map(_wide, arrays)))
 
 
-def _error(got: Array, exact: Array) -> float:
-    """The relative L2 error, or for integers the share that differ."""
-    ours, theirs = _wide(got), _wide(exact)
-    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    if not is_inexact(exact) or not differs.any():
-        return float(differs.mean())
-    distance = ours[differs] - theirs[differs]
-    size = float(np.linalg.norm(distance)) / (_norm(exact) or 1.0)
+def _error(got: Sequence[Array], exact: Sequence[Array]) -> float:
+    """The relative L2 error of some arrays together, or for integers the share that differ."""
+    distances = []
+    for ours, theirs in zip(map(_wide, got), map(_wide, exact), strict=True):
+        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        if not is_inexact(exact[0]):
+            return float(differs.mean())
+        distances.append(np.linalg.norm(ours[differs] - theirs[differs]))
+    size = math.hypot(*distances) / (_norm(exact) or 1.0)
     return math.inf if math.isnan(size) else size

@@ -59,6 +59,7 @@ class Tuning(Printable):
         error: The error of autocast with `keep`.
         untuned_error: Its error without.
         products: Each product's share, largest first.
+        has_gradient: Whether the errors cover the gradient as well as the results.
     """
 
     keep: list[str]
@@ -67,6 +68,7 @@ class Tuning(Printable):
     untuned_error: float
     tolerance: float
     products: tuple[Share, ...]
+    has_gradient: bool
 
     def _sections(self) -> Sequence[str | Table]:
         rows = [
@@ -84,7 +86,8 @@ class Tuning(Printable):
         table = Table(
             ("Products", "weight or scope", "name", "error alone>", "share>", "kept"), rows
         )
-        return [*([table] if rows else []), self._verdict()]
+        notes = ["Each error is the larger of the result's and the gradient's."] * self.has_gradient
+        return [*([table] if rows else []), *notes, self._verdict()]
 
     def _verdict(self) -> str:
         error, count = _size(self.error), len(self.products)
@@ -123,7 +126,9 @@ def tune(
         *args: Typical arguments.
         dtype: As for `autocast`.
         tolerance: The largest relative L2 error of any array in the results. For an array of
-            integers, the share that may differ. `while` loops may take a quarter more steps.
+            integers, the share that may differ. If the first result is a scalar, as a loss is, it
+            also bounds the error of the gradient in each argument. `while` loops may take a
+            quarter more steps.
         force: As for `autocast`.
 
     Raises:
@@ -135,7 +140,9 @@ def tune(
     program = stage(fn, *args)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in program.arguments):
         raise TypeError("tune needs real arrays, outside jit. With shapes alone, use explain.")
-    trials, names = Trials(program, policy), units.names(program)
+    owners = {id(x): k for k, arg in enumerate(args) for x in jax.tree.leaves(arg)}
+    groups = [owners.get(id(x), -1) for x in program.arguments]
+    trials, names = Trials(program, policy, groups), units.names(program)
     if not trials.is_finite:
         raise ValueError(
             "The function gives a NaN even in float32. jaxform.debug.find_nans shows where."
@@ -159,7 +166,8 @@ def tune(
     )
     after, before = (math.inf if each.slow else each.error for each in (real(*kept), real()))
     met = real(*kept).meets(tolerance)
-    return Tuning([names[i] for i in kept], met, after, before, tolerance, tuple(rows))
+    keep = [names[i] for i in kept]
+    return Tuning(keep, met, after, before, tolerance, tuple(rows), trials.has_gradient)
 
 
 def _shares(effects: Sequence[float]) -> list[float]:

@@ -1,0 +1,112 @@
+"""Finding the low-rank matmuls that are added to a weight, which a matmul then reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from jaxform import Body, Op
+from jaxform._common import primitives
+from jaxform._common.products import contracted_size, is_product
+
+from .. import contents
+from ..decide.dataflow import Bits, Dataflow, read, union
+
+ACTIVATION = 1  # A matmul's result has gone into it.
+LOW_RANK = 2  # It is a low-rank matmul, moved and scaled at most.
+UPDATED = 4  # It is a weight plus some of those, moved and scaled at most.
+MULTIPLIED = 1  # The only demand: a matmul reads it as part of an updated weight.
+
+MOVES = primitives.names(
+    "all_gather broadcast_in_dim convert_element_type copy dynamic_slice name neg pvary reshape "
+    "reshard rev sharding_constraint slice split squeeze stop_gradient transpose unstack"
+)
+SCALINGS, SUMS = primitives.names("div mul"), primitives.names("add sub")
+# A factor may be an activation only at a rank this much below the sides. A layer's width is not.
+_VERY_LOW = 8
+
+
+class _Updates(Dataflow):
+    def unknown_fact(self, body: Body, operands: Bits) -> int:
+        return 0
+
+    def unknown_demand(self, body: Body) -> int:
+        return 0
+
+    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
+        if is_product(op):
+            return [ACTIVATION | LOW_RANK * _is_low_rank(op, operands)]
+        facts, name = union(operands), op.primitive.name
+        kind = 0
+        if facts & (LOW_RANK | UPDATED):
+            kind = _of_sum(op, operands) if name in SUMS else _of_linear(op, operands)
+        return [facts & ACTIVATION | kind] * len(op.outputs)
+
+    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
+        op = body.ops[index]
+        if is_product(op):
+            return [MULTIPLIED * bool(bits & UPDATED) for bits in facts]
+        is_passed = demand and not contents.code_of(op)
+        return [demand * bool(bits & (LOW_RANK | UPDATED)) for bits in facts] if is_passed else ()
+
+
+ANALYSIS = _Updates()
+
+
+def _is_low_rank(op: Op, operands: Bits) -> bool:
+    if op.primitive.name != "dot_general" or not jnp.issubdtype(
+        op.out_types[0].dtype, jnp.floating
+    ):
+        return False
+    (summed, batch), rank = op.params["dimension_numbers"], contracted_size(op)
+    sides = [
+        math.prod(n for d, n in enumerate(type_.shape) if d not in (*summed[i], *batch[i]))
+        for i, type_ in enumerate(op.in_types)
+    ]
+    if not all(isinstance(n, int) for n in (rank, *sides)):
+        return False
+    return rank * _VERY_LOW <= min(sides) if union(operands) & ACTIVATION else rank < min(sides)
+
+
+def _of_sum(op: Op, operands: Bits) -> int:
+    # A weight, unlike a bias, has two axes. It may be shared by a batch of updates.
+    is_whole = all(
+        type_.shape == op.out_types[0].shape if bits else sum(n != 1 for n in type_.shape) > 1
+        for type_, bits in zip(op.in_types, operands, strict=True)
+    )
+    if not is_whole or op.out_types[0].dtype != jnp.float32 or ACTIVATION in operands:
+        return 0
+    return LOW_RANK if all(bits & LOW_RANK for bits in operands) else UPDATED
+
+
+def _of_linear(op: Op, operands: Bits) -> int:
+    name, kinds = op.primitive.name, [bits & (LOW_RANK | UPDATED) for bits in operands]
+    if name in SCALINGS:
+        side = int(name == "mul" and not kinds[0])
+        is_whole = op.in_types[side].shape == op.out_types[0].shape
+        return kinds[side] if is_whole and not kinds[1 - side] else 0
+    # A weight that its author rounds is theirs to round.
+    is_float32 = op.out_types[0].dtype == jnp.float32
+    return kinds[0] if name in MOVES and (is_float32 or kinds[0] == LOW_RANK) else 0
+
+
+def has_update(body: Body, inputs: Bits) -> bool:
+    """Whether a matmul here or further in reads an updated weight."""
+    facts = ANALYSIS.facts(body, inputs)
+    if not union(facts.values()) & UPDATED and not any(map(_has_matmuls, body.ops)):
+        return False
+    for op in body.ops:
+        operands = read(facts, op.inputs)
+        if is_product(op) and union(operands) & UPDATED:
+            return True
+        if _has_matmuls(op):
+            settled = ANALYSIS.through(op, operands)[0]
+            if any(has_update(x, ANALYSIS.input_facts(x, settled)) for x in op.bodies):
+                return True
+    return False
+
+
+def _has_matmuls(op: Op) -> bool:
+    return op.kind in primitives.OPEN and any(contents.of_body(x).products for x in op.bodies)

@@ -1,0 +1,1 @@
+"""Rounding an array once, where a program would round it again and again."""

@@ -1,0 +1,91 @@
+"""`round_arguments`: rounding weights once, for a function that Python calls many times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import numpy as np
+
+from jaxform import stage, walk
+from jaxform._common import primitives
+from jaxform._common.trees import PyTree
+
+from .. import kinds
+from ..kernels.widening import HALVES
+from . import reads
+
+Dtypes = dict[int, np.dtype]
+
+
+def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, ...]:
+    """The arguments, with each float32 array that `fn` reads only in half precision rounded.
+
+    `fn` gives the same results for them, and no longer rounds those arrays on every call. Use it
+    for the weights of a decoding step. An array that `fn` also reads in float32 or returns, such
+    as a tied embedding or a cache, stays as it is. So does one whose dtype would change what `fn`
+    computes. Nothing runs but the casts, and your arguments are not changed.
+
+    Args:
+        fn: A function under `autocast`, which may be jitted.
+        *args: Its arguments. `jax.ShapeDtypeStruct`s give types.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxform as jf
+        >>> layer = jf.autocast(lambda p, x: x + x @ p["w"] + p["b"])
+        >>> params, x = {"w": jnp.eye(4), "b": jnp.ones(4)}, jnp.ones((2, 4))
+        >>> params, x = jf.amp.round_arguments(layer, params, x)
+        >>> params["w"].dtype.name, params["b"].dtype.name
+        ('bfloat16', 'float32')
+    """
+    (leaves, structure), program = jax.tree.flatten(args), stage(fn, *args)
+    only_half: dict[int, set[np.dtype | None]] = {}
+    tables = {dtype: reads.of_body(program.pruned(), dtype) for dtype in HALVES}
+    for var, array in zip(program.inputs, program.arguments, strict=True):
+        fits = (dtype for dtype in HALVES if tables[dtype].get(var, reads.Reads()).only_rounded)
+        only_half.setdefault(id(array), set()).add(next(fits, None))
+    choices = {i: only_half.get(id(x), {None}) for i, x in enumerate(leaves)}
+    candidates = {i: d for i, each in choices.items() for d in HALVES if each == {d}}
+
+    def rounded(dtypes: Dtypes, cast: Callable[..., PyTree]) -> tuple[PyTree, ...]:
+        return structure.unflatten(
+            cast(x, dtypes[i]) if i in dtypes else x for i, x in enumerate(leaves)
+        )
+
+    def is_harmless(dtypes: Dtypes) -> bool:
+        try:
+            return _arithmetic(fn, rounded(dtypes, _retyped)) == before
+        except (TypeError, ValueError):  # It needs some operands to have one dtype.
+            return False
+
+    before = _arithmetic(fn, args)
+    return rounded(_most(list(candidates.items()), {}, is_harmless), _cast)
+
+
+def _most(
+    candidates: Sequence[tuple[int, np.dtype]], chosen: Dtypes, accepts: Callable[[Dtypes], bool]
+) -> Dtypes:
+    """`chosen`, and as many of the candidates as can be added."""
+    if not candidates or accepts(chosen | dict(candidates)):
+        return chosen | dict(candidates)
+    if (middle := len(candidates) // 2) == 0:
+        return chosen
+    return _most(candidates[middle:], _most(candidates[:middle], chosen, accepts), accepts)
+
+
+def _arithmetic(fn: Callable[..., PyTree], args: Sequence[PyTree]) -> list[Hashable]:
+    """The operations that compute new numbers, and the results' types."""
+    ignored = kinds.MOVES | primitives.IDENTITIES | {"select_n"}
+    each = (op for op in walk(fn, *args) if not op.bodies and op.primitive.name not in ignored)
+    results = [v.aval.dtype for v in stage(fn, *args).outputs]
+    return [*((op.primitive, op.in_types, op.out_types) for op in each), *results]
+
+
+def _retyped(x: jax.Array, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
+
+
+def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array | jax.ShapeDtypeStruct:
+    return _retyped(x, dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
