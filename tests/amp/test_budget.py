@@ -146,7 +146,7 @@ def test_cheap_matmuls_are_repeated_before_dear_ones():
 
 def test_a_budget_that_is_not_needed_changes_nothing():
     loss, args = unrolled(2)
-    text = lambda fn: re.sub(r"0x\w+", "", str(jax.make_jaxpr(jax.grad(fn))(*args)))
+    text = lambda fn: jax.jit(jax.grad(fn)).lower(*args).as_text()
     assert text(jf.autocast(loss, memory="1 GB")) == text(jf.autocast(loss))
 
 

@@ -25,7 +25,7 @@ from .terms import Dot, Term
 _SMALL = 2**24
 # The bytes of matmul results in a block. A CPU wants them in its cache, and an accelerator wants
 # few, large kernels.
-_ON_CPU, _ELSEWHERE, _EXPORTED = 2**24, 2**29, 2**26
+_ON_CPU, _ELSEWHERE, _FRUGAL, _EXPORTED = 2**24, 2**29, 2**27, 2**26
 # Each block reads the weights and adds to their gradient. With this many rows, that costs little
 # beside the matmuls.
 _ROWS_ON_CPU, _ROWS_ELSEWHERE = 128, 2048
@@ -119,7 +119,9 @@ class _Grid:
     def __call__(self, platform: str | None) -> list[Cut]:
         plan, length = self.plan, self.plan.row.size
         is_accelerator = platform not in (None, "cpu")
-        budget = _ELSEWHERE if is_accelerator else _ON_CPU if platform else _EXPORTED
+        budget = _ON_CPU if platform else _EXPORTED
+        if is_accelerator:
+            budget = _FRUGAL if plan.is_frugal else _ELSEWHERE
         dots = [cast(Dot, x.detail) for x in plan.matmuls if plan.is_large(x)]
         width = sum(dot.multiply.itemsize if dot.multiply and is_accelerator else 4 for dot in dots)
         # XLA does not compute these twice, so it stores all but the softmax's own.

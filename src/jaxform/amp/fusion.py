@@ -91,6 +91,7 @@ class MixedFuse(Fuse):
 
     def runner(self, kind: str, plan: Plan) -> Runner:
         plan = plans.with_exact_matmuls(plan)
+        plan = dataclasses.replace(plan, is_frugal=self.policy.memory is not None)
         factors, no_kernel = plans.factors(plan), ""
         if kind == ATTENTION:
             try:

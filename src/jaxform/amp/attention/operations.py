@@ -39,7 +39,8 @@ class Results(NamedTuple):
 
     Attributes:
         lse: The logarithm of each row's denominator. It has a derivative if the call needs it.
-        remainder: What `out` lost when it was rounded. A kernel gives zeros.
+        remainder: What `out` lost when it was rounded. A kernel's backward pass does not read it, so
+            a kernel gives `out` again, which takes no memory.
         row_max: Each row's largest score. A kernel gives `Attended.top`.
         total: The sum of `exp(score - row_max)`. A kernel gives `Attended.lse`.
     """
@@ -165,7 +166,7 @@ class Attention(Attends):
             lambda: self.problem.smooth(self.formula(*args)),
         )
         out, lse, *_ = *_unless_inexact(caller.is_exact(), fast, exact), lse
-        return Results(out, lse, jnp.zeros_like(out), attended.top, attended.lse)
+        return Results(out, lse, out, attended.top, attended.lse)
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
         out, _, *others = results = self(*primals)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from jaxform import Body, Op
 from jaxform._common import primitives
+from jaxform._tiling.seeds import CROSS_ENTROPY
 
-from .. import contents
+from .. import contents, fusion
 from . import costs
 
 # The backward pass rebuilds a layer's residuals all at once, so this bounds its working memory.
@@ -24,8 +26,7 @@ def spans(body: Body) -> list[range]:
     cuts = set(edges)
     for start, stop in itertools.pairwise(sorted(edges)):
         matmuls = [i for i in range(start, stop) if counts[i]]
-        # Between two matmuls, the last of the places where least is live.
-        gaps = [min(range(b, a, -1), key=live.__getitem__) for a, b in itertools.pairwise(matmuls)]
+        gaps = [_gap(live, a, b, _is_loss(ops[b])) for a, b in itertools.pairwise(matmuls)]
         levels = [math.inf, *(live[i] for i in gaps), math.inf]
         troughs = {i for k, i in enumerate(gaps) if levels[k] >= live[i] <= levels[k + 2]}
         count = 0
@@ -42,6 +43,7 @@ def spans(body: Body) -> list[range]:
         last = max(i for i in blocks[k] if counts[i])
         return costs.work(ops[last]) / max(live[blocks[k].stop], 1)
 
+    edges.update(x.start for x in blocks if any(_is_loss(ops[i]) for i in x))
     inner = sorted((k for k, x in enumerate(blocks) if x.stop not in edges), key=price)
     matmuls_in = [sum(counts[x.start : x.stop]) for x in blocks]
     joined: set[int] = set()
@@ -53,6 +55,22 @@ def spans(body: Body) -> list[range]:
                 matmuls_in[k] = matmuls_in[k + 1] = total
                 cuts.remove(blocks[k].stop)
     return [range(*pair) for pair in itertools.pairwise(sorted(cuts))]
+
+
+def _gap(live: Sequence[int], first: int, second: int, before_loss: bool) -> int:
+    """The place between two matmuls where least is live.
+
+    Before a loss it is the first dip. The final norm then goes with the loss, and the last layer
+    does not have to be run to its end again.
+    """
+    if before_loss:
+        return next((i for i in range(first + 2, second) if live[i] < live[i - 1]), second)
+    return min(range(second, first, -1), key=live.__getitem__)
+
+
+def _is_loss(op: Op) -> bool:
+    signature = fusion.signature(op)
+    return signature is not None and signature.kind == CROSS_ENTROPY
 
 
 def stands_alone(op: Op) -> bool:

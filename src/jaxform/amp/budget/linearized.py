@@ -7,6 +7,8 @@ the linear part needs them. The linear part is unchanged, and so are the gradien
 
 from __future__ import annotations
 
+import bisect
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, cast
@@ -89,33 +91,29 @@ class Linearized:
     def _apply_linear(
         self, cut: Cut, values: Values, primals: Sequence[Array], tangents: Sequence[Array]
     ) -> list[Array]:
-        """The checkpoint ends at the last reader of a rebuilt residual, so that is held briefly."""
+        """Each checkpoint ends at the last reader of what it rebuilds, so that is held briefly."""
         linear, repeated = self._linear, {v for op in cut.repeated for v in op.outputs}
         residuals = dict(zip(linear.inputs, self._residuals, strict=False))
         rebuilt = {v: x for v, x in residuals.items() if type(x) is Var and x in repeated}
         known = {v: _read(values, [x])[0] for v, x in residuals.items() if v not in rebuilt}
-        known |= dict(zip(linear.inputs[len(residuals) :], tangents, strict=True)) | {
-            **linear.constants
-        }
-        readers = (
-            i for i, op in enumerate(linear.ops) if rebuilt.keys() & costs.variables(op.inputs)
-        )
-        first = linear.part(range(max(readers, default=-1) + 1))
-        names = [v for v in first.inputs if v not in rebuilt]
+        known |= dict(zip(linear.inputs[len(residuals) :], tangents, strict=True))
+        known |= linear.constants
 
-        @jax.checkpoint
-        def rebuilding(primals: list[Array], kept: list[Array], rest: list[Array]) -> list[Array]:
-            values = self._run(cut.repeated, primals, dict(zip(cut.kept, kept, strict=True)))
-            values |= self._differentiable([*rebuilt.values()], values, primals)
-            inputs = {v: values[x] for v, x in rebuilt.items()} | dict(
-                zip(names, rest, strict=True)
-            )
-            return first(*_read(inputs, first.inputs))
+        def rebuilding(
+            part: Body, ops: Sequence[Op], primals: list[Array], kept: list[Array], rest: list[Array]
+        ) -> list[Array]:
+            values = self._run(ops, primals, dict(zip(cut.kept, kept, strict=True)))
+            wanted = [rebuilt[v] for v in part.inputs if v in rebuilt]
+            values, others = self._differentiable(wanted, values, primals), iter(rest)
+            return part(*(values[rebuilt[v]] if v in rebuilt else next(others) for v in part.inputs))
 
-        results = rebuilding(primals, _read(values, cut.kept), _read(known, names))
-        known.update(zip(first.outputs, results, strict=True))
-        last = linear.part(range(len(first.ops), len(linear.ops)))
-        known.update(zip(last.outputs, last(*_read(known, last.inputs)), strict=True))
+        start = 0
+        for stop, ops in [*_stages(linear, rebuilt, cut.repeated), (len(linear.ops), [])]:
+            part, start = linear.part(range(start, stop)), stop
+            rest = [known[v] for v in part.inputs if v not in rebuilt]
+            run = jax.checkpoint(functools.partial(rebuilding, part, ops))
+            results = run(primals, _read(values, cut.kept), rest) if ops else part(*rest)
+            known.update(zip(part.outputs, results, strict=True))
         return _read(known, linear.outputs)
 
     def _differentiable(
@@ -160,6 +158,28 @@ def with_cut(fn: Flat, choose: Callable[[Indices], tuple[Linearized, Cut]]) -> F
 
     within_budget.defjvp(jvp, symbolic_zeros=True)
     return within_budget
+
+
+def _stages(linear: Body, rebuilt: dict[Var, Var], ops: Sequence[Op]) -> list[tuple[int, list[Op]]]:
+    """Groups of `ops` that share no work, each with the index after its last reader in `linear`."""
+    readers: dict[Var, set[int]] = collections.defaultdict(set)
+    for i, op in enumerate(linear.ops):
+        for var in rebuilt.keys() & costs.variables(op.inputs):
+            readers[rebuilt[var]].add(i)
+    spans: dict[Op, tuple[int, int]] = {}
+    for op in reversed(ops):
+        if indices := set().union(*(readers[v] for v in op.outputs)):
+            spans[op] = min(indices), max(indices)
+            for var in costs.variables(op.inputs):
+                readers[var].update(spans[op])
+    stops: list[int] = []
+    for first, last in sorted(spans.values()):
+        if stops and first < stops[-1]:
+            stops[-1] = max(stops[-1], last + 1)
+        else:
+            stops.append(last + 1)
+    stage_of = lambda op: bisect.bisect(stops, spans[op][0]) if op in spans else None
+    return [(stop, [op for op in ops if stage_of(op) == k]) for k, stop in enumerate(stops)]
 
 
 def _read(values: dict[Var, Array], atoms: Iterable[Var | Literal]) -> list[Array]:
