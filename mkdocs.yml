@@ -6,7 +6,9 @@ nav:
   - Using it:
       - autocast.md
       - fusion.md
+      - memory.md
       - training.md
+      - generation.md
       - debugging.md
       - export.md
       - harvest.md

@@ -9,6 +9,7 @@ import convergence
 import data_parallel
 import finetune
 import flow
+import generate
 import gpt2
 import jaxform as jf
 import packed
@@ -41,6 +42,16 @@ def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, cap
     assert half < 0.4 * wide
     for measured in ("working memory of a step", "time of the fastest step"):
         assert len([*map(float, rows[measured])]) == 3
+
+
+@pytest.mark.download
+def test_generating_with_a_cache_gives_the_tokens_of_the_whole_model(distilgpt2):
+    params, tokens = distilgpt2
+    new = jax.jit(jf.autocast(generate.generate), static_argnums=2)(params, tokens[None, :9], 5)[0]
+    logits = jax.jit(gpt2.forward)(params, np.concatenate([tokens[:9], new[:-1]]))
+    assert (
+        new.tolist() == logits.argmax(-1)[8:].tolist() == [*generate.stream(params, tokens[:9], 5)]
+    )
 
 
 def test_packed_documents_do_not_see_each_other():

@@ -1,9 +1,12 @@
 """`Pattern` and `rewrite`. The oracle is the same program, written with the replacement."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
+from flax import nnx
 from jax import lax
 
 import jaxform as jf
@@ -49,7 +52,7 @@ def test_spellings(swish):
 @pytest.mark.parametrize(
     ("pattern", "fn"),
     [
-        (SWISH, lambda x: (x + 0) * jax.nn.sigmoid(x)),
+        (SWISH, lambda x: (x + 1) * jax.nn.sigmoid(x)),
         (SWISH, lambda x: x / jax.nn.sigmoid(x)),
         (SWISH, lambda x: x * jax.nn.sigmoid(lax.stop_gradient(x))),
         (SWISH, lambda x: x * jax.nn.sigmoid(x.astype(jnp.bfloat16))),
@@ -72,14 +75,111 @@ def test_sizes_and_the_constants_that_follow_from_them_may_differ(shape):
     assert_close(jf.rewrite(centre, CENTRE)(x), jnp.cos(x))
 
 
-@pytest.mark.parametrize("example", [(3,), (2, 3)])
-@pytest.mark.parametrize("shape", [(6,), (4, 6)])
+@pytest.mark.parametrize(("example", "shape"), [((3,), (6,)), ((2, 3), (6,)), ((2, 3), (5, 4, 6))])
 def test_operands_that_broadcast(example, shape):
     pattern = jf.Pattern(
         lambda x, b: jnp.tanh(x + b), jnp.ones(example), jnp.ones(3), replace=jnp.subtract
     )
     x, b = normal(0, *shape), normal(1, 6)
     assert_close(jf.rewrite(lambda x, b: jnp.tanh(x + b), pattern)(x, b), x - b)
+
+
+@pytest.mark.parametrize(
+    ("examples", "shapes"),
+    [
+        ([(3,), (3,)], [(4, 6), (6,)]),
+        ([(2, 3), (2, 3)], [(4, 6), (4, 1)]),
+        ([(2, 3), (3,)], [(4, 6), (4, 1)]),
+        ([(2, 3), (3,)], [(4, 6), (4, 6)]),
+        ([(2, 3), (3,)], [(4, 6), (1,)]),
+        ([(2, 3), (2, 1)], [(4, 6), (1, 6)]),
+    ],
+)
+def test_operands_must_relate_as_the_examples_do(examples, shapes):
+    fn = lambda x, b: jnp.tanh(x) - b
+    pattern = jf.Pattern(fn, *map(jnp.ones, examples), replace=jnp.add)
+    with pytest.warns(UserWarning, match="do not relate as the examples'"):
+        jf.rewrite(fn, pattern)(*map(jnp.ones, shapes))
+
+
+def rms(x, w, epsilon=1e-6):
+    return x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + epsilon) * w
+
+
+def equinox_norm(x, w):
+    norm = eqx.tree_at(lambda m: m.weight, eqx.nn.RMSNorm(6, 1e-6, use_bias=False), w)
+    return jax.vmap(norm)(x)
+
+
+def nnx_norm(x, w):
+    norm = nnx.RMSNorm(6, rngs=nnx.Rngs(0))
+    norm.scale = nnx.Param(w)
+    return norm(x)
+
+
+NORMS = {
+    "linen": lambda x, w: nn.RMSNorm().apply({"params": {"scale": w}}, x),
+    "nnx": nnx_norm,
+    "equinox": equinox_norm,
+    "regrouped": lambda x, w: w * lax.rsqrt(1e-6 + (x * x).mean(-1))[..., None] * x,
+    "power": lambda x, w: (x * w) * (jnp.sum(jnp.square(x), 1)[:, None] * (1 / 6) + 1e-6) ** -0.5,
+    "reciprocal": lambda x, w: (1 / jnp.sqrt(jnp.mean(x.T**2.0, 0) + 1e-6) * x.T).T * w,
+}
+RMS = jf.Pattern(rms, jnp.ones((3, 7)), jnp.ones(7), replace=jnp.subtract)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_the_spellings_of_a_norm(name):
+    model = lambda x, w: NORMS[name](x * Y, w)
+    assert_close(model(X, Y[0]), rms(X * Y, Y[0]))
+    assert_close(jf.rewrite(model, RMS)(X, Y[0]), X * Y - Y[0])
+    reverse = jf.Pattern(NORMS[name], X, Y[0], replace=jnp.subtract)
+    assert_close(jf.rewrite(rms, reverse)(X, Y[0]), X - Y[0])
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (
+            lambda x, w: rms(x, w, 1e-5),
+            "has the constant 1e-06, the function has the constant 1e-05",
+        ),
+        (lambda x, w: x / jnp.sqrt(jnp.max(x**2, -1, keepdims=True) / 6 + 1e-6) * w, "reduce_max"),
+        (lambda x, w: x / jnp.sqrt(jnp.mean(x**2, 0, keepdims=True) + 1e-6) * w, r"axes \(0,\)"),
+    ],
+)
+def test_the_nearest_miss_is_named(fn, message):
+    with pytest.warns(
+        UserWarning, match=rf"nearest miss ends at test_patterns.py:\d+: .*{message}"
+    ):
+        jf.rewrite(fn, RMS)(X, Y[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_formula_matches_only_what_equals_it(seed):
+    rng = np.random.default_rng(seed)
+    steps = [
+        *(lambda a, b: a * b, lambda a, b: a / b, lambda a, b: b * lax.rsqrt(a)),
+        *(lambda a, b: b / jnp.sqrt(a), lambda a, b: a**2, lambda a, b: a + b),
+        *(lambda a, b: b * a.sum(0), lambda a, b: b * a.sum(1)[:, None], lambda a, b: 2 * a.T),
+    ]
+
+    def formula(plan):
+        def fn(x, y):
+            values = [x, y]
+            for kind, other in plan:
+                values.append(steps[kind](values[-1], values[other % len(values)]))
+            return values[-1] + x * y
+
+        return fn
+
+    plan, args = rng.integers(len(steps), size=(3, 2)), [1 + normal(i, 3, 3) ** 2 for i in (0, 1)]
+    pattern = jf.Pattern(formula(plan), *args, replace=formula(plan))
+    assert pattern.find(formula(plan), *args)
+    for _ in range(8):
+        other = formula(np.where(rng.random(plan.shape) < 0.2, rng.integers(9, size=(3, 2)), plan))
+        assert_close(jf.rewrite(other, pattern)(*args), other(*args))
 
 
 def test_pytrees_static_leaves_and_constants_as_operands():
@@ -172,11 +272,27 @@ odd.defjvp(lambda xs, ts: (odd(*xs), 7 * ts[0]))
 
 def test_a_custom_derivative_is_replaced_whole_or_keeps_its_rule():
     slope = lambda pattern: jax.grad(jf.rewrite(lambda x: 2 * odd(x), pattern))(jnp.float32(1))
-    assert slope(jf.Pattern(lambda x: jnp.sin(jnp.exp(x)), X, replace=jnp.square)) == 4
+    assert slope(jf.Pattern(lambda x: jnp.sin(jnp.exp(x)), X, replace=jnp.square)) == 14
     assert slope(jf.Pattern(lambda x: 2 * odd(x), X, replace=jnp.square)) == 2
     assert slope(jf.Pattern(jnp.exp, X, replace=jnp.square)) == 14
     with pytest.warns(UserWarning, match="matches nothing"):
         assert slope(jf.Pattern(lambda x: 2 * jnp.sin(x), X, replace=jnp.square)) == 14
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_custom_derivative_matches_only_the_same_rule(kind):
+    def with_slope(slope):
+        if kind == "jvp":
+            fn = jax.custom_jvp(lambda x: jnp.round(x))
+            fn.defjvp(lambda xs, ts: (fn(*xs), slope * ts[0]))
+        else:
+            fn = jax.custom_vjp(lambda x: jnp.round(x))
+            fn.defvjp(lambda x: (fn(x), None), lambda _, ct: (slope * ct,))
+        return lambda x: 2 * fn(x)
+
+    models = with_slope(1.0), with_slope(3.0), lambda x: 2 * jnp.round(x)
+    assert [len(jf.Pattern(with_slope(1.0), X).find(fn, X)) for fn in models] == [1, 0, 0]
+    assert not jf.Pattern(models[2], X).find(models[0], X)
 
 
 def test_a_rule_on_an_identity_is_not_skipped():

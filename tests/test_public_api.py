@@ -1,6 +1,7 @@
-"""What a release promises. `public_api.txt` may gain names and options, but never lose one."""
+"""`public_api.txt` lists the public names, so that none changes by accident."""
 
 import importlib
+import importlib.metadata
 import inspect
 import pathlib
 import re
@@ -79,6 +80,11 @@ def test_instances_have_the_attributes_that_are_pinned():
     for name, instance in instances.items():
         pinned = re.findall(rf"^jaxform\.{name}\.(\w+)", PINNED.read_text(), re.M)
         assert pinned and set(pinned) <= set(dir(instance))
+
+
+def test_the_version_is_the_packages():
+    assert jaxform.__version__ == importlib.metadata.version("jaxform")
+    assert f"\n## {jaxform.__version__}\n" in (PINNED.parents[1] / "CHANGELOG.md").read_text()
 
 
 def python(script):

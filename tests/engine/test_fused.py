@@ -97,3 +97,38 @@ def test_a_formula_must_be_pure():
 
     with pytest.raises(TypeError, match=r"Noisy\.formula has a side effect"):
         Noisy()(X)
+
+
+class Kernels(jf.Fused):
+    def formula(self, x, w, unused):
+        return [jnp.sin(x) * w, jnp.argmax(x)]
+
+    def backward(self, platform, args, results, cotangents):
+        x, w, _ = args
+        return [10 * cotangents[0] * jnp.cos(x) * w, 10 * jnp.sum(cotangents[0] * jnp.sin(x)), None]
+
+
+@pytest.mark.parametrize(
+    ("transform", "factor"),
+    [
+        (lambda f: jax.grad(f, (0, 1)), 10),
+        (lambda f: jax.vmap(jax.vmap(jax.grad(f, (0, 1)), (0, None)), (1, None)), 10),
+        (lambda f: jax.grad(lambda x, w: jax.vmap(f, (1, None))(x, w).sum(), (0, 1)), 10),
+        (lambda f: jax.grad(lambda x, w: jax.jacfwd(f)(x, w).sum()), 1),
+        (lambda f: jax.jacfwd(f), 1),
+        (lambda f: jax.hessian(f), 1),
+    ],
+)
+def test_a_backward_kernel_runs_for_first_gradients(transform, factor):
+    got = transform(lambda x, w: Kernels()(x, w, None)[0].sum())(X, Y[0, 0])
+    want = transform(lambda x, w: jnp.sum(jnp.sin(x) * w))(X, Y[0, 0])
+    assert_close(got, jax.tree.map(lambda x: factor * x, want))
+
+
+def test_a_backward_kernel_of_the_wrong_type_is_refused():
+    class Wrong(Kernels):
+        def backward(self, platform, args, results, cotangents):
+            return [cotangents[0]] * 2
+
+    with pytest.raises(TypeError, match=r"Wrong\.backward returned"):
+        jax.grad(lambda x: Wrong()(x, Y[0, 0], None)[0].sum())(X)

@@ -284,6 +284,47 @@ def test_the_tail_of_erfc():
     check(lax.erfc, np.linspace(-3, 9, 200, dtype="float32"), rtol=5e-5, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_ranking_at_the_ends_of_the_range(dtype):
+    top = np.finfo(dtype).max
+    x = (
+        np.random.default_rng(0)
+        .choice([np.nan, np.inf, top, 1, -top, -np.inf], (30, 7))
+        .astype(dtype)
+    )
+    fn = lambda x: (jnp.sort(x), jnp.argsort(x, 0), lax.top_k(x, 1), lax.top_k(x, 5))
+    assert_same(run(to_onnx(fn, x), x), fn(x))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape"), [("16 * n, 2", (48, 2)), ("t + 1, 2 * t * k", (4, 12))]
+)
+def test_lengths_that_follow_from_a_dimension(sizes, shape):
+    def fn(x):
+        rows = x.reshape(-1, 16, 2).mean(1) if x.shape[1] == 2 else x[1:]
+        return rows + jnp.arange(rows.shape[0])[:, None] + jnp.arange(rows.shape[1])
+
+    model = to_onnx(fn, jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes), jnp.float32))
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    assert_same(run(model, x), fn(x))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int8, np.uint32])
+def test_integer_division_needs_no_bitwise_operator(dtype):
+    fn = lambda x, y: (x // y, x % y, ~x)
+    x, y = np.array([[7, -7, 7, -7, 0, 5], [2, 2, -2, -2, 3, 0]]).astype(dtype)
+    model = to_onnx(fn, x, y)
+    assert not [node.op_type for node in model.graph.node if node.op_type.startswith("Bit")]
+    assert_same(run(model, x, y), fn(*map(jnp.asarray, (x, y))))
+
+
+def test_no_result_is_dropped():
+    x = np.ones(2, np.float32)
+    assert_same(run(to_onnx(lambda x: (x, 2.5, 3), x), x), (x, np.float32(2.5), np.int32(3)))
+    with pytest.raises(TypeError, match=r"result\[1\] is a str"):
+        to_onnx(lambda x: (x, "label"), x)
+
+
 def test_nans_and_infinities_in_windows_scatters_and_sorts():
     def fn(x):
         ends = {lax.max: -jnp.inf, lax.min: jnp.inf}

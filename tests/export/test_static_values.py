@@ -97,3 +97,12 @@ def test_a_shape_that_is_no_shape(tmp_path):
     files.write(tmp_path / "f", header, sections)
     with pytest.raises(ValueError, match="header is malformed"):
         export.load(tmp_path / "f")
+
+
+def test_no_result_is_dropped(tmp_path):
+    path, x = tmp_path / "saved", jnp.ones(2)
+    export.save(path, lambda x, first, second: (2 * x, 1 - 2j, second), x, jnp.sin, jnp.cos)
+    assert export.load(path)(x, jnp.sin, jnp.cos)[1:] == (1 - 2j, jnp.cos)
+    for result in (b"bytes", {1}, jnp.tanh):
+        with pytest.raises(TypeError, match=r"result\[1\] is a \w+, which cannot be exported"):
+            export.save(path, lambda x, result=result: (x, result), x)

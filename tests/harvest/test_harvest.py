@@ -293,11 +293,13 @@ def test_a_key_keeps_a_sow_in_its_loop_under_grad():
     assert reap(jax.grad(fn))(1.0, 2.0)["w"].tolist() == [2, 2, 2]
 
 
-def test_a_rule_that_would_ignore_a_plant_is_refused():
+@pytest.mark.parametrize("forward", [lambda x: 3 * x * x, lambda x: layer(x)])
+def test_a_rule_that_would_ignore_a_plant_is_refused(forward):
     fn = jax.custom_vjp(lambda x: layer(x))
-    fn.defvjp(lambda x: (3 * x * x, x), lambda x, ct: (6 * x * ct,))
-    with pytest.raises(jf.UnsupportedError, match="without sowing it"):
+    fn.defvjp(lambda x: (forward(x), x), lambda x, ct: (6 * x * ct,))
+    with pytest.raises(jf.UnsupportedError, match="knows nothing of the plant"):
         jax.grad(plant(fn), 1)({"h": 5.0}, 1.0)
+    assert jax.grad(plant(fn))({"h": 5.0}, 1.0) == jax.grad(plant(layer))({"h": 5.0}, 1.0)
 
 
 def test_values_that_vary_along_only_some_axes():

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxform import Box, Op, Transform
+from jaxform import Body, Box, Op, Transform
 from jaxform._common.trees import PyTree
+from jaxform.graph import Graph
 
 # A function from arrays to a list of them.
 Flat = Callable[..., Sequence[jax.Array]]
@@ -91,6 +92,11 @@ def wrapping(fn: Any, call: Callable[..., Any], *, same_signature: bool = True) 
 def unchanged(op: Op, *args: jax.Array | Box) -> jax.Array | Sequence[jax.Array]:
     """A rule that leaves an operation's bodies and lazy rules as they are."""
     return op.using(_UNCHANGED)(*op.unbox(*args))
+
+
+def values_of(body: Body) -> Graph:
+    """A graph that also sees through `custom_jvp`. It is for analysis, and not to be run."""
+    return Graph(body, through=lambda _: True)
 
 
 def is_jaxs(op: Op) -> bool:

@@ -18,23 +18,23 @@ def of(jaxpr: jaxprs.Jaxpr) -> Hashable:
     numbers = {v: i for i, v in enumerate((*parts.constvars, *parts.inputs))}
 
     def read(atoms: Sequence[Var | Literal]) -> Hashable:
-        return tuple(_literal(v) if type(v) is Literal else numbers[v] for v in atoms)
+        return tuple(of_literal(v) if type(v) is Literal else numbers[v] for v in atoms)
 
     key: list[Hashable] = [tuple(v.aval for v in numbers), *map(id, parts.consts)]
     for eqn in parts.eqns:
         info = eqn.source_info
         codes, offsets = info.traceback.raw_frames() if info.traceback else ((), ())
         place = info.name_stack, *map(id, codes), *offsets
-        key.append((eqn.primitive, read(eqn.invars), _parameters(eqn), eqn.ctx, place))
+        key.append((eqn.primitive, read(eqn.invars), of_parameters(eqn), eqn.ctx, place))
         numbers.update((v, (len(key), i)) for i, v in enumerate(eqn.outvars))  # type: ignore[misc]
     return (*key, read(parts.outputs))
 
 
-def _literal(atom: Literal) -> Hashable:
+def of_literal(atom: Literal) -> Hashable:
     return atom.aval, id(atom.val) if atom.aval.shape else repr(atom.val)
 
 
-def _parameters(eqn: JaxprEqn) -> Hashable:
+def of_parameters(eqn: JaxprEqn) -> Hashable:
     params = dict(eqn.params)
     if eqn.primitive.name == "custom_jvp_call":
         origin = jaxprs.debug_info(params["call_jaxpr"])

@@ -1,31 +1,33 @@
 """Laying one graph over part of another.
 
 A loose search proposes operands for the example's graph, whose sizes are not the program's. The
-pattern is traced again at those operands' types, and that graph must then fit exactly.
+pattern is traced again at those operands' types, and must then give the same expressions.
 """
 
 from __future__ import annotations
 
-import enum
-import itertools
 from collections.abc import Iterator, Sequence
 
-import jax
-import numpy as np
-
-from jaxform import Body, Op
-from jaxform._common.primitives import names
+from jaxform import Body
 from jaxform.graph import Graph, Node, Value
 
-_COMMUTATIVE = names("add add_any and eq max min mul ne or xor")
-# Whether `jax.numpy` writes these depends on the ranks and dtypes of the operands.
-_INCIDENTAL = names("broadcast_in_dim convert_element_type pvary reshape squeeze transpose")
-# On an explicit mesh, these follow from the operands.
-_PLACEMENTS = names("out_sharding sharding")
-_PLAIN = bool | int | float | str | enum.Enum | np.dtype | None
+from . import spellings
+from .expressions import Reader, Table, TooLarge
+from .misses import Misses
+from .spellings import Factor
 
 # For values of the pattern, those of the program.
 Binding = dict[Value, Value]
+# The program may spell the pattern with this many times its operations, and a few more.
+_LONGEST_SPELLING = 4
+
+
+def dependents(graph: Graph, values: Sequence[Value]) -> set[Value]:
+    reached = set(values)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return reached
 
 
 class Template:
@@ -33,163 +35,159 @@ class Template:
 
     def __init__(self, body: Body) -> None:
         self.graph = Graph(body)
-        self.varying = set(self.graph.inputs)
-        for node in self.graph.nodes:
-            if not self.varying.isdisjoint(node.inputs):
-                self.varying.update(node.outputs)
+        self.varying = dependents(self.graph, self.graph.inputs)
+
+    def fit(
+        self, operands: Sequence[Value], results: Sequence[Value], misses: Misses
+    ) -> list[Node] | None:
+        """The nodes that compute `results` from `operands` just as the pattern does, if any do."""
+        table, limit = Table(), _LONGEST_SPELLING * (len(self.graph.nodes) + 4)
+        leaves = dict(zip(self.graph.inputs, operands, strict=True))
+        pattern = Reader(table, leaves, limit, reads_rules=True)
+        program = Reader(table, {x: x for x in operands}, limit, reads_rules=True)
+        try:
+            for wanted, result in zip(self.graph.outputs, results, strict=True):
+                if (first := pattern.whole(wanted)) != (second := program.whole(result)):
+                    misses.add_difference(table, (pattern, first), (program, second), result)
+                    return None
+        except TooLarge:
+            return None
+        reached, nodes = set(operands), []
+        for node in sorted(program.nodes, key=lambda node: node.index):
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+                nodes.append(node)
+        return nodes
+
+
+class Search:
+    """The loose search, which ignores axes and constants.
+
+    Args:
+        template: The pattern's example.
+        varying: The program's values that depend on its inputs.
+        misses: Is told how far each attempt came.
+    """
+
+    def __init__(self, template: Template, varying: set[Value], misses: Misses) -> None:
+        self._template, self._varying, self._misses = template, varying, misses
 
     def proposals(self, root: Value) -> Iterator[tuple[tuple[Value, ...], tuple[Value, ...]]]:
         """Operands and results that may be a match whose first result is `root`."""
-        seen = set()
-        first, *others = self.graph.outputs
-        for start in self._loosely(first, root, {}, is_result=True):
-            for binding in self._with_results(others, start):
-                found = tuple(
-                    tuple(binding[v] for v in group)
-                    for group in (self.graph.inputs, self.graph.outputs)
-                )
-                if found not in seen:
-                    seen.add(found)
-                    yield found[0], found[1]
+        graph, seen = self._template.graph, set()
+        for start in self._match(graph.outputs[0], root, {}):
+            for binding, results in self._with_results(graph.outputs[1:], start, (root,)):
+                if (proposal := (tuple(binding[v] for v in graph.inputs), results)) not in seen:
+                    seen.add(proposal)
+                    yield proposal
 
-    def fit(self, operands: Sequence[Value], results: Sequence[Value]) -> list[Node] | None:
-        """The nodes that compute `results` from `operands` just as the pattern does, if any do."""
-        start = dict(zip(self.graph.inputs, operands, strict=True))
-        for binding in _exactly(self.graph.outputs, results, start):
-            inner = (binding[v] for v in binding.keys() & self.varying if v.producer)
-            return sorted({v.producer for v in inner if v.producer}, key=lambda node: node.index)
-        return None
-
-    def _with_results(self, results: Sequence[Value], binding: Binding) -> Iterator[Binding]:
-        if not results:
-            yield binding
+    def _with_results(
+        self, wanted: Sequence[Value], binding: Binding, results: tuple[Value, ...]
+    ) -> Iterator[tuple[Binding, tuple[Value, ...]]]:
+        if not wanted:
+            yield binding, results
             return
-        for candidate in _descendants([*binding.values()], len(self.graph.nodes)):
-            for wider in self._loosely(results[0], candidate, binding, is_result=True):
-                yield from self._with_results(results[1:], wider)
+        for candidate in _descendants([*binding.values()], len(self._template.graph.nodes)):
+            for wider in self._match(wanted[0], candidate, binding):
+                yield from self._with_results(wanted[1:], wider, (*results, candidate))
 
-    def _loosely(
-        self, mine: Value, theirs: Value, binding: Binding, *, is_result: bool = False
+    def _match(self, wanted: Value, value: Value, binding: Binding) -> Iterator[Binding]:
+        if wanted not in self._template.varying or binding.get(wanted) is value:
+            yield binding
+        elif wanted.producer is None:
+            yield from self._argument(wanted, value, binding)
+        elif inner := _before(wanted):
+            yield from self._match(inner, value, binding)
+        elif spellings.factors(wanted):
+            yield from self._factors(self._flat(wanted), [Factor(value)], {wanted: value} | binding)
+        elif inner := _before(value):
+            yield from self._match(wanted, inner, binding)
+        elif (node := value.producer) and _is_same_operation(wanted, value):
+            is_commutative = node.op.primitive.name in spellings.COMMUTATIVE
+            for operands in (node.inputs, node.inputs[::-1])[: 1 + is_commutative]:
+                yield from self._all(wanted.producer.inputs, operands, {wanted: value} | binding)
+        else:
+            self._misses.add_operation(len(binding), wanted, value)
+
+    def _argument(self, wanted: Value, value: Value, binding: Binding) -> Iterator[Binding]:
+        """`jnp.add(x, b)` gives a vector the rank of a matrix. The vector is tried first."""
+        candidates = [value]
+        while inner := _before(candidates[-1]):
+            candidates.append(inner)
+        if wanted not in binding:
+            yield from (binding | {wanted: x} for x in reversed(candidates))
+        elif binding[wanted] in candidates or not {value, binding[wanted]} & self._varying:
+            yield binding
+        else:
+            self._misses.add_operation(len(binding), wanted, value)
+
+    def _all(
+        self, wanted: Sequence[Value], values: Sequence[Value], binding: Binding
     ) -> Iterator[Binding]:
-        if mine not in self.varying:
+        if not wanted:
             yield binding
             return
-        own, other = mine.producer, theirs.producer
-        if mine in binding and _same(binding[mine], theirs):
-            yield binding
-            return
-        if mine not in binding and own is None:
-            # `jnp.add(x, b)` gives a vector the rank of a matrix. The vector is the operand.
-            if other is not None and other.op.primitive.name == "broadcast_in_dim":
-                yield binding | {mine: other.inputs[0]}
-            yield binding | {mine: theirs}
-            return
-        if mine not in binding and own is not None:
-            wider = binding | {mine: theirs}
-            if other is not None and _same_primitive(mine, theirs):
-                for operands in _orders(other):
-                    yield from self._all_loosely(own.inputs, operands, wider)
-            if own.op.primitive.name in _INCIDENTAL:
-                yield from self._loosely(own.inputs[0], theirs, wider, is_result=is_result)
-        if other is not None and other.op.primitive.name in _INCIDENTAL:
-            for inner in self._loosely(mine, other.inputs[0], binding):
-                yield inner | {mine: theirs} if is_result else inner
+        for wider in self._match(wanted[0], values[0], binding):
+            yield from self._all(wanted[1:], values[1:], wider)
 
-    def _all_loosely(
-        self, mine: Sequence[Value], theirs: Sequence[Value], binding: Binding
+    def _flat(self, wanted: Value, divides: bool = False) -> list[Factor]:
+        """The factors of a product in the pattern, apart from its constants."""
+        if wanted not in self._template.varying:
+            return []
+        if inner := _before(wanted):
+            return self._flat(inner, divides)
+        if not (factors := spellings.factors(wanted)):
+            return [Factor(wanted, divides)]
+        each = (x._replace(divides=x.divides != divides) for x in factors)
+        varying = (x for x in each if x.value in self._template.varying)
+        return [y for x in varying for y in ([x] if x.is_root else self._flat(x.value, x.divides))]
+
+    def _factors(
+        self, wanted: list[Factor], pool: list[Factor], binding: Binding
     ) -> Iterator[Binding]:
-        if not mine:
+        """Each of the program's factors is one of the pattern's, a product, or a constant."""
+        if not pool and not wanted:
             yield binding
+        if not pool or sum(x.value in self._varying for x in pool) > len(wanted):
             return
-        for wider in self._loosely(mine[0], theirs[0], binding):
-            yield from self._all_loosely(mine[1:], theirs[1:], wider)
+        first, *rest = pool
+        for factor in dict.fromkeys(x for x in wanted if x[1:] == first[1:]):
+            others = wanted[: wanted.index(factor)] + wanted[wanted.index(factor) + 1 :]
+            for wider in self._match(factor.value, first.value, binding):
+                yield from self._factors(others, rest, wider)
+        value = first.value
+        while inner := _before(value):
+            value = inner
+        if value not in self._varying:
+            yield from self._factors(wanted, rest, binding)
+        if not first.is_root and (factors := spellings.factors(value)):
+            parts = (x._replace(divides=x.divides != first.divides) for x in factors)
+            yield from self._factors(wanted, [*parts, *rest], binding)
 
 
-def _exactly(mine: Sequence[Value], theirs: Sequence[Value], start: Binding) -> Iterator[Binding]:
-    """Each way to extend a binding so that the two lists are computed alike."""
-    pending = [([*zip(mine, theirs, strict=True)], start)]
-    while pending:
-        pairs, binding = pending.pop()
-        if not pairs:
-            yield binding
-            continue
-        (a, b), rest = pairs[0], pairs[1:]
-        if a in binding and _same(binding[a], b):
-            pending.append((rest, binding))
-        elif (bare := (_bare(a), _bare(b))) != (a, b):
-            pending.append(([bare, *rest], binding))
-        elif a.producer is None or b.producer is None:
-            if a not in binding and _same(a, b):
-                pending.append((rest, binding))
-        elif _same_primitive(a, b) and _same_parameters(a.producer.op, b.producer.op):
-            # The program may compute twice what the pattern computes once.
-            for operands in reversed(_orders(b.producer)):
-                inner = zip(a.producer.inputs, operands, strict=True)
-                pending.append(([*inner, *rest], {a: b} | binding))
-
-
-def _bare(value: Value) -> Value:
-    """A value before a change of only its weak type or its varying axes."""
+def _before(value: Value) -> Value | None:
+    """Whether `jax.numpy` writes a view or a cast depends on its operands' ranks and dtypes."""
     node = value.producer
-    if node is None or node.op.primitive.name not in ("convert_element_type", "pvary"):
-        return value
-    return node.inputs[0] if node.inputs[0].type.dtype == value.type.dtype else value
-
-
-def _orders(node: Node) -> list[Sequence[Value]]:
-    is_commutative = node.op.primitive.name in _COMMUTATIVE and node.inputs[0] is not node.inputs[1]
-    return [node.inputs, node.inputs[::-1]] if is_commutative else [node.inputs]
+    if node and node.op.primitive.name == "convert_element_type":
+        return node.inputs[0]
+    return spellings.viewed(value) or spellings.unchanged(value)
 
 
 def _descendants(values: Sequence[Value], steps: int) -> list[Value]:
-    found, newest = dict.fromkeys(values), values
+    reached, newest = dict.fromkeys(values), values
     for _ in range(steps):
         after = (out for v in newest for node in v.readers for out in node.outputs)
-        newest = [v for v in dict.fromkeys(after) if v not in found]
-        found.update(dict.fromkeys(newest))
-    return [*found]
+        newest = [v for v in dict.fromkeys(after) if v not in reached]
+        reached.update(dict.fromkeys(newest))
+    return [*reached]
 
 
-def _same(a: Value, b: Value) -> bool:
-    """Whether two values are one, or are equal constants."""
-    if a is b or a.constant is None or b.constant is None:
-        return a is b
-    if any(isinstance(v.constant, jax.core.Tracer) for v in (a, b)):
-        return a.constant is b.constant
-    if (a.type.shape, a.type.dtype) != (b.type.shape, b.type.dtype):
-        return False
-    if jax.dtypes.issubdtype(a.type.dtype, jax.dtypes.extended):
-        return a.constant is b.constant
-    left, right = (np.asarray(v.constant, v.type.dtype) for v in (a, b))
-    return left.tobytes() == right.tobytes()
-
-
-def _same_primitive(a: Value, b: Value) -> bool:
-    """Whether two values are the same result of the same primitive."""
+def _is_same_operation(a: Value, b: Value) -> bool:
     left, right = a.producer, b.producer
     return (
         left is not None
         and right is not None
-        and left.op.primitive is right.op.primitive
+        and (left.op.primitive, left.op.name) == (right.op.primitive, right.op.name)
         and len(left.inputs) == len(right.inputs)
         and left.outputs.index(a) == right.outputs.index(b)
     )
-
-
-def _same_parameters(a: Op, b: Op) -> bool:
-    if not a.bodies:
-        return all(x == b.params[name] for name, x in a.params.items() if name not in _PLACEMENTS)
-    pairs = ((x, b.params[name]) for name, x in a.params.items())
-    return (
-        a.name == b.name
-        and all(x == y for x, y in pairs if all(isinstance(z, _PLAIN) for z in jax.tree.leaves(x)))
-        and len(a.bodies) == len(b.bodies)
-        and all(itertools.starmap(_same_code, zip(a.bodies, b.bodies, strict=True)))
-    )
-
-
-def _same_code(a: Body, b: Body) -> bool:
-    if (a.operands, a.results, a.carries) != (b.operands, b.results, b.carries):
-        return False
-    theirs = Graph(b)
-    return a.jaxpr is b.jaxpr or Template(a).fit(theirs.inputs, theirs.outputs) is not None

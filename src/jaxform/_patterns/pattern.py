@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +12,9 @@ from jaxform import Body, Op, Source, stage
 from jaxform._common import trees
 from jaxform.graph import Graph, Node, Replacement, Value
 
-from .matching import Template
+from .matching import Search, Template, dependents
+from .misses import OTHER_SHAPES, REJECTED, Misses
+from .shapes import relate_alike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Match:
         return self.ops[-1].scope
 
 
-class Found(NamedTuple):
+class Placed(NamedTuple):
     """A match in a graph."""
 
     pattern: Pattern
@@ -55,9 +57,10 @@ class Found(NamedTuple):
 class Pattern:
     """A group of operations, written as a function, and what to put in its place.
 
-    It matches by dataflow: other work may lie between its operations, the operands of commutative
-    primitives may be swapped, and `jit` and `custom_jvp` boundaries within it do not count. Sizes
-    may differ from the example's. Axes and constants may not, unless they follow from the sizes.
+    It matches by dataflow: other work may lie between its operations, and neither `jit` boundaries
+    nor the usual spellings of sums, products, powers and broadcasts count. A custom derivative
+    matches only the same one. Sizes may differ from the examples', but the operands' shapes must
+    relate as theirs do. Axes and constants may not differ, unless they follow from the sizes.
 
     Args:
         fn: The code to look for.
@@ -87,7 +90,7 @@ class Pattern:
         self._fn, self._replace, self._where = fn, replace, where
         arrays, self._arguments = trees.partition(args, trees.is_array_or_type)
         program = stage(self._flat, *arrays)
-        self._example, self._templates = Template(program), dict[object, Template | None]()
+        self._example, self._templates = Template(program), dict[object, Template | Exception]()
         graph = self._example.graph
         if not graph.outputs or not all(
             v.producer and v in self._example.varying for v in graph.outputs
@@ -105,7 +108,7 @@ class Pattern:
 
     def find(self, fn: Callable[..., trees.PyTree], *args: trees.PyTree) -> list[Match]:
         """The matches in `fn(*args)`, inside every construct. No two overlap, and nothing runs."""
-        return [found.match for found in everywhere(stage(fn, *args), [self])]
+        return [placed.match for placed in everywhere(stage(fn, *args), [self])]
 
     def _flat(self, *arrays: jax.Array) -> trees.PyTree:
         return self._fn(*self._arguments(arrays))
@@ -114,8 +117,8 @@ class Pattern:
         replace = self._replace or self._fn
         return jax.tree.leaves(replace(*self._arguments(arrays)))
 
-    def _at(self, operands: Sequence[Value]) -> Template | None:
-        """The pattern traced at the types of these values, if it can take them."""
+    def _at(self, operands: Sequence[Value]) -> Template | Exception:
+        """The pattern traced at the types of these values, or the reason why it cannot be."""
         types = tuple(
             jax.ShapeDtypeStruct(v.type.shape, v.type.dtype, weak_type=v.type.weak_type)
             for v in operands
@@ -123,17 +126,32 @@ class Pattern:
         if types not in self._templates:
             try:
                 self._templates[types] = Template(stage(self._flat, *types))
-            except (TypeError, ValueError, IndexError):
-                self._templates[types] = None
+            except Exception as error:  # The search, and not the user, chose these types.
+                self._templates[types] = error.with_traceback(None)
         return self._templates[types]
 
-    def _search(self, root: Value) -> Iterator[Found]:
-        for operands, results in self._example.proposals(root):
-            template = self._at(operands)
-            if template and (nodes := template.fit(operands, results)):
-                match = Match(tuple(node.op for node in nodes), tuple(v.type for v in operands))
-                if _is_separable(nodes, operands) and (not self._where or self._where(match)):
-                    yield Found(self, match, nodes, operands, results)
+    def _placed(
+        self, operands: Sequence[Value], results: Sequence[Value], misses: Misses
+    ) -> Placed | None:
+        if not all(hasattr(v.type, "dtype") for v in operands):
+            return None
+        shapes = [[v.type.shape for v in xs] for xs in (self._example.graph.inputs, operands)]
+        if not relate_alike(*shapes):
+            text = "its operands have shapes {1}, which do not relate as the examples' {0} do"
+            misses.add(OTHER_SHAPES, lambda: text.format(*shapes))
+            return None
+        if isinstance(template := self._at(operands), Exception):
+            misses.add(OTHER_SHAPES, lambda: f"on shapes {shapes[1]}, it raises {template!r}")
+            return None
+        if not (nodes := template.fit(operands, results, misses)):
+            return None
+        match = Match(tuple(node.op for node in nodes), tuple(v.type for v in operands))
+        if not _is_separable(nodes, operands) or not all(v.producer in nodes for v in results):
+            return None
+        if self._where and not self._where(match):
+            misses.add(REJECTED, lambda: "where= rejects it")
+            return None
+        return Placed(self, match, nodes, operands, results)
 
 
 def _is_separable(nodes: Sequence[Node], operands: Sequence[Value]) -> bool:
@@ -147,55 +165,47 @@ def _is_separable(nodes: Sequence[Node], operands: Sequence[Value]) -> bool:
     return seen.isdisjoint(nodes)
 
 
-def select(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Found], list[Node]]:
+def select(
+    graph: Graph, patterns: Sequence[Pattern], misses: Mapping[Pattern, Misses] | None = None
+) -> tuple[list[Placed], list[Node]]:
     """The matches to replace in this graph, and the constructs and calls that stay whole.
 
     A match that lies within one call is left for that call's own graph.
     """
-    taken: set[Node] = set()
+    taken, varying = set[Node](), dependents(graph, graph.inputs)
     here, inside = [], []
     for pattern in patterns:
-        for root in (v for node in graph.nodes for v in node.outputs):
-            for found in pattern._search(root):
-                calls = {call for node in found.nodes for call in node.calls}
-                around = calls.intersection(*(node.calls for node in found.nodes))
-                rules = {call for call in calls if call.op.has_lazy_rules}
-                # To replace part of a custom derivative from outside would lose its rule.
-                split = {call for call in rules if not _covers(found, call)}
-                if taken.isdisjoint(found.nodes) and split <= around:
-                    taken.update(found.nodes)
-                    if not split:
-                        whole = [call.index for call in around & rules]
-                        inside.append(
-                            (found, {c for c in around if all(c.index < i for i in whole)})
-                        )
+        nearest = misses[pattern] if misses else Misses()
+        search = Search(pattern._example, varying, nearest)
+        for nearest.root in (v for node in graph.nodes for v in node.outputs):
+            each = (pattern._placed(*x, nearest) for x in search.proposals(nearest.root))
+            for placed in filter(None, each):
+                if taken.isdisjoint(placed.nodes):
+                    taken.update(placed.nodes)
+                    calls = set(placed.nodes[0].calls)
+                    inside.append((placed, calls.intersection(*(x.calls for x in placed.nodes))))
                     break
+                nearest.add(REJECTED, lambda: "an earlier pattern has taken it")
     opened: set[Node] = set()
     while ready := [pair for pair in inside if pair[1] <= opened]:
         inside = [pair for pair in inside if not pair[1] <= opened]
-        here += [found for found, _ in ready]
-        opened.update(call for found, _ in ready for node in found.nodes for call in node.calls)
+        here += [placed for placed, _ in ready]
+        opened.update(call for placed, _ in ready for node in placed.nodes for call in node.calls)
     closed = [
         node
         for node in sorted((*graph.calls, *graph.nodes), key=lambda node: node.index)
         if node.op.bodies and node not in opened and opened.issuperset(node.calls)
     ]
-    return here, [node for node in closed if not any(node in found.nodes for found in here)]
+    return here, [node for node in closed if not any(node in placed.nodes for placed in here)]
 
 
-def _covers(found: Found, call: Node) -> bool:
-    """Whether all that a call computes is part of a match."""
-    used = (v.producer for v in call.outputs if v.readers or v.is_output)
-    return set(found.nodes).issuperset(used) and not any(
-        v.producer and call in v.producer.calls for v in found.operands
-    )
-
-
-def everywhere(body: Body, patterns: Sequence[Pattern]) -> Iterator[Found]:
-    here, whole = select(Graph(body), patterns)
-    places = [*((found.nodes[-1], found) for found in here), *((node, None) for node in whole)]
-    for node, found in sorted(places, key=lambda place: place[0].index):
-        if found is not None:
-            yield found
-        for inner in () if found else node.op.bodies:
-            yield from everywhere(inner, patterns)
+def everywhere(
+    body: Body, patterns: Sequence[Pattern], misses: Mapping[Pattern, Misses] | None = None
+) -> Iterator[Placed]:
+    here, whole = select(Graph(body), patterns, misses)
+    places = [*((placed.nodes[-1], placed) for placed in here), *((node, None) for node in whole)]
+    for node, placed in sorted(places, key=lambda place: place[0].index):
+        if placed is not None:
+            yield placed
+        for inner in () if placed else node.op.bodies:
+            yield from everywhere(inner, patterns, misses)

@@ -11,6 +11,7 @@ from jaxform import Body, Transform
 from jaxform._common.functions import warn
 from jaxform.graph import Graph
 
+from .misses import Misses
 from .pattern import Pattern, everywhere, select
 
 P = ParamSpec("P")
@@ -25,24 +26,22 @@ class Rewrite(Transform):
 
     def evaluate(self, body: Body, *args: jax.Array) -> Sequence[jax.Array]:
         if body.role == "function":
-            self._warn_of_idle_patterns(body)
+            self._warn_of_unused_patterns(body)
         graph = Graph(body)
         matches, _ = select(graph, self.patterns)
         if not matches:
             return body.run(*args)
-        return graph.run(*args, replace=[found.replacement for found in matches])
+        return graph.run(*args, replace=[placed.replacement for placed in matches])
 
-    def _warn_of_idle_patterns(self, body: Body) -> None:
-        idle = dict.fromkeys(self.patterns)
-        for found in everywhere(body, self.patterns):
-            idle.pop(found.pattern, None)
-            if not idle:
+    def _warn_of_unused_patterns(self, body: Body) -> None:
+        misses = {pattern: Misses() for pattern in self.patterns}
+        unused = dict(misses)
+        for placed in everywhere(body, self.patterns, misses):
+            unused.pop(placed.pattern, None)
+            if not unused:
                 return
-        for pattern in idle:
-            warn(
-                f"{pattern} matches nothing that an earlier pattern has not taken. Compare the "
-                "operations that jaxform.walk lists for it and for the function."
-            )
+        for pattern, nearest in unused.items():
+            warn(f"{pattern} matches nothing. {str(nearest) or 'No operation is its last one.'}")
 
 
 def rewrite(fn: Callable[P, R], *patterns: Pattern) -> Callable[P, R]:
@@ -50,7 +49,7 @@ def rewrite(fn: Callable[P, R], *patterns: Pattern) -> Callable[P, R]:
 
     Of two matches that overlap, the earlier pattern's wins. An intermediate value that has another
     reader is still computed for it. A replacement is not searched again, and a pattern that
-    matches nothing warns.
+    matches nothing warns, and names its nearest miss.
 
     Raises:
         TypeError: When the function is called, if a replacement's results have other types.

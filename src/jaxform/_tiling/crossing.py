@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxform import Body, Box, Op, Transform
 from jaxform._analysis.axes import Layout, fresh, leaves
+from jaxform._common.functions import values_of
 from jaxform._common.primitives import CALLS
 from jaxform._common.products import is_product
 from jaxform._common.products import size as element_count
@@ -105,7 +106,7 @@ def _crossing(node: Node) -> tuple[list[int], list[int]]:
     leaving = [i for i, v in enumerate(node.outputs) if _may_be_large(v)]
     if not (arriving or leaving):
         return [], []
-    inner = Graph(node.op.bodies[0])
+    inner = values_of(node.op.bodies[0])
     makers = {i: maker for i in leaving if (maker := _maker(inner.outputs[i]))}
     return (
         [i for i in arriving if meets_softmax(inner.inputs[i])],
@@ -136,7 +137,10 @@ def _maker(value: Value) -> Node | None:
             ):
                 return node
         elif _may_open(node.op):
-            if _maker(Graph(node.op.bodies[0]).outputs[node.outputs.index(current)]) is not None:
+            if (
+                _maker(values_of(node.op.bodies[0]).outputs[node.outputs.index(current)])
+                is not None
+            ):
                 return node
         elif not node.op.bodies:
             pending += node.inputs
@@ -164,7 +168,7 @@ def _run_open(
     args: Sequence[Array],
 ) -> Sequence[Array]:
     """Run a body in line. What lies between the large arrays stays in its checkpoint."""
-    graph = Graph(body)
+    graph = values_of(body)
     place_of = lambda node: next(
         i for i, op in enumerate(body.ops) if op.outputs is (*node.calls, node)[0].op.outputs
     )

@@ -25,7 +25,7 @@ class Plan:
         row: The axis to cut into blocks. Each result lies along it, or is a sum over it.
         columns: The other axes of the large arrays, such as the keys or the classes.
         length: How many rows the user's code has. A reshape may have made `row` a part of them.
-        is_frugal: Whether to use small blocks even on an accelerator, where they cost a little time.
+        is_frugal: Whether to use small blocks on an accelerator too, at a little cost in time.
     """
 
     results: tuple[Term, ...]

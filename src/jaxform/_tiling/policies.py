@@ -10,7 +10,8 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxform import Fused, Op
-from jaxform.graph import Graph, Value
+from jaxform._common.functions import values_of
+from jaxform.graph import Value
 
 from .lifting import HINTS, MOVES
 from .rows import TiledRows
@@ -59,7 +60,7 @@ def with_policy(op: Op) -> Op:
     policy = op.params["policy"]
     if policy is None or isinstance(policy, AskAboutMatmuls):
         return op
-    graph = Graph(op.bodies[0])
+    graph = values_of(op.bodies[0])
     names = (node for node in graph.nodes if node.op.primitive.name == "name")
     is_saved = lambda op: policy(op.primitive, *op.in_types, **op.params) is True
     save_attention = any(is_saved(node.op) and _is_attended(node.inputs[0]) for node in names)

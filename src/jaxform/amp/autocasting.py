@@ -56,15 +56,15 @@ class Autocast(Transform):
         policy = self.policy
         has_loops = policy.dtype != jnp.float32 and contents.of_body(body).loops
         if self.place is not None or not (has_loops or policy.memory is not None):
-            return self._cast(body, *args)
-        program = stage(lambda *xs: self._cast(body, *xs), *args).pruned()
+            return self._cast(body, args)
+        program = stage(lambda *xs: self._cast(body, xs), *args).pruned()
         run = functools.partial(RoundOnce(policy.dtype).evaluate, program) if has_loops else program
         if policy.memory is None:
             return [*map(materialize, run(*args))]
         program = stage(lambda *xs: [*map(materialize, run(*xs))], *args).pruned()
         return run_within(policy.memory, self.copies, program, *map(materialize, args))
 
-    def _cast(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
+    def _cast(self, body: Body, args: Sequence[Array | Box]) -> Sequence[Array | Box]:
         paths = self.paths or body.paths if self.place is None else ()
         body = self._prepared(body, args) if self.place is None else body
         decided = Decisions(body, self.policy, self.place, paths)
@@ -94,7 +94,8 @@ class Autocast(Transform):
         if policy.patterns:
             chosen = units.named(body, policy.keep)
             warn_of_idle_patterns(Decisions(body, policy, None, paths), paths, chosen)
-            body = units.in_scope(body, frozenset(chosen.values()), CHOSEN, args)
+            keys = [op.key for ops in chosen.values() for op in ops]
+            body = units.in_scope(body, keys, CHOSEN, args)
         if policy.dtype == jnp.float32 or not contents.of_body(body).undecided:
             return body
         return split_updates(units.in_scope(body, routers.find(body), ROUTER, args), args)

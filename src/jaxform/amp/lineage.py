@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from jaxform import Body, Op
 from jaxform._common.products import is_product
@@ -15,10 +15,9 @@ from .decide.facts import DERIVED, PATTERNS_SHIFT, VARIES
 def suppliers(
     body: Body,
     is_wanted: Callable[[Op], bool] = is_product,
-    bodies: Callable[[Op], Sequence[Body]] = lambda op: op.bodies,
     facts: Bits | None = None,
-) -> Iterator[list[int]]:
-    """For each wanted operation at any depth, the arguments that supply its operands.
+) -> Iterator[tuple[Op, list[int]]]:
+    """Each wanted operation at any depth, and the arguments that supply its operands.
 
     The likeliest weight is first: it is no activation, and few arguments have gone into it.
     """
@@ -30,7 +29,7 @@ def suppliers(
         if is_wanted(op):
             ranked = sorted(given, key=lambda b: (b & DERIVED, (b >> PATTERNS_SHIFT).bit_count()))
             each = (bits >> PATTERNS_SHIFT for bits in ranked)
-            yield [i for bits in each for i in range(bits.bit_length()) if bits >> i & 1]
-        for inner in bodies(op):
+            yield op, [i for bits in each for i in range(bits.bit_length()) if bits >> i & 1]
+        for inner in op.bodies:
             inputs = ANALYSIS.input_facts(inner, ANALYSIS.through(op, given)[0])
-            yield from suppliers(inner, is_wanted, bodies, inputs)
+            yield from suppliers(inner, is_wanted, inputs)

@@ -95,8 +95,8 @@ class Explanation(Printable):
         repeated_flops: The part of that which the backward pass repeats, under a memory budget
             or a checkpoint. What a fused operation repeats within itself does not count.
         not_differentiable: JAX's reason, if the function has no backward pass.
-        loop_tests: The lines of the half products that a loop's stopping test depends on, each
-            with whether the loop has a limit on its steps.
+        loop_tests: The lines of the half products that a loop's stopping test depends on.
+        unbounded_tests: Those of them whose loop has no limit on its steps.
     """
 
     products: tuple[Product, ...]
@@ -105,7 +105,8 @@ class Explanation(Printable):
     flops: dict[str, int]
     not_differentiable: str | None
     fusions: tuple[Fusion, ...] = ()
-    loop_tests: tuple[tuple[Source, bool], ...] = ()
+    loop_tests: tuple[Source, ...] = ()
+    unbounded_tests: tuple[Source, ...] = ()
     repeated_flops: int = 0
 
     @property
@@ -161,9 +162,9 @@ class Explanation(Printable):
         ]
         advice = [
             f"A loop's stopping test depends on the half product at {place(source)}, so the loop "
-            f"may take far more steps{'' if has_limit else ', or never end'}. jaxform.amp.tune "
-            "finds what to keep."
-            for source, has_limit in self.loop_tests
+            f"may take far more steps{', or never end' * (source in self.unbounded_tests)}. "
+            "jaxform.amp.tune finds what to keep."
+            for source in self.loop_tests
         ]
         return [*(table for table in tables if table.rows), totals, *advice]
 
@@ -200,9 +201,9 @@ def explain(
         both = stage(lambda *xs: _gradient(forward, xs, varied), *types)
     except (ValueError, TypeError, NotImplementedError, UnsupportedError) as error:
         reason = str(error).splitlines()[0]
-        return Explanation(rows, (), (), _flops(forward), reason, fusions, tests)
+        return Explanation(rows, (), (), _flops(forward), reason, fusions, *tests)
     backward = _stored(kept), _recomputed(both), _flops(both)
-    return Explanation(rows, *backward, None, fusions, tests, _repeated_flops(both))
+    return Explanation(rows, *backward, None, fusions, *tests, _repeated_flops(both))
 
 
 def _as_struct(type_: ShapedArray) -> jax.ShapeDtypeStruct:
@@ -252,7 +253,7 @@ def _dtype(op: Op) -> str:
 def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
     found: dict[tuple, list[tuple[int, int, list[int]]]] = collections.defaultdict(list)
     products = (each for each in _operations(body) if is_product(each[0]))
-    for (op, trips, call), inputs in zip(products, lineage.suppliers(body), strict=True):
+    for (op, trips, call), (_, inputs) in zip(products, lineage.suppliers(body), strict=True):
         reason = policy.marked_reason(op.scope) or policy.marked_half(op.scope)
         is_half = _dtype(op) in _HALVES
         why = reason.value if reason else _WHY_HALF.get(str(call) * is_half, "as written")
@@ -266,9 +267,10 @@ def _products(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
     return tuple(rows)
 
 
-def _loop_tests(body: Body) -> tuple[tuple[Source, bool], ...]:
-    halves = ((op.source, x) for op, x in loop_tests.tested(body) if _dtype(op) in _HALVES)
-    return tuple(dict.fromkeys(halves))
+def _loop_tests(body: Body) -> tuple[tuple[Source, ...], tuple[Source, ...]]:
+    halves = [(op.source, x) for op, x in loop_tests.tested(body) if _dtype(op) in _HALVES]
+    unbounded = (source for source, has_limit in halves if not has_limit)
+    return tuple(dict(halves)), tuple(dict.fromkeys(unbounded))
 
 
 def _fusions(body: Body) -> tuple[Fusion, ...]:

@@ -14,6 +14,8 @@ from jaxform import Program, UnsupportedError, stage
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
 
+from . import settings
+
 
 class Captured(NamedTuple):
     """The program takes `weights`, then one input for each of `names`.
@@ -33,7 +35,10 @@ def is_spec(x: object) -> bool:
     return isinstance(x, jax.ShapeDtypeStruct)
 
 
-def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Captured:
+def capture(
+    fn: Callable[..., PyTree], args: Sequence[PyTree], batch_axes: PyTree, *, has_values: bool
+) -> Captured:
+    """`has_values` says whether the format can hold a Python number or string as a result."""
     if not callable(fn):
         raise TypeError(f"Expected a function to export, but got {fn!r}.")
     if any(isinstance(x, jax.Ref) for x in jax.tree.leaves((fn, args))):
@@ -46,7 +51,10 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
     def flat(*arrays: Array) -> list[Any]:
         given = module(arrays[: len(weights)]), *arguments(arrays[len(weights) :])
         results = jax.tree.map(_size_as_array, given[0](*given[1:]))
+        if not has_values:
+            results = jax.tree.map(_number_as_array, results)
         _refuse_hidden_arrays(results, "result")
+        _refuse_lost_results(results, args, (*settings.PLAIN, complex) if has_values else ())
         outputs = trees.partition(results)[0]
         _refuse_lost_updates(given, {*map(id, (*arrays, *outputs))})
         returned.append(jax.tree.map(_as_spec, results))
@@ -61,6 +69,21 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], batch_axes: Any) -> Cap
 
 def _size_as_array(x: PyTree) -> PyTree:
     return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else x
+
+
+def _number_as_array(x: PyTree) -> PyTree:
+    return jax.numpy.asarray(x) if type(x) in (bool, int, float, complex) else x
+
+
+def _refuse_lost_results(results: PyTree, args: PyTree, kept: Sequence[type]) -> None:
+    """A static leaf of an argument is not lost, since the caller has it."""
+    given = set(map(id, jax.tree.leaves(args)))
+    for path, leaf in jax.tree.leaves_with_path(results):
+        if not (trees.is_array(leaf) or type(leaf) in kept or id(leaf) in given):
+            raise TypeError(
+                f"result{keystr(path)} is a {type(leaf).__name__}, which cannot be exported. "
+                "Return an array in its place, or leave it out."
+            )
 
 
 def _refuse_hidden_arrays(tree: PyTree, name: str) -> None:

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxform import UnsupportedError
 from jaxform._common import extras
+from jaxform._common.functions import warn
 from jaxform._common.trees import PyTree, is_inexact
 
 from . import files, structures, weights
@@ -25,7 +26,9 @@ class Loaded:
 
     def __init__(self, exported: Any, header: dict[str, Any], weights: list[Any]) -> None:
         self._weights, self._results = weights, header["results"]
-        self._device_count = exported.nr_devices
+        self._args, self._device_count = header["args"], exported.nr_devices
+        if missing := structures.missing(self._results):
+            warn(f"The file has no value for the results {missing}, so each will be None.")
         self._parameters = [*zip(header["parameters"], header["args"]["tuple"], strict=True)]
         counts = (structures.count_arrays(header[part]) for part in ("args", "results"))
         if (*counts,) != (len(exported.in_avals) - len(weights), len(exported.out_avals)):
@@ -43,7 +46,9 @@ class Loaded:
         inputs = [
             x for (name, node), arg in pairs for x in structures.match(node, arg, name, sizes)
         ]
-        return structures.build(self._results, iter(self._call(self._weights, self._place(inputs))))
+        outputs = self._call(self._weights, self._place(inputs))
+        others = structures.other_leaves(self._args, args)
+        return structures.build(self._results, iter(outputs), others)
 
     def _place(self, inputs: list[Array]) -> list[Any]:
         """A program for several devices takes the first ones, unless its caller has chosen."""

@@ -50,7 +50,7 @@ def save(
         raise ValueError(f"platforms must be some of {sorted(known)}, not {platforms!r}.")
 
     def serialised() -> tuple[dict[str, Any], list[Any]]:
-        return _serialise(capture(fn, args, batch_axes), gradients, platforms)
+        return _serialise(capture(fn, args, batch_axes, has_values=True), gradients, platforms)
 
     parts = None
     if not jax.sharding.get_abstract_mesh().empty:
@@ -69,6 +69,7 @@ def _serialise(captured: Captured, gradients: bool, platforms: Any) -> tuple[dic
         "args": structures.describe(captured.args, "args"),
         "results": structures.describe(captured.results, "result"),
     }
+    structures.link(header["results"], captured.results, header["args"], captured.args)
     hoisted = weights.find(body)
     on_mesh = any(jax.typeof(x).sharding.mesh.explicit_axes for x in hoisted.values())
     if on_mesh and jax.sharding.get_abstract_mesh().empty:

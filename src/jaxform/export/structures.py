@@ -2,12 +2,13 @@
 
 A node is `{"array": [shape, dtype]}`, `{"value": x}` for a number, a string or None, `{"other":
 name}` for any other static leaf, or a container: `{"tuple" | "list": [nodes]}` or `{"dict": [[key,
-node], ...]}`. A class is written as a dict of its fields. Any node may have `"settings"`.
+node], ...]}`. A class is written as a dict of its fields. Any node may have `"settings"`. A
+result that is the n-th "other" leaf of the arguments has `"argument": n`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -83,10 +84,45 @@ def count_arrays(node: Node) -> int:
     return ("array" in node) + sum(map(count_arrays, _entries(node).values()))
 
 
-def build(node: Node, arrays: Iterator[Any]) -> Any:
+def _others(node: Node, tree: PyTree) -> Iterator[tuple[Node, PyTree]]:
+    """Each node of a static leaf that JSON cannot hold, with what the tree has there."""
+    if "other" in node:
+        yield node, tree
+    children = (_children(tree) or (False, {}))[1]
+    for key, entry in _entries(node).items():
+        yield from _others(entry, children.get(key))
+
+
+def other_leaves(node: Node, tree: PyTree) -> list[PyTree]:
+    return [leaf for _, leaf in _others(node, tree)]
+
+
+def link(node: Node, results: PyTree, of_args: Node, args: PyTree) -> None:
+    """Note in each result that is a static leaf of an argument which one it is."""
+    places = {id(leaf): i for i, leaf in enumerate(other_leaves(of_args, args))}
+    for other, leaf in _others(node, results):
+        other.update({"argument": places[id(leaf)]} if id(leaf) in places else {})
+
+
+def missing(node: Node) -> list[str]:
+    """The names of the results that a file has no value for."""
+    others = (other for other, _ in _others(node, None))
+    return [x["other"] for x in others if "argument" not in x and _complex(x) is None]
+
+
+def _complex(node: Node) -> complex | None:
+    is_complex = node["other"] == "complex" and "settings" in node
+    return complex(node["settings"]["<value>"]) if is_complex else None
+
+
+def build(node: Node, arrays: Iterator[jax.Array], others: Sequence[PyTree]) -> PyTree:
+    """`others` are the `other_leaves` of the arguments."""
     if "array" in node:
         return next(arrays)
-    children = {key: build(child, arrays) for key, child in _entries(node).items()}
+    if "other" in node:
+        is_given = "argument" in node and _complex(node) is None
+        return others[node["argument"]] if is_given else _complex(node)
+    children = {key: build(child, arrays, others) for key, child in _entries(node).items()}
     if "dict" in node:
         return children
     kind = next((kind for kind in (tuple, list) if kind.__name__ in node), None)

@@ -111,10 +111,11 @@ class Harvest(Transform):
         if self.gathered:
             return self._shard(body, args)
         if body.role in ("jvp", "fwd"):
-            for path in self.planted - survey.of_body(body, self.wanted).crops.keys():
+            for path in self.planted:
                 raise UnsupportedError(
-                    f"{show(path)} is planted in a function with a custom derivative, whose rule "
-                    "computes the result without sowing it. Call the function in its rule."
+                    f"{show(path)} is planted inside a function with a custom derivative. Its rule "
+                    "knows nothing of the plant, so the function cannot be differentiated in its "
+                    "arguments. Sow the value outside it, or stop the arguments' gradients."
                 )
         outputs = self._run(body, args)
         if body.role == "test" and outputs[0].shape and body.state["going"] is not None:

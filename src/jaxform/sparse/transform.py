@@ -55,7 +55,7 @@ class Sparsify(Transform):
     @rule(primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
     def custom_derivative(self, op: Op, *args: Any) -> Any:
         if not _has_sparse(args):
-            return op(*args)
+            return op(*map(_without_zeros, args))
         if op.name == "relu" and is_jaxs(op):
             x = args[0].summed()
             return x.with_data(jax.nn.relu(x.data))

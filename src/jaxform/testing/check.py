@@ -19,7 +19,7 @@ from jaxform._common import trees
 from jaxform._common.tables import Printable, Table
 from jaxform._common.trees import PyTree
 
-from .wrappers import OWN_DERIVATIVE, WRAPPERS
+from .wrappers import OWN_DERIVATIVE, WITH_DERIVATIVE, WRAPPERS
 
 Function = Callable[..., PyTree]
 
@@ -86,33 +86,39 @@ def check_transform(
     front_ends = _front_ends(transform, state)
     inputs, arguments = trees.partition(args)
 
-    def flat(apply: Callable[[Function], Function], inside: str) -> Function:
-        wrapped = apply(functools.partial(_wrapped, WRAPPERS[inside], fn))
+    def flat(apply: Callable[[Function], Function], wrapper: Function) -> Function:
+        wrapped = apply(functools.partial(_wrapped, wrapper, fn))
         return lambda xs: trees.partition(wrapped(*arguments(xs)))[0]
 
-    reference = flat(front_ends["staged"], "nothing")
+    def trial(context: Function, fn: Function, has_gradient: bool) -> tuple[str, str]:
+        try:
+            actual = context(fn, inputs)
+            if "gradient" in actual and "gradient" not in expected:
+                expected["gradient"] = context(reference, inputs)["gradient"]
+            compared = (name for name in actual if has_gradient or name != "gradient")
+            differences = (_difference(k, actual[k], expected[k], tolerance) for k in compared)
+            detail = next(filter(None, differences), "")
+        except Exception as error:
+            detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return "refuses" if isinstance(error, _REFUSALS) else "fails", detail
+        return "disagrees" if detail else "agrees", detail
+
+    reference = flat(front_ends["staged"], WRAPPERS["nothing"])
     expected = {"value": reference(inputs)}
     cases = []
     for inside, (under, context) in itertools.product(WRAPPERS, _CONTEXTS.items()):
-        if not _runs(context, flat(_materialising, inside), inputs):
+        if not _runs(context, flat(_materialising, WRAPPERS[inside]), inputs):
             continue
         for front_end, apply in front_ends.items():
-            try:
-                actual = context(flat(apply, inside), inputs)
-                if "gradient" in actual and "gradient" not in expected:
-                    expected["gradient"] = context(reference, inputs)["gradient"]
-                if inside in OWN_DERIVATIVE:
-                    actual.pop("gradient", None)
-                found = (_difference(k, actual[k], expected[k], tolerance) for k in actual)
-                detail = next(filter(None, found), "")
-                outcome = "disagrees" if detail else "agrees"
-            except Exception as error:
-                outcome = "refuses" if isinstance(error, _REFUSALS) else "fails"
-                detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            cases.append(Case(inside, front_end, under, outcome, detail))
+            verdict = trial(context, flat(apply, WRAPPERS[inside]), inside not in OWN_DERIVATIVE)
+            if verdict[0] == "disagrees" and inside in WITH_DERIVATIVE:
+                second = trial(context, flat(apply, WITH_DERIVATIVE[inside]), has_gradient=False)
+                verdict = second if second[0] == "agrees" else verdict
+            cases.append(Case(inside, front_end, under, *verdict))
     if isinstance(transform, Transform) and state is not None:
         cases += _idle_shards(transform, transform.with_state(fn)(state, *args)[1], tolerance)
-    programs = (jax.make_jaxpr(f)(inputs) for f in (reference, flat(_materialising, "nothing")))
+    plain = flat(_materialising, WRAPPERS["nothing"])
+    programs = (jax.make_jaxpr(f)(inputs) for f in (reference, plain))
     if len(set(map(str, programs))) == 1:
         warnings.warn(
             "The transform leaves this function as it is: no rule is checked.", stacklevel=2

@@ -39,6 +39,18 @@ def _custom_jvp(fn: Flat, xs: list[Array]) -> list[Any]:
     return call(xs)
 
 
+def _custom_jvp_with_derivative(fn: Flat, xs: list[Array]) -> list[Array]:
+    call = jax.custom_jvp(fn)
+    call.defjvp(lambda primals, tangents: (call(*primals), jax.jvp(fn, primals, tangents)[1]))
+    return call(xs)
+
+
+def _custom_vjp_with_derivative(fn: Flat, xs: list[Array]) -> list[Array]:
+    call = jax.custom_vjp(fn)
+    call.defvjp(lambda xs: (fn(xs), xs), lambda xs, cotangents: jax.vjp(fn, xs)[1](cotangents))
+    return call(xs)
+
+
 def _with_zero_tangents(ys: list[Array]) -> tuple[Any, Any]:
     return ys, jax.custom_derivatives.zero_from_primal(ys)
 
@@ -71,5 +83,10 @@ WRAPPERS: dict[str, Callable[[Flat, list[Any]], list[Any]]] = {
     "custom_vjp": _custom_vjp,
     "cond of custom_vjp": _cond_of_arrays,
     "shard_map": _shard_map,
+}
+# For a transform that takes derivatives itself, and so reads the rules.
+WITH_DERIVATIVE = {
+    "custom_jvp": _custom_jvp_with_derivative,
+    "custom_vjp": _custom_vjp_with_derivative,
 }
 OWN_DERIVATIVE = ("custom_jvp", "custom_vjp", "cond of custom_vjp")

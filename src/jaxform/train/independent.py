@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec
 
 from jaxform import UnsupportedError, stage
 from jaxform._common import trees
+from jaxform._common.functions import values_of
 from jaxform._common.trees import PyTree, widened
 from jaxform._tiling.examples.grid import Grid, Position
-from jaxform.graph import Graph
 
 from . import batches
 from .loss import Inputs, Loss, Outcome, Outputs
@@ -178,7 +178,7 @@ class _Shares:
         loss = lambda *xs: (
             self._outputs(self._trained, self._before, share._replace(examples=[*xs]), False).loss
         )
-        graph = Graph(stage(loss, *share.examples))
+        graph = values_of(stage(loss, *share.examples))
         copies, derived = {v: i for i, v in enumerate(graph.inputs)}, set(graph.inputs)
         for node in graph.nodes:
             name, operand = node.op.primitive.name, next(iter(node.inputs), None)

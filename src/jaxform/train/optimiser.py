@@ -13,9 +13,9 @@ from jax.tree_util import PyTreeDef
 
 from jaxform import Body
 from jaxform._common import extras, promotion
+from jaxform._common.functions import values_of
 from jaxform._common.primitives import IDENTITIES
 from jaxform._common.trees import PyTree, is_key
-from jaxform.graph import Graph
 
 from .parameters import Layout
 
@@ -84,7 +84,7 @@ def start(optimizer: Optimizer, layout: Layout, trained: list[Array], master: bo
 
 def copies(program: Body) -> tuple[tuple[int, int], ...]:
     """The outputs of `start`'s program that equal an input, each with that input's position."""
-    graph, pairs = Graph(program), []
+    graph, pairs = values_of(program), []
     inputs = {value: i for i, value in enumerate(graph.inputs)}
     for position, value in enumerate(graph.outputs):
         while value.producer and value.producer.op.primitive.name in _COPYING:

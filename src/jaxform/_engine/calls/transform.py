@@ -95,7 +95,11 @@ class Transform(Frozen):
         raise NotImplementedError
 
     def unbox_operand(self, op: Op, box: Box) -> Any:
-        """The array to use where `op` cannot take a box. Raise here to forbid materialising."""
+        """The array to use where `op` cannot take a box. Raise here to forbid materialising.
+
+        Unless a transform with a rule for `any_primitive` overrides this, a construct that cannot
+        take one of its boxes raises `UnsupportedError`.
+        """
         return materialize(box)
 
     def unbox_result(self, box: Box) -> Any:
@@ -114,6 +118,12 @@ class Transform(Frozen):
     @property
     def _merges_shards(self) -> bool:
         return type(self).merge_shards is not Transform.merge_shards
+
+    @property
+    def _guards_boxes(self) -> bool:
+        """Whether a construct must refuse a box that it cannot take."""
+        is_default = type(self).unbox_operand is Transform.unbox_operand
+        return self._rules.fallback is not None and is_default
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != OWN_STORE}

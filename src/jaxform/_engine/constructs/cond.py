@@ -51,7 +51,7 @@ class Cond(Builtin):
         ]
 
     def apply(self, op: Op, *args: Any) -> Sequence[Operand]:
-        (index,), leaves = op.unbox(args[0]), jax.tree.leaves(list(args[1:]))
+        (index,), leaves = op._materialized(args[0]), jax.tree.leaves(list(args[1:]))
         records = _agreeing(op, forms.forms_of(args[1:], [v.aval for v in op.bodies[0].inputs]))
         ambient, before = op._frame.ambient()
         writes = [any(flags) for flags in zip(*(r.writes for r in records), strict=True)]

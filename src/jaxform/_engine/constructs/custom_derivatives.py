@@ -1,7 +1,8 @@
 """`jax.custom_jvp` and `jax.custom_vjp`.
 
 The function and its rules are each transformed, the rules only when JAX asks for them. A rule is
-written for arrays, so boxes are materialised on the way in and out. State is `ambient.py`'s work.
+written for arrays, so boxes are materialised on the way in and out, unless the transform has
+claimed every primitive: see `boxed_derivatives.py`. State is `ambient.py`'s work.
 """
 
 import abc
@@ -14,9 +15,11 @@ from jax.custom_derivatives import SymbolicZero
 from jaxform._compat import derivatives, jaxprs, values
 from jaxform._compat.derivatives import CustomCall, Flat
 
+from ..model.box import Box, Operand
 from ..model.construct import Builtin
 from ..model.program import Body, Op
 from ..run.deferred import Deferred
+from . import boxed_derivatives
 from .ambient import Primal
 from .calls import called
 
@@ -33,10 +36,21 @@ class _CustomDerivative(Builtin):
         return jaxprs.debug_info(op.params["call_jaxpr"]).func_name
 
     def bodies(self, op: Op) -> Sequence[Body]:
-        return [called(op, op.params["call_jaxpr"])]
+        if "subfuns" not in op.params:
+            return [called(op, op.params["call_jaxpr"])]
+        info = op.params["subfuns"][0].debug_info  # The eager front end has not traced it yet.
+        with op._frame.site.restored():
+            traced = jaxprs.trace(CustomCall(op.primitive, op.params).primal, op.in_types, info)
+        return [called(op, jaxprs.attach(*traced))]
 
-    def apply(self, op: Op, *args: Any) -> Sequence[Array]:
-        arrays, call = op.unbox(*args), CustomCall(op.primitive, op.params)
+    def apply(self, op: Op, *args: Operand) -> Sequence[Operand]:
+        is_asked = op._claimed and not any(isinstance(x, Box) for x in args)
+        if op._frame.transform._rules.fallback and not is_asked and "subfuns" not in op.params:
+            return boxed_derivatives.apply(op, args, self._on_arrays)
+        return self._on_arrays(op, op.unbox(*args))
+
+    def _on_arrays(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        call = CustomCall(op.primitive, op.params)
         if "subfuns" in op.params:  # From the eager front end, untraced and with no state.
             later = Deferred(op)
             rules = self.rules(call, later, 0, lambda *_: [])

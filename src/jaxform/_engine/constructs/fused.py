@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import dataclass_transform
+from typing import cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,25 @@ class Fused(Frozen, abc.ABC):
         """The results, as they are compiled for a platform such as "cuda". No export uses it."""
         return self.formula(*args)
 
+    def backward(self, platform: str, args: Some, results: Arrays, cotangents: Arrays) -> Some:
+        """The cotangent of each float operand, and None for the others, as compiled for a platform.
+
+        Override this to give `lower` a backward kernel. Both then also run under `vmap`, which
+        maps them. Forward mode, higher derivatives and exports use the formula.
+        """
+        floats = {i: x for i, x in enumerate(args) if x is not None and _is_inexact(x)}
+        outputs, vjp_fn = jax.vjp(_of_some(self.formula, args), floats)
+        pairs = zip(outputs, cotangents, strict=True)
+        (grads,) = vjp_fn([ct if _is_inexact(x) else values.zero_tangent(x) for x, ct in pairs])
+        return [grads.get(i) for i in range(len(args))]
+
     def jvp(self, primals: Some, tangents: Some) -> tuple[Arrays, Some]:
         """The results and their tangents. A tangent that is zero is None, here and below."""
+        if type(self).backward is not Fused.backward:
+            results = self(*primals)
+            saved = jax.lax.stop_gradient(results)
+            changes = iter(_Tangent(self, len(primals))(*primals, *tangents, *saved))
+            return results, [next(changes) if _is_inexact(x) else None for x in results]
         varied = {i: t for i, t in enumerate(tangents) if t is not None}
         point = {i: primals[i] for i in varied}
         return jax.jvp(_of_some(self.formula, primals), (point,), (varied,))
@@ -62,11 +79,113 @@ class Fused(Frozen, abc.ABC):
 
     def batch(self, args: Some, axes: Axes) -> Arrays:
         """The results under `vmap`, each with the new axis first."""
+        if type(self).backward is not Fused.backward:
+            return _Mapped(self, tuple(axes))(*args)
         return jax.vmap(self.formula, tuple(axes))(*args)
 
     def __call__(self, *args: jax.Array | None) -> list[jax.Array]:
         arrays = values.vary_together([values.as_array(x) for x in args if x is not None])
         return fused_p.bind(*arrays, operation=self, given=tuple(x is not None for x in args))
+
+
+class _Mapped(Fused):
+    """An operation under `vmap`, with its kernels."""
+
+    operation: Fused
+    axes: tuple[int | None, ...]
+
+    def formula(self, *args: jax.Array) -> Arrays:
+        return jax.vmap(self.operation.formula, self.axes)(*args)
+
+    def lower(self, platform: str, *args: jax.Array) -> Arrays:
+        return jax.vmap(functools.partial(self.operation.lower, platform), self.axes)(*args)
+
+    def backward(self, platform: str, args: Some, results: Arrays, cotangents: Arrays) -> Some:
+        each = lambda *parts: list(self.operation.backward(platform, *parts))
+        grads = jax.vmap(each, (list(self.axes), 0, 0))(list(args), results, cotangents)
+        return [
+            x if x is None else x.sum(0) if axis is None else jnp.moveaxis(x, 0, axis)
+            for x, axis in zip(grads, self.axes, strict=True)
+        ]
+
+
+class _Tangent(Fused):
+    """From `count` operands, their tangents and the results to the float results' tangents."""
+
+    operation: Fused
+    count: int
+
+    def formula(self, *args: jax.Array) -> Arrays:
+        primals, tangents = args[: self.count], args[self.count : 2 * self.count]
+        varied = {i: t for i, t in enumerate(tangents) if t is not None}
+        point = {i: primals[i] for i in varied}
+        _, changes = jax.jvp(_of_some(self.operation.formula, primals), (point,), (varied,))
+        return [*filter(_is_inexact, changes)]
+
+    def transpose(
+        self, cotangents: Some, args: Sequence[jax.Array | jax.ShapeDtypeStruct | None]
+    ) -> Some:
+        count, remaining = self.count, iter(cotangents)
+        primals, results = cast(Arrays, args[:count]), cast(Arrays, args[2 * count :])
+        each = ((x, next(remaining) if _is_inexact(x) else None) for x in results)
+        full = [jnp.zeros_like(x) if ct is None else ct for x, ct in each]
+        grads = iter(_Backward(self.operation, count)(*primals, *results, *full))
+        floats = [next(grads) if x is not None and _is_inexact(x) else None for x in primals]
+        return [*[None] * count, *floats, *[None] * len(results)]
+
+    def batch(self, args: Some, axes: Axes) -> Arrays:
+        size = next(
+            x.shape[a] for x, a in zip(args, axes, strict=True) if x is not None and a is not None
+        )
+        mapped = (
+            x if x is None else jax.lax.broadcast(x, [size]) if a is None else jnp.moveaxis(x, a, 0)
+            for x, a in zip(args, axes, strict=True)
+        )
+        return _Tangent(_Mapped(self.operation, (0,) * self.count), self.count)(*mapped)
+
+
+class _Backward(Fused):
+    """From `count` operands, the results and their cotangents to the float operands' cotangents."""
+
+    operation: Fused
+    count: int
+
+    def formula(self, *args: jax.Array) -> Arrays:
+        return self._run(functools.partial(Fused.backward, self.operation, ""), args)
+
+    def lower(self, platform: str, *args: jax.Array) -> Arrays:
+        return self._run(functools.partial(self.operation.backward, platform), args)
+
+    def batch(self, args: Some, axes: Axes) -> Arrays:
+        return _MappedKernel(self, tuple(axes))(*args)
+
+    def _run(self, backward: Callable[..., Some], args: Arrays) -> Arrays:
+        middle, primals = (self.count + len(args)) // 2, [*args[: self.count]]
+        grads = backward(primals, [*args[self.count : middle]], [*args[middle:]])
+        types = lambda xs: [x if x is None else (x.shape, x.dtype.name) for x in xs]
+        floats = [x if x is not None and _is_inexact(x) else None for x in primals]
+        if types(grads) != types(floats):
+            raise TypeError(
+                f"{type(self.operation).__name__}.backward returned {types(grads)}, but must "
+                f"return {types(floats)}."
+            )
+        return [x for x in grads if x is not None]
+
+
+class _MappedKernel(Fused):
+    """A backward kernel under `vmap`. Its own derivatives come from the formula."""
+
+    operation: Fused
+    axes: tuple[int | None, ...]
+
+    formula, lower = _Mapped.formula, _Mapped.lower  # type: ignore[assignment]
+
+    def batch(self, args: Some, axes: Axes) -> Arrays:
+        return _MappedKernel(self, tuple(axes))(*args)
+
+
+def _is_inexact(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _of_some(fn: Callable[..., Arrays], args: Sequence[object]) -> Callable[..., Arrays]:

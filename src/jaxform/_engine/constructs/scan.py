@@ -10,7 +10,7 @@ from jax.extend.core import mapped_aval
 
 from jaxform._compat import constructs, jaxprs, values
 
-from ..model import forms
+from ..model import forms, slicing
 from ..model.box import Box, Operand, is_leafwise
 from ..model.construct import Builtin
 from ..model.forms import Form
@@ -40,20 +40,21 @@ def _run_on_rows(body: Body, *args: Operand) -> list[Operand]:
     return body(*_rows(body, args))
 
 
-def _sliceable(op: Op, x: Operand) -> Any:
+def _sliceable(op: Op, x: Operand) -> tuple[Operand, Sequence[bool]]:
+    """One of the `xs`, and which of its leaves are sliced for each step."""
     if isinstance(x, Box) and type(x).slice is not Box.slice:
-        return _Row(jax.lax.iota(int, op.params["length"]), x)
-    return x if isinstance(x, Box) and is_leafwise(x) else op.unbox(x)[0]
+        row = _Row(jax.lax.iota(int, op.params["length"]), x)
+        return row, [i == 0 for i in range(Form.of(row).size)]
+    return (isinstance(x, Box) and slicing.by_rows(x)) or (op.unbox(x)[0], [True])
 
 
-def _step_form(x: Operand, type_: ShapedArray, length: Any) -> tuple[Form, list[bool]]:
-    """The form that the body sees for one of the `xs`, and which leaves are sliced to get it."""
+def _step_form(x: Operand, sliced: Sequence[bool], type_: ShapedArray, length: int) -> Form:
+    """The form that the body sees."""
     if not isinstance(x, Box):
-        return Form.plain(type_), [True]
+        return Form.plain(type_)
     form = Form.of(x)
-    sliced = [i == 0 or not isinstance(x, _Row) for i in range(form.size)]
     pairs = zip(form.types, sliced, strict=True)
-    return Form(form.tree, tuple(mapped_aval(length, 0, t) if s else t for t, s in pairs)), sliced
+    return Form(form.tree, tuple(mapped_aval(length, 0, t) if s else t for t, s in pairs))
 
 
 def _stacked(op: Op, y: Operand, step: Form, type_: ShapedArray) -> Any:
@@ -61,7 +62,7 @@ def _stacked(op: Op, y: Operand, step: Form, type_: ShapedArray) -> Any:
         return y
     if (stacked := y.stack()) is not None:
         return conform([stacked], [type_], f"{type(y).__name__}.stack")[0]
-    if is_leafwise(step.zeros()):
+    if is_leafwise(step.zeros()) or slicing.is_stack(y):
         return y
     return jax.vmap(lambda y: op.unbox(y)[0], axis_size=op.params["length"])(y)
 
@@ -117,13 +118,14 @@ class Scan(Builtin):
         stop = start + count
         types = [v.aval for v in body.inputs]
         types += [mapped_aval(length, 0, values.type_of(x)) for x in extra]
-        consts, xs = args[:start], [*(_sliceable(op, x) for x in args[stop:]), *extra]
+        rows = [_sliceable(op, x) for x in (*args[stop:], *extra)]
+        consts, xs = args[:start], [x for x, _ in rows]
         const_forms = forms.forms_of(consts, types[:start])
-        steps = [_step_form(x, t, length) for x, t in zip(xs, types[stop:], strict=True)]
+        steps = [_step_form(*x, t, length) for x, t in zip(rows, types[stop:], strict=True)]
 
         def record(carry: tuple[Form, ...], targets: Any) -> tracing.Record:
             runner = joins.conforming(run, "carry", *targets) if targets else run
-            inputs = (*const_forms, *carry, *(form for form, _ in steps))
+            inputs = (*const_forms, *carry, *steps)
             return tracing.record(body, inputs, runner, targets, remember=run is _run_on_rows)
 
         carry, traced = joins.settle(op, args[start:stop], types[start:stop], record)
@@ -140,7 +142,7 @@ class Scan(Builtin):
             ),
             *[0] * forms.size(const_forms),
             *[1] * len(jax.tree.leaves(carry)),
-            *(2 * is_sliced for _, sliced in steps for is_sliced in sliced),
+            *(2 * is_sliced for _, sliced in rows for is_sliced in sliced),
         ]
         groups = [select(range(len(kinds)), [k == kind for k in kinds]) for kind in range(3)]
         order = [i for group in groups for i in group]

@@ -56,15 +56,15 @@ class Box(Frozen):
 
         Returns:
             `(new_self, new_other)`, or None to leave it to `other`. If neither joins, both
-            are materialised.
+            are materialised, or refused if the transform has a rule for `any_primitive`.
         """
         return None
 
     def slice(self, index: jax.Array) -> Any:
         """A box or array for `self.materialize()[index]`, for use as the `xs` of a `scan`.
 
-        By default a box that is elementwise in its leaves is sliced leaf by leaf, and any other
-        is materialised.
+        By default its leaves are sliced wherever that provably gives the same, as it does for
+        stacked int8 or low-rank weights. Any other box is materialised.
         """
         return self.materialize()[index]
 
@@ -72,7 +72,7 @@ class Box(Frozen):
         """A box or array for the stacked outputs of a `scan`, or None for the default.
 
         `self` holds the boxes of all the steps: each leaf has gained a leading axis. By default
-        a box that is elementwise in its leaves stays as it is, and any other is materialised.
+        it stays as it is wherever that provably gives the same, and is otherwise materialised.
         """
         return None
 
@@ -96,6 +96,16 @@ def _trace_materialize(form: Form) -> tuple[jaxprs.Jaxpr, list[Any]]:
 @functools.lru_cache(maxsize=1024)
 def _type_of_form(form: Form, settings: Any) -> Any:
     return _trace_materialize(form)[0].outvars[0].aval
+
+
+def value_leaf(form: Form) -> int | None:
+    """The index of the leaf that `materialize` returns as it is, if there is one."""
+    try:
+        jaxpr, consts = _trace_materialize(form)
+    except Exception:  # A box may refuse to be materialised.
+        return None
+    leaves, (output,) = jaxprs.parts(jaxpr).inputs[len(consts) :], jaxprs.parts(jaxpr).outputs
+    return next((i for i, leaf in enumerate(leaves) if leaf is output), None)
 
 
 def is_box(x: object) -> bool:

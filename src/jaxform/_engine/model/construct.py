@@ -37,6 +37,10 @@ class Construct(abc.ABC):
         """The name by which `jaxform.named` matches the call, if it has one."""
         return None
 
+    def is_first_order(self, op: Op) -> bool:
+        """Whether `any_primitive` takes the whole operation, and not what is in its body."""
+        return False
+
 
 class Builtin(Construct):
     """A construct of JAX's own, which a later release may change."""
@@ -46,10 +50,6 @@ class Builtin(Construct):
 
     optional: tuple[str, ...] = ()
     """Parameters that hold code in some releases only."""
-
-    def is_first_order(self, op: Op) -> bool:
-        """Whether `any_primitive` takes the whole operation, and not what is in its body."""
-        return False
 
     def select(self, params: Mapping[str, object]) -> Construct | None:
         """The construct for an equation with these parameters, or None if it holds no code."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jax import Array
@@ -12,6 +12,7 @@ from jaxform._compat import sources
 
 from .cache import Blueprint, Store
 from .forms import Form
+from .position import Position
 from .protocols import Interpreter, Rules
 from .site import Site
 from .state import Cell
@@ -36,6 +37,8 @@ class Frame:
     claimed: str | None = None
     # Whether Python rules are intercepted as they run, or traced first.
     eager: bool = False
+    # None where there is no jaxpr: in the eager front end.
+    position: Position | None = None
 
     @classmethod
     def start(
@@ -52,6 +55,10 @@ class Frame:
 
     def but(self, **changes: Any) -> Frame:
         return dataclasses.replace(self, **changes)
+
+    def observation(self, name: str) -> Hashable:
+        """What a rule saw that put this name in `observed`."""
+        return getattr(self.position if name in ("key", "paths") else self.site, name, None)
 
     def ambient(self) -> tuple[list[Any], Form]:
         """What a body needs besides its operands: the transform's tracers, then the state.

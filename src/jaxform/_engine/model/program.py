@@ -18,7 +18,9 @@ from jaxform._compat.values import PyTree
 
 from .box import Box, Operand, materialize
 from .cache import Blueprint
+from .errors import UnsupportedError
 from .frame import Frame
+from .position import Paths, Position, input_behind
 from .protocols import Handler, Kind, Opener, Rules, TracedCode, Wrapper
 from .site import UNKNOWN, Context, Source, innermost, is_users
 from .state import Cell, as_arrays
@@ -149,6 +151,50 @@ class Op:
         return sources.is_backward(self._eqn.source_info, self._frame.site.backward)
 
     @property
+    def derivative_rule(self) -> str | None:
+        """The derivative rule that it is in: "jvp", "fwd", "bwd" or "transpose". Else None."""
+        self._frame.observed.add("derivative_rule")
+        return self._frame.site.derivative_rule
+
+    @property
+    def key(self) -> str:
+        """A name for it alone, such as `"scan#0/dot_general#2"`, the same in each walk and rule.
+
+        It counts the operations of one primitive in each enclosing body. So layers that share a
+        line or a jitted function have different keys, and the steps of a loop share theirs.
+
+        Raises:
+            UnsupportedError: In the eager front end. Also in a derivative rule inside another
+                construct, unless the transform has read a key in the function itself.
+        """
+        self._frame.observed.add("key")
+        if (key := self._key) is None:
+            raise UnsupportedError(
+                "This operation has no key: it is in the eager front end, or in a derivative rule "
+                "that several calls may share. Stage the transform, or test op.derivative_rule."
+            )
+        return key
+
+    @property
+    def _key(self) -> str | None:
+        return self._frame.position.key_of(self._eqn) if self._frame.position else None
+
+    @property
+    def paths(self) -> Paths:
+        """For each operand, the path of the argument that supplies it, such as `params['w']`.
+
+        An argument is followed into constructs, and through casts, transposes, reshapes and slices.
+        Any other operand has None, as do all in a derivative rule or in the eager front end.
+        """
+        self._frame.observed.add("paths")
+        return self._paths
+
+    @property
+    def _paths(self) -> Paths:
+        position = self._frame.position
+        return position.paths_of(self.inputs) if position else (None,) * len(self.inputs)
+
+    @property
     def state(self) -> PyTree:
         """The pytree given to `Transform.with_state`, as it stands when this operation runs."""
         return self._frame.state.get()
@@ -162,6 +208,8 @@ class Op:
         """The code that it holds, apart from lazy rules. Empty for a first-order primitive."""
         if self._bodies is None:
             self._bodies = () if self._construct is None else tuple(self._construct.bodies(self))
+            for i, body in enumerate(self._bodies if len(self._bodies) > 1 else ()):
+                body._label[0] = f".{i}"
         return self._bodies
 
     @property
@@ -233,6 +281,13 @@ class Op:
 
     def unbox(self, *args: Operand) -> list[Array]:
         """Turn the boxes among `args` into arrays, through `Transform.unbox_operand`."""
+        transform, construct = self._frame.transform, self._construct
+        if construct is not None and transform._guards_boxes and not construct.is_first_order(self):
+            for box in (x for x in args if isinstance(x, Box)):
+                raise UnsupportedError(_cannot_take(self, box))
+        return self._materialized(*args)
+
+    def _materialized(self, *args: Operand) -> list[Array]:
         unbox = self._frame.transform.unbox_operand
         return [materialize(unbox(self, x)) if isinstance(x, Box) else x for x in args]
 
@@ -299,7 +354,10 @@ class Body:
             site=frame.site.enter(op._eqn, context, op.kind), claimed=_claim(op, jaxpr)
         )
         self._setup(frame, jaxpr, role, operands, results, carries)
-        self._holder, self.trips = op._but(), trips
+        self._holder, self.trips, self._label = op._but(), trips, [""]
+        prefix = functools.partial(_prefix, self._holder, self._label)
+        paths = functools.partial(_input_paths, self._holder, operands or [None] * len(self.inputs))
+        self._frame = frame.but(position=Position(jaxpr, prefix, paths))
         self.kind: Kind = op.kind or "other"
 
     def _setup(self, frame: Frame, jaxpr: Jaxpr, role: str, *wiring: Wiring | None) -> None:
@@ -330,7 +388,8 @@ class Body:
     def _under(self, frame: Frame, consts: Sequence[Array] | None = None) -> Body:
         """This body with the transform and state of `frame`."""
         body = copy.copy(self)
-        body._frame = frame.but(site=self._frame.site, claimed=self._frame.claimed)
+        own = self._frame
+        body._frame = frame.but(site=own.site, claimed=own.claimed, position=own.position)
         body._ops = None
         if consts is not None:
             body._parts = self._parts._replace(consts=consts)
@@ -449,6 +508,8 @@ class Body:
         body = self._under(self._frame)
         vars(body).pop("_last_uses", None)
         body.jaxpr = jaxprs.without_dead_code(self.jaxpr)
+        if position := body._frame.position:
+            body._frame = body._frame.but(position=position.of(body.jaxpr))
         body._parts = jaxprs.parts(body.jaxpr)._replace(consts=self._parts.consts)
         return body
 
@@ -469,6 +530,34 @@ class Body:
 
     def __repr__(self) -> str:
         return f"Body({self.role}, {len(self._parts.eqns)} operations)"
+
+
+def _prefix(holder: Op, label: Sequence[str]) -> str | None:
+    return holder._key and f"{holder._key}{label[0]}/"
+
+
+def _input_paths(holder: Op, operands: Wiring) -> Paths:
+    """A loop's carry keeps its path only if no step changes it."""
+    step = holder.bodies[-1] if holder.kind == "loop" else None
+    changing = set()
+    if step is not None:
+        pairs = zip(step.outputs, step.carries, strict=True)
+        changing = {
+            step.operands[i] for v, i in pairs if i is not None and input_behind(step.jaxpr, v) != i
+        }
+    paths = holder._paths
+    return tuple(None if i is None or i in changing else paths[i] for i in operands)
+
+
+def _cannot_take(op: Op, box: Box) -> str:
+    name, kind = op.primitive.name, type(box).__name__
+    hooks = {"branch": f"Define {kind}.join", "loop": f"Define {kind}.join, slice or stack"}
+    return (
+        f"{name} cannot take this {kind} as it is, and {type(op._frame.transform).__name__} has a "
+        "rule for any_primitive, so its boxes are not materialised unless it asks. "
+        f"{hooks.get(str(op.kind), f'Write a rule for {name}')}, or override unbox_operand to "
+        "return jaxform.materialize(box)."
+    )
 
 
 def _claim(op: Op, jaxpr: Jaxpr) -> str | None:

@@ -66,6 +66,8 @@ class Site(NamedTuple):
     caller: Any = None
     # A traceback in this body that is not its own. See `sources.stale_traceback`.
     stale: Any = None
+    # The role of the innermost derivative rule around it.
+    derivative_rule: str | None = None
 
     def enter(
         self, eqn: JaxprEqn, context: Context | None = None, kind: Kind | None = None
@@ -82,6 +84,7 @@ class Site(NamedTuple):
             self.differentiated or sources.is_differentiated(eqn.source_info),
             self.caller,
             sources.stale_traceback(eqn) or self.stale,
+            self.derivative_rule,
         )
 
     @property

@@ -22,6 +22,7 @@ from . import eager, sealing, splitting, staged, tracing
 
 # Given the number of leaves in a rule's results, says which result of the operation each is.
 ResultWiring = Callable[[int], Sequence[int | None]]
+_DERIVATIVE_RULES = "jvp", "fwd", "bwd", "transpose"
 
 
 class Deferred:
@@ -34,7 +35,9 @@ class Deferred:
     def __init__(self, op: Op, passed: Sequence[bool] | None = None) -> None:
         frame = op._frame
         # A rule that has yet to run may read these, so bodies that hold it are not shared widely.
-        frame.observed.update(("scope", "inside", "backward"))
+        frame.observed.update(("scope", "inside", "backward", "derivative_rule"))
+        is_shared = frame.site.inside and "key" not in frame.observed
+        self._key = None if is_shared else op._key
         ambient, self._form = frame.ambient()
         self._passed = passed or [False] * len(ambient)
         self._kept = tracing.select(ambient, [not is_passed for is_passed in self._passed])
@@ -51,6 +54,7 @@ class Deferred:
             state=state,
             site=frame.site.enter(op._eqn, None, op.kind),
             claimed=claimed,
+            position=None,
         )
         self._eqn, self._construct = op._eqn.replace(params={}), op.primitive.name
 
@@ -91,7 +95,7 @@ class Deferred:
             frame = self._resume(()).but(sealed=True)
             before = frame.state.flatten()
             returned = self._run(frame, fn, args, role, None, None)
-            if role not in ("jvp", "fwd", "bwd", "transpose"):
+            if role not in _DERIVATIVE_RULES:
                 try:
                     sealing.refuse_changes(frame.state.changes(*before), self._construct)
                 except errors.UnsupportedError as error:
@@ -147,12 +151,15 @@ class Deferred:
                 None if outputs is None else [outputs[i] for i in rest.positions],
             )
 
+        if role in _DERIVATIVE_RULES:
+            frame = frame.but(site=frame.site._replace(derivative_rule=role))
         if frame.eager:
             outputs = eager.intercept(frame, flat, inputs)
         else:
             types = [*map(values.type_of, inputs)]
             info = jaxprs.describe_function(f"{role} rule")
-            outputs = staged.stage(frame, flat, types, info, role, wiring)(*inputs)
+            prefix = self._key and f"{self._key}.{role}/"
+            outputs = staged.stage(frame, flat, types, info, role, prefix, wiring)(*inputs)
         return returned[0].combine(Op(self._eqn, frame, None).unbox(*outputs))
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.core.primitives import jit_p
 
@@ -93,20 +92,22 @@ class _Interpreter:
         is_custom = op.primitive.name in ("custom_jvp_call", "custom_vjp_call")
         if is_custom and reach.rule_for(op) is None:
             if self.trace.is_outermost:  # Nothing will ask for the derivative.
-                return [*self.call_directly(op, op.unbox(*args))]
-            if not self.frame.ambient()[0]:
+                return self.call_directly(op, args)
+            has_boxes = self.rules.fallback and any(isinstance(x, Box) for x in args)
+            if not (has_boxes or self.frame.ambient()[0]):
                 return dispatch(op, args)
         jaxpr, consts = interception.to_equation(op._eqn)
         return self.inline(op._eqn, jaxpr, [*map(self.release, consts), *args])
 
-    def call_directly(self, op: Op, args: Sequence[Operand]) -> list[Array]:
-        outer = self.frame
+    def call_directly(self, op: Op, args: Sequence[Operand]) -> list[Operand]:
+        outer, unbox = self.frame, (lambda *xs: [*xs]) if self.rules.fallback else op.unbox
+        args = unbox(*args)
         self.frame = outer.but(
             site=outer.site.enter(op._eqn, None, op.kind)._replace(scope=outer.site.scope)
         )
         try:
             primal = derivatives.CustomCall(op.primitive, op.params).primal
-            return op.unbox(*self.run(primal, args))
+            return [*unbox(*self.run(primal, args))]
         finally:
             self.frame = outer
 

@@ -21,15 +21,17 @@ _LARGEST_CALL = 4096
 
 
 class Graph:
-    """The dataflow of one body, in which `jit` and `custom_jvp` boundaries do not count.
+    """The dataflow of one body, in which `jit` boundaries do not count.
 
-    Loops, branches, checkpoints and other constructs are single nodes, and their bodies have
-    graphs of their own. So are a `jit` that sets shardings or layouts, a `custom_jvp` that returns
-    an argument as it is, and a call of more than 4,096 operations.
+    Loops, branches, checkpoints, custom derivatives and other constructs are single nodes, and
+    their bodies have graphs of their own. So are a `jit` that sets shardings or layouts, and a call
+    of more than 4,096 operations.
 
     Args:
         body: The code.
-        through: Says which of the other calls to see through. By default, all.
+        through: Says which calls of `jit` and `custom_jvp` to see through, in place of each `jit`.
+            A replacement that reaches into a `custom_jvp` loses its rule. One that returns an
+            argument as it is always stays a node.
 
     Attributes:
         nodes: The operations that an output or an effect depends on, in order.
@@ -67,8 +69,7 @@ class Graph:
         """For `Transform.evaluate`: run the body, with some of its values replaced.
 
         What is then no longer needed is left out, and effects keep their order. A call stays whole
-        unless a replacement reaches into it. If one does, the rest of the call runs in line, so
-        JAX differentiates it without its custom rule.
+        unless a replacement reaches into it. If one does, the rest of the call runs in line.
 
         Args:
             *args: One array for each input.
@@ -106,7 +107,7 @@ class Graph:
         op = node.op
         if not _is_call(op) or _size(op) > _LARGEST_CALL:
             return False
-        if self._through is not None and not self._through(op):
+        if not (self._through(op) if self._through else op.primitive.name == "jit"):
             return False
         node.outputs = self._add(op.bodies[0], node.inputs, (*node.calls, node))
         is_own = all(v.producer and v.producer.index > node.index for v in node.outputs)

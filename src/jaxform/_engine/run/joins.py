@@ -25,6 +25,7 @@ def _can_join(form: Form) -> bool:
 
 
 def _join(first: Any, second: Any) -> tuple[Any, Any] | None:
+    first, second = (x if isinstance(x, Box) else values.as_array(x) for x in (first, second))
     if isinstance(first, Box) and (joined := first.join(second)) is not None:
         return joined
     if isinstance(second, Box) and (joined := second.join(first)) is not None:

@@ -111,7 +111,7 @@ class _Repeats:
         return scope, *eqn.params.values()
 
     def find(self, eqn: JaxprEqn) -> Any:
-        if not self._params or "source" in self._frame.observed:
+        if not self._params or not self._frame.observed.isdisjoint(("source", "key", "paths")):
             return None
         params = self._params.get(self._key(eqn))
         return None if params is None else eqn.replace(params=params)

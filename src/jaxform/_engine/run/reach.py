@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..model.construct import Builtin
 from ..model.program import Body, Op
 
 
 def _is_first_order(op: Op) -> bool:
     construct = op._construct
-    return construct is None or (isinstance(construct, Builtin) and construct.is_first_order(op))
+    return construct is None or construct.is_first_order(op)
 
 
 def rule_for(op: Op) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxform._compat import jaxprs, values
 
 from ..model.frame import Frame
+from ..model.position import Position
 from ..model.program import Body, Wiring
 
 
@@ -17,8 +18,15 @@ def stage(
     types: Sequence[values.Type],
     info: Any,
     role: str,
+    prefix: str | None = "",
     wiring: Callable[[], tuple[Wiring | None, Wiring | None]] = lambda: (None, None),
 ) -> Body:
-    """Trace a flat function. `wiring` is asked afterwards for its operands and results."""
-    jaxpr, consts = jaxprs.trace(fn, types, info)
-    return Body._of_function(frame, jaxprs.attach(jaxpr, consts), role, *wiring())
+    """Trace a flat function. `wiring` is asked afterwards for its operands and results.
+
+    `prefix` starts the keys of its operations.
+    """
+    jaxpr = jaxprs.attach(*jaxprs.trace(fn, types, info))
+    names = info.arg_names
+    paths = tuple(names) if names and len(names) == len(types) else (None,) * len(types)
+    frame = frame.but(position=Position(jaxpr, lambda: prefix, lambda: paths))
+    return Body._of_function(frame, jaxpr, role, *wiring())

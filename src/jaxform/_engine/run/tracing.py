@@ -83,7 +83,7 @@ def memoised(
     )
 
     def seen(observed: tuple[str, ...]) -> Hashable:
-        return key, observed, *(getattr(frame.site, name) for name in observed)
+        return key, observed, *map(frame.observation, observed)
 
     stores = [store for store in (frame.memo, frame.blueprint.store) if store is not None]
     for store in stores:
@@ -190,6 +190,10 @@ class Traced:
         plain = jaxprs.rewire(record.jaxpr, inputs, record.outputs(record.writes))
         self.jaxpr = jaxprs.same_class(body.jaxpr, plain)
 
+    @property
+    def result_forms(self) -> Sequence[Form]:
+        return self._record.results
+
     def results(self, outputs: Sequence[Any]) -> list[Any]:
         """Turn the values of the jaxpr's outputs into the operation's results, and its state."""
         return self._record.unpack(self._body._frame, self._record.writes, outputs)
@@ -227,5 +231,7 @@ def trace(body: Body, args: Sequence[Any]) -> Traced:
 
 def run_unboxed(body: Body, *args: Operand) -> list[Operand]:
     """Run a body whose results must be arrays of the types that it declares."""
-    results = body._holder._but(frame=body._frame).unbox(*body(*args))
+    holder = body._holder._but(frame=body._frame)
+    is_asked = body.role == "test" or holder._claimed  # By the loop, or by a rule for the call.
+    results = (holder._materialized if is_asked else holder.unbox)(*body(*args))
     return [values.coerce(x, v.aval) for x, v in zip(results, body.outputs, strict=True)]

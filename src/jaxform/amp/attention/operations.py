@@ -39,8 +39,8 @@ class Results(NamedTuple):
 
     Attributes:
         lse: The logarithm of each row's denominator. It has a derivative if the call needs it.
-        remainder: What `out` lost when it was rounded. A kernel's backward pass does not read it, so
-            a kernel gives `out` again, which takes no memory.
+        remainder: What `out` lost when it was rounded. A kernel has no use for it, and
+            gives `out` again, which takes no memory.
         row_max: Each row's largest score. A kernel gives `Attended.top`.
         total: The sum of `exp(score - row_max)`. A kernel gives `Attended.lse`.
     """

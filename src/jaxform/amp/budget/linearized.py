@@ -100,12 +100,18 @@ class Linearized:
         known |= linear.constants
 
         def rebuilding(
-            part: Body, ops: Sequence[Op], primals: list[Array], kept: list[Array], rest: list[Array]
+            part: Body,
+            ops: Sequence[Op],
+            primals: list[Array],
+            kept: list[Array],
+            rest: list[Array],
         ) -> list[Array]:
             values = self._run(ops, primals, dict(zip(cut.kept, kept, strict=True)))
             wanted = [rebuilt[v] for v in part.inputs if v in rebuilt]
             values, others = self._differentiable(wanted, values, primals), iter(rest)
-            return part(*(values[rebuilt[v]] if v in rebuilt else next(others) for v in part.inputs))
+            return part(
+                *(values[rebuilt[v]] if v in rebuilt else next(others) for v in part.inputs)
+            )
 
         start = 0
         for stop, ops in [*_stages(linear, rebuilt, cut.repeated), (len(linear.ops), [])]:

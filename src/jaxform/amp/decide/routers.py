@@ -81,21 +81,21 @@ def _is_float(type_: ShapedArray) -> bool:
     return has_kind(type_, jnp.inexact)
 
 
-def find(program: Body) -> frozenset[int]:
-    """Their numbers among the program's units. Matmuls of one shape are taken or left together."""
+def find(program: Body) -> frozenset[str]:
+    """Their keys. Matmuls of one shape are taken or left together."""
     if not contents.of_body(program).ranks:
         return frozenset()
     edges = (0,) * len(program.inputs), (0,) * len(program.outputs)
-    total, choosers = 0, collections.defaultdict[Hashable, dict[int, int]](dict)
+    total, choosers = 0, collections.defaultdict[Hashable, dict[str, int]](dict)
     options: dict[Hashable, int] = {}
-    for number, (op, demand, trips) in enumerate(_units(program, *edges, trips=1)):
+    for op, demand, trips in _units(program, *edges, trips=1):
         total += (work := trips * _work(op))
         if is_product(op) and (demand & _RANKED or (demand & _THRESHOLDED and _is_gate(op))):
-            choosers[op.in_types][number] = work
+            choosers[op.in_types][op.key] = work
             options[op.in_types] = math.prod(
                 n for n in op.out_types[0].shape[-1:] if type(n) is int
             )
-    chosen: dict[int, int] = {}
+    chosen: dict[str, int] = {}
     for key, each in sorted(choosers.items(), key=lambda item: sum(item[1].values())):
         share = _SHARE if options[key] <= _MOST_CODES else _SHARE_OF_A_HEAD
         if sum((chosen | each).values()) <= share * total:
@@ -110,7 +110,7 @@ def _units(body: Body, inputs: Bits, outputs: Bits, trips: int) -> Iterator[tupl
         results = read(demands, op.outputs)
         if units.is_unit(op):
             yield op, union(results), trips
-        for inner in filter(units.count, units.bodies(op)):
+        for inner in units.bodies(op):
             operands = _ANALYSIS.through(op, read(facts, op.inputs))[0]
             settled = _ANALYSIS.back_through(op, operands, results)[1]
             edges = _ANALYSIS.input_facts(inner, operands), _ANALYSIS.output_demands(inner, settled)

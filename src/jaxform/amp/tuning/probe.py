@@ -33,6 +33,7 @@ class Probe(Transform):
 
     Attributes:
         switches: A 0 or a 1 for each unit.
+        numbers: The number of each unit, by its key.
         is_differentiated: Whether cotangents are to be rounded too.
         paths: The names of the program's inputs.
         owner: The unit that holds this body, if one does.
@@ -43,10 +44,10 @@ class Probe(Transform):
 
     policy: Policy
     switches: Array
+    numbers: tuple[tuple[str, int], ...]
     is_differentiated: bool
     paths: tuple[str, ...]
     place: Place | None = None
-    starts: units.Starts = ()
     owner: int | None = None
 
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
@@ -61,12 +62,12 @@ class _Rules(Rules):
     def __init__(self, probe: Probe, decided: Decisions) -> None:
         nested = lambda place: dataclasses.replace(probe, place=place)
         super().__init__(decided, Plan(decided), nested, may_widen=True)
-        self._probe, self._numbered = probe, list(units.numbered(decided.body, probe.starts))
+        self._probe, self._numbers = probe, dict(probe.numbers)
 
     def _unit(self, index: int) -> int | None:
-        op, numbers, _ = self._numbered[index]
+        op = self._decided.body.ops[index]
         is_new = self._probe.owner is None and units.is_unit(op)
-        return numbers.start if is_new else self._probe.owner
+        return self._numbers[op.key] if is_new else self._probe.owner
 
     def _rule(self, index: int, op: Op) -> Rule | None:
         decision, unit = self._decided.products.get(index), self._unit(index)
@@ -81,8 +82,7 @@ class _Rules(Rules):
 
     def _inside(self, index: int, op: Op) -> Op:
         place, owner = self._decided.place_of(op), self._unit(index)
-        starts = self._numbered[index][2] if owner is None else ()
-        return op.using(dataclasses.replace(self._probe, place=place, starts=starts, owner=owner))
+        return op.using(dataclasses.replace(self._probe, place=place, owner=owner))
 
     def _open(self, index: int, op: Op, *args: Operand) -> Results:
         """A custom rule would know nothing of the switches, so JAX differentiates the body."""

@@ -47,7 +47,9 @@ class Trials:
     """`groups` numbers the argument that each of the program's inputs belongs to."""
 
     def __init__(self, program: Program, policy: Policy, groups: Sequence[int]) -> None:
-        self._program, self._policy, self._count = program, policy, units.count(program)
+        self._program, self._policy, named = program, policy, units.by_name(program)
+        self._count = len(named)
+        self._numbers = tuple((op.key, i) for i, ops in enumerate(named.values()) for op in ops)
         marked = units.in_scope(program, routers.find(program), ROUTER, program.arguments)
         self._marked, self._paths = marked, program.paths
         self._gradients = Gradients.of(program, groups)
@@ -108,7 +110,9 @@ class Trials:
         return [math.inf if math.isnan(size) else float(size) for size in sizes]
 
     def _probed(self, scale: Array, switches: Array, *xs: Array) -> Measured:
-        probe = Probe(self._policy, switches, bool(self._gradients.indices), self._paths)
+        probe = Probe(
+            self._policy, switches, self._numbers, bool(self._gradients.indices), self._paths
+        )
         run = lambda *xs: [*map(materialize, probe.evaluate(self._marked, *xs))]
         return self._measured(run, scale, *xs)
 

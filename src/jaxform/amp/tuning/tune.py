@@ -142,7 +142,8 @@ def tune(
         raise TypeError("tune needs real arrays, outside jit. With shapes alone, use explain.")
     owners = {id(x): k for k, arg in enumerate(args) for x in jax.tree.leaves(arg)}
     groups = [owners.get(id(x), -1) for x in program.arguments]
-    trials, names = Trials(program, policy, groups), units.names(program)
+    trials, named = Trials(program, policy, groups), units.by_name(program)
+    names, ops = list(named), [first for first, *_ in named.values()]
     if not trials.is_finite:
         raise ValueError(
             "The function gives a NaN even in float32. jaxform.debug.find_nans shows where."
@@ -157,9 +158,9 @@ def tune(
     effects = trials.effects()
     ranked = sorted(range(len(names)), key=lambda i: -effects[i])
     kept = _search(trials, real, ranked, tolerance)
-    ops, shares = list(units.each(program)), _shares(effects)
-    supplied = lineage.suppliers(program, units.is_unit, units.bodies)
-    weights = [program.paths[inputs[0]] if inputs else "" for inputs in supplied]
+    supplied = {op.key: inputs for op, inputs in lineage.suppliers(program, units.is_unit)}
+    weights = [program.paths[inputs[0]] if (inputs := supplied[op.key]) else "" for op in ops]
+    shares = _shares(effects)
     rows = (
         Share(names[i], ops[i].source, unmarked(ops[i].scope), effects[i], shares[i], weights[i])
         for i in ranked

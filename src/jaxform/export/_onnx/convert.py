@@ -59,10 +59,10 @@ def to_onnx(
 ) -> Any:
     """Convert `fn(*args)` to an `onnx.ModelProto`, which has passed ONNX's full check.
 
-    Its inputs are the arrays of `args` in the order of their leaves, and its outputs those of the
-    results. Each is named by its path, such as `batch['image']` or `result[0]`. The arrays that
-    `fn` holds or closes over become initialisers, named by their paths. A random key goes in
-    and out as its `jax.random.key_data`.
+    Its inputs are the arrays of `args` in the order of their leaves, and its outputs are the arrays
+    and numbers of the results. Each is named by its path, such as `batch['image']` or `result[0]`.
+    The arrays that `fn` holds or closes over become initialisers, named by their paths. A random
+    key goes in and out as its `jax.random.key_data`.
 
     Args:
         fn: A function or a callable module.
@@ -82,7 +82,8 @@ def to_onnx(
         raise TypeError(
             f"The keys of rules must be primitives, such as jax.lax.erf_p, not {wrong[0]!r}."
         )
-    model, large = _without_weights(capture(fn, args, batch_axes), weights.paths(fn), rules or {})
+    captured = capture(fn, args, batch_axes, has_values=False)
+    model, large = _without_weights(captured, weights.paths(fn), rules or {})
     if external_data is None:
         external_data = path is not None and sum(w.nbytes for w in large.values()) > _LARGEST_INLINE
     if path is None or not external_data:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -149,6 +150,13 @@ def _logic(op_type: str) -> Rule:
     return lambda g, op, *xs: g.node("Bitwise" * (op.in_types[0].dtype != jnp.bool_) + op_type, *xs)
 
 
+def _not(g: Graph, op: Op, x: str) -> str | Sequence[str]:
+    """By subtraction, since TensorRT has no bitwise operator."""
+    if (dtype := op.in_types[0].dtype) == jnp.bool_:
+        return g.node("Not", x)
+    return in_jax(lambda op, x: ~np.zeros((), dtype) - x)(g, op, x)
+
+
 def _shift(direction: str) -> Rule:
     def shift(op: Op, x: Array, by: Any) -> Any:
         unsigned, bits = jnp.dtype(f"u{x.dtype.name.lstrip('u')}"), 8 * x.dtype.itemsize
@@ -206,7 +214,8 @@ _COMPARISONS = {
 RULES: dict[str, Rule] = {
     **{name: operator(name.capitalize()) for name in _SAME.split()},
     **{name: operator(op_type, result=jnp.dtype(bool)) for name, op_type in _COMPARISONS.items()},
-    **{name: _logic(name.capitalize()) for name in ("and", "not", "or", "xor")},
+    **{name: _logic(name.capitalize()) for name in ("and", "or", "xor")},
+    "not": _not,
     "acospi": in_jax(lambda op, x: jnp.arccos(x) / math.pi),
     "add_any": operator("Add"),
     "asinpi": in_jax(lambda op, x: jnp.arcsin(x) / math.pi),

@@ -23,6 +23,8 @@ from jaxform._common.products import is_product
 from jaxform._common.tables import place
 from jaxform._common.trees import PyTree
 
+from . import dimensions
+
 OPSET, IR_VERSION = 22, 10
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 _DTYPES = _names("bool bfloat16 float16 float32 float64") | {
@@ -126,7 +128,7 @@ class Graph:
         """A vector of int64, whose elements may be symbolic dimensions."""
         if all(isinstance(size, int | np.integer) for size in sizes):
             return self.constant(np.array(sizes, np.int64))
-        expressions = (ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes)
+        expressions = (dimensions.parsed(str(size)) for size in sizes)
         return self.node("Concat", *map(self._dimension, expressions), axis=0)
 
     def inline(
@@ -139,22 +141,36 @@ class Graph:
     def _name(self, kind: str) -> str:
         return f"{kind}:{next(self._shared.counter)}"  # No argument's path looks like this.
 
-    def _dimension(self, e: Any) -> str:
+    def _dimension(self, e: ast.expr, assumed: Mapping[str, str] = {}) -> str:
+        """The value of a symbolic size. `assumed` has those of some of its variables."""
+        part = lambda e: self._dimension(e, assumed)
         if isinstance(e, ast.Constant):
             return self.constant([e.value])
         if isinstance(e, ast.Name):
-            if e.id not in self._shared.dimensions:
-                raise NotImplementedError(f"no input has the dimension {e.id} by itself")
-            name, axis = self._shared.dimensions[e.id]
-            return self.node("Shape", name, start=axis, end=axis + 1)
+            return assumed.get(e.id) or self._variable(e.id)
         if isinstance(e, ast.UnaryOp):
-            return self.node("Neg", self._dimension(e.operand))
+            return self.node("Neg", part(e.operand))
         if isinstance(e, ast.BinOp):
-            return self.node(_OPERATORS[type(e.op)], *map(self._dimension, (e.left, e.right)))
-        a, b = map(self._dimension, e.args)
+            return self.node(_OPERATORS[type(e.op)], part(e.left), part(e.right))
+        assert isinstance(e, ast.Call) and isinstance(e.func, ast.Name)
+        a, b = map(part, e.args)
         if e.func.id == "floordiv":
             return self.node("Div", self.node("Sub", a, self.node("Mod", a, b)), b)
         return self.node(e.func.id.capitalize(), a, b)
+
+    def _variable(self, name: str) -> str:
+        """Solved from the size of an input that is linear in it, such as `16 * n` or `t + 1`."""
+        if name not in (sources := dimensions.sources(self._shared.dimensions)):
+            raise NotImplementedError(
+                f"the dimension {name} does not follow from the inputs' sizes"
+            )
+        input_name, axis = self._shared.dimensions[sources[name]]
+        size = self.node("Shape", input_name, start=axis, end=axis + 1)
+        if sources[name] == name:
+            return size
+        e = dimensions.parsed(sources[name])
+        at_0, at_1 = (self._dimension(e, {name: self.constant([n])}) for n in (0, 1))
+        return self.node("Div", self.node("Sub", size, at_0), self.node("Sub", at_1, at_0))
 
     def _subgraph(
         self,

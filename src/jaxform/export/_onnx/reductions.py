@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jaxform import Op
 
 from .graph import Graph, Rule
-from .tools import cast, emit, in_jax, is_float, keeping_nans, signed, widened, wider
+from .tools import emit, in_jax, is_float, keeping_nans, signed, widened
 
 
 def _reduce(op_type: str) -> Rule:
@@ -113,41 +113,69 @@ def _cumulative(combine: Any) -> Rule:
     return in_jax(rule)
 
 
-def _ranked(g: Graph, x: str, type_: ShapedArray, count: Any, axis: int, *, largest: bool) -> str:
-    """The positions of the first `count` elements in order. A NaN ranks above infinity."""
-    if is_float(type_):
-        top = jnp.finfo(type_.dtype).max
-        (x,) = g.inline(lambda x: jnp.where(x != x, jnp.inf, jnp.minimum(x, top)), [type_], x)
-    key = cast(
-        g,
-        x,
-        type_.dtype,
-        jnp.dtype("float32") if type_.dtype == jnp.bfloat16 else wider(type_.dtype),
+def _ranked(keys: Array, count: int, axis: int, *, largest: bool) -> Array:
+    """The positions of the first `count` elements in order. Equal ones keep their order."""
+    keys = keys.astype(jnp.float32 if keys.dtype == jnp.bfloat16 else keys.dtype)
+    shape = (*keys.shape[:axis], count, *keys.shape[axis + 1 :])
+    like = jax.ShapeDtypeStruct(shape, jnp.int32)
+    return emit(
+        "TopK",
+        signed(keys),
+        jnp.full(1, count),
+        like=like,
+        indices=[1],
+        axis=axis,
+        largest=int(largest),
     )
-    return g.node("TopK", key, g.shape([count]), axis=axis, largest=int(largest), outputs=2)[1]
 
 
-def _top_k(g: Graph, op: Op, x: str) -> tuple[str, str]:
-    axis = op.params.get("axis", -1)
-    order = _ranked(g, x, op.in_types[0], op.params["k"], axis, largest=True)
-    return g.node("GatherElements", x, order, axis=axis), g.cast(order, op.out_types[1].dtype)
+def _taken(x: Array, order: Array, axis: int) -> Array:
+    like = jax.ShapeDtypeStruct(order.shape, x.dtype)
+    return emit("GatherElements", x, order, like=like, indices=[1], axis=axis)
 
 
-def _approx_top_k(g: Graph, op: Op, x: str) -> tuple[str, str]:
+def _beyond_finite(x: Array) -> Array:
+    """2 for a NaN, 1 for infinity and 0 otherwise. A runtime's own order has no place for NaN."""
+    return jnp.where(x != x, 2, x == jnp.inf).astype(jnp.int32)
+
+
+def _largest(x: Array, count: int, axis: int) -> Array:
+    """The first NaNs and infinities, and then the largest of the rest. It sorts no whole row."""
+    if not is_float(x):
+        return _ranked(x, count, axis, largest=True)
+    kinds, first = (
+        _beyond_finite(x),
+        functools.partial(_ranked, count=count, axis=axis, largest=True),
+    )
+    special, plain = first(kinds), first(jnp.where(kinds > 0, jnp.inf, x))
+    is_right = _taken(kinds, special, axis) > 0, _taken(kinds, plain, axis) == 0
+    return _taken(
+        jnp.concatenate([special, plain], axis), first(jnp.concatenate(is_right, axis)), axis
+    )
+
+
+def _top_k(op: Op, x: Array) -> tuple[Array, Array]:
+    axis = op.params.get("axis", -1) % x.ndim
+    order = _largest(x, op.params["k"], axis)
+    return _taken(x, order, axis), order.astype(op.out_types[1].dtype)
+
+
+def _approx_top_k(op: Op, x: Array) -> tuple[Array, Array]:
     """The exact answer is a valid one."""
-    axis, largest = op.params["reduction_dimension"], op.params["is_max_k"]
-    order = _ranked(g, x, op.in_types[0], op.out_types[0].shape[axis], axis, largest=largest)
-    return g.node("GatherElements", x, order, axis=axis), g.cast(order, op.out_types[1].dtype)
+    axis = op.params["reduction_dimension"] % x.ndim
+    count, keys = op.out_types[0].shape[axis], jnp.where(x != x, jnp.inf, x)
+    order = _ranked(keys, count, axis, largest=op.params["is_max_k"])
+    return _taken(x, order, axis), order.astype(op.out_types[1].dtype)
 
 
-def _sort(g: Graph, op: Op, *inputs: str) -> list[str]:
-    """Stable sorts, from the last key to the first."""
-    axis, arrays = op.params["dimension"], list(inputs)
+def _sort(op: Op, *arrays: Array) -> Sequence[Array]:
+    """Stable sorts, from the last key to the first. One more pass puts NaN after infinity."""
+    axis = op.params["dimension"]
+    passes = (lambda x: x != x, lambda x: jnp.where(x != x, jnp.inf, x))
     for i in reversed(range(op.params["num_keys"])):
-        order = _ranked(
-            g, arrays[i], op.in_types[i], op.in_types[i].shape[axis], axis, largest=False
-        )
-        arrays = [g.node("GatherElements", x, order, axis=axis) for x in arrays]
+        for key in passes if is_float(arrays[i]) else (jnp.asarray,):
+            order = _ranked(key(arrays[i]), arrays[i].shape[axis], axis, largest=False)
+            arrays = tuple(_taken(x, order, axis) for x in arrays)
     return arrays
 
 
@@ -193,7 +221,7 @@ def _by_slices(combine: Any, op: Op, x: Array) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    "approx_top_k": _approx_top_k,
+    "approx_top_k": in_jax(_approx_top_k),
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
     "cumlogsumexp": _cumulative(jnp.logaddexp),
@@ -210,6 +238,6 @@ RULES: dict[str, Rule] = {
     "reduce_window_max": in_jax(functools.partial(_pool, "max")),
     "reduce_window_min": in_jax(functools.partial(_pool, "min")),
     "reduce_window_sum": in_jax(functools.partial(_pool, "sum")),
-    "sort": _sort,
-    "top_k": _top_k,
+    "sort": in_jax(_sort),
+    "top_k": in_jax(_top_k),
 }

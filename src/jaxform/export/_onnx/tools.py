@@ -92,6 +92,7 @@ def emit(
 def emitted(g: Graph, op: Op, *inputs: str) -> str:
     params = op.params
     operands = (g.cast(x, "int64") if i in params["indices"] else x for i, x in enumerate(inputs))
-    output = g.node(params["op_type"], *operands, **dict(params["settings"]))
-    is_int64 = params["op_type"] in ("ArgMax", "ArgMin")
+    count = 2 if params["op_type"] == "TopK" else 1  # Only its positions are wanted.
+    output = g.node(params["op_type"], *operands, outputs=count, **dict(params["settings"]))[-1]
+    is_int64 = params["op_type"] in ("ArgMax", "ArgMin", "TopK")
     return g.cast(output, params["result"].dtype) if is_int64 else output
