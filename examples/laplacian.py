@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p
 
 import jaxform as jf
 
@@ -24,7 +25,8 @@ class Jet(jf.Box):
 
 
 class Forward(jf.Transform):
-    @jf.rule(jf.any_primitive, lax.linear_solve_p)
+    # Taking these whole lets `jax.jvp` use their own derivative rules.
+    @jf.rule(jf.any_primitive, lax.linear_solve_p, custom_jvp_call_p, custom_vjp_call_p)
     def push(self, op, *args):
         jets = {i: x for i, x in enumerate(args) if isinstance(x, Jet)}
         if not jets:

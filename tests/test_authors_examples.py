@@ -25,6 +25,11 @@ def test_the_laplacian_and_its_gradient():
     assert_close(jax.jit(ours)(x), jax.jit(brute)(x), 1e-4)
 
 
+def test_the_laplacian_follows_custom_derivatives():
+    fn, x = lambda x: (jax.nn.softplus(x) ** 2 + jax.nn.relu(x) ** 2).sum(), jnp.zeros(2)
+    assert_close(laplacian.laplacian(fn, x), jnp.trace(jax.hessian(fn)(x)))
+
+
 @pytest.mark.parametrize(
     "order",
     [

@@ -8,6 +8,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from jax import lax
+from jax.experimental import pallas as pl
 
 import jaxform as jf
 from tests.corpus import PROGRAMS
@@ -380,3 +381,43 @@ def test_bad_patterns():
         jf.rewrite(jnp.sin, jf.Pattern(jnp.sin, X))
     with pytest.raises(TypeError, match="as an argument"):
         jf.rewrite(jnp.sin, [SWISH])
+
+
+def kernel(factor):
+    def scale(x, out):
+        out[...] = x[...] * factor
+
+    return lambda x: pl.pallas_call(scale, jax.typeof(x), interpret=True)(x)
+
+
+def through_a_ref(factor):
+    def fn(x):
+        ref = jax.new_ref(x)
+        ref[...] *= factor
+        return ref[...] + x
+
+    return fn
+
+
+def sharded(spec):
+    grid = jax.make_mesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    total, out = lambda x: lax.psum(x, "a"), jax.P(None, "b")
+    return jax.shard_map(total, mesh=grid, in_specs=jax.P(*spec), out_specs=out)
+
+
+@pytest.mark.parametrize(
+    ("make", "first", "second", "dtype"),
+    [
+        (kernel, 2, 3, "float32"),
+        (through_a_ref, 2, 3, "float32"),
+        (sharded, "ab", "ba", "float32"),
+        (lambda n: lambda x: x / 256 / 256 / n, 1024, 2048, "float16"),
+        (lambda n: lambda x: x * 300 * n, 300, 900, "float16"),
+    ],
+    ids=["kernel", "ref", "specs", "underflow", "overflow"],
+)
+def test_code_that_differs_outside_its_dataflow_does_not_match(make, first, second, dtype):
+    x = jnp.ones((4, 4), dtype)
+    pattern = jf.Pattern(make(first), x, replace=make(first))
+    with pytest.warns(UserWarning, match="match"):
+        assert (jf.rewrite(make(second), pattern)(x) == make(second)(x)).all()

@@ -4,9 +4,9 @@ import importlib
 import typing
 
 from . import graph, markers
-from ._engine.calls.transform import Transform
-from ._engine.calls.walk import Program, stage, walk
 from ._engine.constructs.fused import Fused
+from ._engine.frontend.transform import Transform
+from ._engine.frontend.walk import Program, stage, walk
 from ._engine.model.box import Box, materialize
 from ._engine.model.construct import Construct, register_construct
 from ._engine.model.errors import UnsupportedError
@@ -21,7 +21,7 @@ if typing.TYPE_CHECKING:
     from ._patterns import Pattern, rewrite
     from ._simplify import simplify
     from ._tiling.transform import fuse
-    from .amp.autocasting import autocast
+    from .amp.autocast import autocast
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
 else:
@@ -31,7 +31,7 @@ else:
         "Pattern": "._patterns",
         "all_finite": ".amp.loss_scale",
         "amp": ".amp",
-        "autocast": ".amp.autocasting",
+        "autocast": ".amp.autocast",
         "full_precision": ".amp.policy",
         "fuse": "._tiling.transform",
         "rewrite": "._patterns",

@@ -12,8 +12,7 @@ from jax.scipy.stats import gaussian_kde
 from scipy import special, stats
 
 import jaxform as jf
-from jaxform._common import primitives
-from jaxform.amp import kinds
+from jaxform._analysis import families, primitives
 from tests.helpers import assert_close, normal, relative_error
 
 RNG = np.random.default_rng(0)
@@ -157,6 +156,6 @@ from jax.experimental import compute_on, fused, multihost_utils, rnn, xla_metada
 print(*{x.name for x in gc.get_objects() if issubclass(type(x), jax.extend.core.Primitive)})
 """
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    tables = (x for m in (kinds, primitives) for x in vars(m).values() if type(x) is frozenset)
+    tables = (x for m in (families, primitives) for x in vars(m).values() if type(x) is frozenset)
     assert "dot_general" in found.stdout, found.stderr
     assert set(found.stdout.split()).difference(*tables) == set()

@@ -7,7 +7,7 @@ from tests.helpers import inexact
 
 # `jax.jit` cannot differentiate these either: their rules close over a tracer.
 NO_STAGED_GRAD = {"custom_jvp_closure", "custom_vjp_closure"}
-# These have a body with no room for another operand or result.
+# These have a body that cannot take extra operands or results.
 SEALED = {
     *("composite", "conjugate_gradients", "custom_linear_solve"),
     *("custom_transpose", "custom_vmap", "hijax_primitive", "pallas_call", "partitioned"),

@@ -217,7 +217,7 @@ def test_a_sealed_body_is_blamed_as_a_whole():
     fn = lambda b: lax.custom_linear_solve(lambda v: v, b, lambda _, b: log(b))
     found = find_nans(fn, ONE_BAD)
     assert (found.primitive, found.sealed) == ("custom_linear_solve", True)
-    assert "sealed" in str(found)
+    assert "cannot take extra results" in str(found)
 
 
 def test_effects_run_once_and_donated_arguments_survive():

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
 from jaxform import harvest
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform.export._onnx.convert import RULES as ONNX_RULES
 from jaxform.invert import formulas
 from jaxform.invert.rules import RULES as INVERT_RULES

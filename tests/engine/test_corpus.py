@@ -55,7 +55,7 @@ def test_state_leaves_custom_derivatives_intact(name):
 @pytest.mark.parametrize("name", sorted(SEALED))
 def test_a_sealed_body_refuses_state_that_changes(name):
     program = PROGRAMS[name]()
-    with pytest.raises(jf.UnsupportedError, match="no room"):
+    with pytest.raises(jf.UnsupportedError, match="cannot take extra operands or results"):
         jax.eval_shape(lambda: Count().with_state(program.fn)(0, *program.args))
 
 

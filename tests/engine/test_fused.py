@@ -132,3 +132,15 @@ def test_a_backward_kernel_of_the_wrong_type_is_refused():
 
     with pytest.raises(TypeError, match=r"Wrong\.backward returned"):
         jax.grad(lambda x: Wrong()(x, Y[0, 0], None)[0].sum())(X)
+
+
+def test_fields_that_only_python_finds_equal_give_their_own_programs():
+    class Scale(jf.Fused):
+        by: float
+
+        def formula(self, x):
+            return [x * self.by]
+
+    assert [Scale(by)(jnp.int32(1))[0].dtype for by in (2, 2.0)] == [jnp.int32, jnp.float32]
+    assert [bool(jnp.signbit(Scale(by)(1.0)[0])) for by in (0.0, -0.0)] == [False, True]
+    assert Scale(2.0) == Scale(2.0) and hash(Scale(2.0)) == hash(Scale(2.0))

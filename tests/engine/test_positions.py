@@ -110,3 +110,22 @@ def test_a_part_of_a_body():
     assert [op.key for op in second.ops] == ["exp#0", "sin#1", "add#0"]
     with pytest.raises(ValueError, match="not a range"):
         program.part(range(9))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_paths_reach_the_rule_that_replaces_a_function_under_grad(kind, wrap):
+    class Double(jf.Transform):
+        @jf.rule(lax.dot_general_p)
+        def matmul(self, op, x, w):
+            return op(x, w) * (2 if op.paths[1] == "b" else 1)
+
+    if kind == "jvp":
+        apply = jax.custom_jvp(lambda x, w: x @ w)
+        apply.defjvp(lambda xs, ts: (xs[0] @ xs[1], ts[0] @ xs[1]))
+    else:
+        apply = jax.custom_vjp(lambda x, w: x @ w)
+        apply.defvjp(lambda x, w: (x @ w, w), lambda w, ct: (ct @ w.T, None))
+    apply, (a, b) = wrap(apply), PARAMS.values()
+    fn = Double()(lambda x, a, b: apply(apply(x, a), b).sum())
+    assert_close([fn(X, a, b), jax.value_and_grad(fn)(X, a, b)[0]], [2 * (X @ a @ b).sum()] * 2)

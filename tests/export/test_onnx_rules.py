@@ -10,7 +10,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxform as jf
-from jaxform._common.primitives import IDENTITIES, names
+from jaxform._analysis.primitives import IDENTITIES, names
 from jaxform.export import to_onnx
 from jaxform.export._onnx.convert import RULES
 from tests.export import test_onnx_reach as reach

@@ -244,7 +244,7 @@ def test_errors_give_the_name_and_the_line(run, message):
 
 
 def test_a_sealed_body_refuses():
-    with pytest.raises(jf.UnsupportedError, match="no room"):
+    with pytest.raises(jf.UnsupportedError, match="cannot take extra operands or results"):
         reap(lambda x: x.at[0].apply(layer))(X)
 
 

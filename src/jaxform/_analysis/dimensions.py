@@ -14,8 +14,10 @@ import numpy as np
 from jax import lax
 
 from jaxform import Op, stage
-from jaxform._common import primitives
-from jaxform._common.primitives import names
+
+from . import primitives
+from .axes import Axes, Layout, fresh
+from .primitives import names
 
 # The labels of each operand, and then of each result.
 Labels = list[list[Hashable]]
@@ -47,7 +49,7 @@ def labels(op: Op, counters: Counters = ()) -> Labels | None:
     if name == "scatter" or name in primitives.SCATTERS:
         return _scatter(op, counters)
     if name in _POINTWISE:
-        return _except(op, ())
+        return pointwise(op)
     if name in _MIXING:
         return _except(op, np.ravel(op.params.get(_MIXING[name], op.in_types[0].ndim - 1)).tolist())
     if name in _DROPPING:
@@ -55,6 +57,39 @@ def labels(op: Op, counters: Counters = ()) -> Labels | None:
     if name in _WINDOWED:
         return _windowed(op)
     return _RULES[name](op) if name in _RULES else None
+
+
+def pointwise(op: Op) -> Labels:
+    """The labels of an operation that is known to be elementwise."""
+    return _except(op, ())
+
+
+def layouts(op: Op, labelled: Labels) -> list[Layout]:
+    """A new named axis for each label, and for each dimension that has none."""
+    named: dict[Hashable, Axes] = {}
+    return [
+        tuple(
+            new if label is None else named.setdefault(label, new)
+            for label, new in zip(each, fresh(type_.shape), strict=True)
+        )
+        for each, type_ in zip(labelled, (*op.in_types, *op.out_types), strict=True)
+    ]
+
+
+def einsum(op: Op) -> tuple[list[int], list[int], list[int]]:
+    """The labels of a `dot_general`'s two operands and its result, as `jnp.einsum` takes them."""
+    (summed, batch), (m, n) = op.params["dimension_numbers"], (t.ndim for t in op.in_types)
+    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+    left, right = [*range(m)], [shared.get(d, m + d) for d in range(n)]
+    free = (label for label in (*left, *right) if label not in shared.values())
+    return left, right, [*batch[0], *free]
+
+
+def free_lengths(op: Op, side: int) -> list[int]:
+    """The lengths of the dimensions that only one operand of a `dot_general` has."""
+    labelled = einsum(op)
+    pairs = zip(labelled[side], op.in_types[side].shape, strict=True)
+    return [length for label, length in pairs if label not in labelled[1 - side]]
 
 
 def leading(op: Op, count: int) -> Labels | None:
@@ -136,17 +171,7 @@ def _broadcast(op: Op) -> Labels:
 
 
 def _matmul(op: Op) -> Labels:
-    summed, batch = op.params["dimension_numbers"]
-    sides: Labels = [[(side, d) for d in range(t.ndim)] for side, t in enumerate(op.in_types)]
-    for i, j in zip((*summed[0], *batch[0]), (*summed[1], *batch[1]), strict=True):
-        sides[1][j] = sides[0][i]
-    free = (
-        label
-        for side, operand in enumerate(sides)
-        for d, label in enumerate(operand)
-        if d not in (*summed[side], *batch[side])
-    )
-    return [*sides, [*(sides[0][d] for d in batch[0]), *free]]
+    return [[*each] for each in einsum(op)]
 
 
 def _convolution(op: Op) -> Labels:

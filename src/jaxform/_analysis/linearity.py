@@ -12,9 +12,11 @@ from jax import Array
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, stage
-from jaxform._common import primitives, trees
-from jaxform._common.primitives import names
-from jaxform._common.products import PRODUCTS
+from jaxform._common import trees
+
+from . import primitives
+from .matmuls import MATMULS
+from .primitives import names
 
 # These are linear in all their floating-point operands together.
 _ADDITIVE = (primitives.IDENTITIES | primitives.REARRANGEMENTS | primitives.EXCHANGES) | names(
@@ -24,7 +26,7 @@ _ADDITIVE = (primitives.IDENTITIES | primitives.REARRANGEMENTS | primitives.EXCH
 )
 # These are linear in any one of the listed operands.
 _FACTORS = {
-    **dict.fromkeys([*PRODUCTS, "mul"], (0, 1)),
+    **dict.fromkeys([*MATMULS, "mul"], (0, 1)),
     **dict.fromkeys(["div", "select_and_gather_add", "select_and_scatter_add"], (0,)),
     "triangular_solve": (1,),
 }

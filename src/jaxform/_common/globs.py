@@ -25,36 +25,40 @@ def matches(glob: str, text: str) -> bool:
 
 
 def listed(
-    option: str, given: str | Predicate | Iterable[str | Predicate], takes: str
+    option: str, selection: str | Predicate | Iterable[str | Predicate], takes: str
 ) -> tuple[str | Predicate, ...]:
     """The entries of an option that takes one glob or predicate, or several."""
-    is_many = isinstance(given, Iterable) and not (isinstance(given, str) or callable(given))
-    entries: tuple = tuple(given) if is_many and isinstance(given, Iterable) else (given,)
+    is_many = isinstance(selection, Iterable) and not (
+        isinstance(selection, str) or callable(selection)
+    )
+    entries: tuple = (
+        tuple(selection) if is_many and isinstance(selection, Iterable) else (selection,)
+    )
     for entry in entries:
         if not (isinstance(entry, str) or callable(entry)):
             raise TypeError(f"{option} takes {takes}, not {entry!r}.")
     return entries
 
 
-def choosers(option: str, given: Selection) -> tuple[_Chooser, ...]:
-    return listed(option, given, "globs such as '*lora*', or a function (path, array)")
+def choosers(option: str, selection: Selection) -> tuple[_Chooser, ...]:
+    return listed(option, selection, "globs such as '*lora*', or a function (path, array)")
 
 
 def selected(
-    option: str, given: Selection | None, paths: Sequence[str], leaves: Sequence[jax.Array]
+    option: str, selection: Selection | None, paths: Sequence[str], leaves: Sequence[jax.Array]
 ) -> list[bool]:
     """Whether each leaf is chosen. With None, all are."""
-    if given is None:
+    if selection is None:
         return [True] * len(paths)
     chosen = [False] * len(paths)
-    for entry in choosers(option, given):
-        found = [
+    for entry in choosers(option, selection):
+        flags = [
             matches(entry, path) if isinstance(entry, str) else bool(entry(path, leaf))
             for path, leaf in zip(paths, leaves, strict=True)
         ]
-        if not any(found):
+        if not any(flags):
             raise ValueError(f"{option}'s {entry!r} matches none of the paths: {listing(paths)}")
-        chosen = [a or b for a, b in zip(chosen, found, strict=True)]
+        chosen = [a or b for a, b in zip(chosen, flags, strict=True)]
     return chosen
 
 

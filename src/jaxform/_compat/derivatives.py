@@ -47,12 +47,12 @@ def like_thunk(thunk: Any, fn: Callable[..., PyTree]) -> Any:
     return linear_util.wrap_init(fn, debug_info=thunk.debug_info.with_unknown_names())
 
 
-def with_cotangents(result: Any, change: Callable[[list[Array]], list[Array]]) -> Any:
+def with_cotangents(result: Any, edit: Callable[[list[Array]], list[Array]]) -> Any:
     """Change the cotangents in what a flat backward rule returned."""
     if SINCE_0_11:
         cotangents, logs = result
-        return change(list(cotangents)), logs
-    return change(list(result))
+        return edit(list(cotangents)), logs
+    return edit(list(result))
 
 
 class Residuals(NamedTuple):

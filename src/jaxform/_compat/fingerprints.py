@@ -44,7 +44,7 @@ def of_parameters(eqn: JaxprEqn) -> Hashable:
                 "jvp_jaxpr_fun": origin.func_src_info,
             }
     try:
-        hash(found := tuple(params.items()))
+        hash(items := tuple(params.items()))
     except TypeError:
         return id(eqn)
-    return found
+    return items

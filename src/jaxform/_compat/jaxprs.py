@@ -160,12 +160,12 @@ def prune(plain: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
 
 def _nested(plain: Jaxpr) -> set[Jaxpr]:
     """The jaxprs inside this one, at any depth."""
-    found, pending = set[Jaxpr](), [plain]
+    nested, pending = set[Jaxpr](), [plain]
     while pending:
-        new = set(core.subjaxprs(pending.pop())) - found
-        found |= new
+        new = set(core.subjaxprs(pending.pop())) - nested
+        nested |= new
         pending += new
-    return found
+    return nested
 
 
 # Pruning reaches into most bodies. To prune those again at each level would take quadratic time,

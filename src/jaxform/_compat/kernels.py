@@ -7,16 +7,17 @@ those of several calls together.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-from .version import SINCE_0_11
+from .version import SINCE_0_11, SINCE_0_12
 
-HAS_SCORE_MOD = jax.__version_info__ >= (0, 12)
+HAS_SCORE_MOD = SINCE_0_12
 # Before, the keys' offsets were multiplied by the queries' number of heads.
 PACKS_GROUPED_KEYS = SINCE_0_11
+# Before, a transposed bfloat16 matmul could fail on a CPU, or run twenty times slower.
+CPU_TRANSPOSES_BFLOAT16 = SINCE_0_12
 
 
 def cudnn_version() -> int | None:

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 Arrays = Sequence[jax.Array]
 # None stands for a zero, or in a transpose for an operand that the primitive is linear in.
 Some = Sequence[jax.Array | None]
-Axes = Sequence[int | None]
+MappedAxes = Sequence[int | None]
 
 
 def define(
@@ -21,7 +21,7 @@ def define(
     lower: Callable[..., Arrays],
     jvp: Callable[..., tuple[Arrays, Some]],
     transpose: Callable[..., Some],
-    batch: Callable[..., tuple[Arrays, Axes]],
+    batch: Callable[..., tuple[Arrays, MappedAxes]],
 ) -> Primitive:
     """A pure primitive with a list of results. Each rule also gets its parameters.
 
@@ -46,14 +46,14 @@ def define(
         return rule(context, *args)
 
     def jvp_rule(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
-        results, found = jvp(primals, _without_zeros(tangents), **params)
+        results, outputs = jvp(primals, _without_zeros(tangents), **params)
         zeros = (ad_util.Zero(core.typeof(x).to_tangent_aval()) for x in results)
-        return list(results), [z if t is None else t for t, z in zip(found, zeros, strict=True)]
+        return list(results), [z if t is None else t for t, z in zip(outputs, zeros, strict=True)]
 
     def transpose_rule(cotangents: Arrays, *args: jax.Array, **params: object) -> Some:
-        known = [None if ad.is_undefined_primal(x) else x for x in args]
+        defined = [None if ad.is_undefined_primal(x) else x for x in args]
         types = [x.aval if ad.is_undefined_primal(x) else core.typeof(x) for x in args]
-        return list(transpose(_without_zeros(cotangents), known, types, **params))
+        return list(transpose(_without_zeros(cotangents), defined, types, **params))
 
     mlir.register_lowering(primitive, lowering)
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp_rule, transpose_rule

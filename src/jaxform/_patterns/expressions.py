@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import collections
 import enum
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from jaxform import Body, Op, stage
-from jaxform._common import primitives
-from jaxform._common.primitives import names
+from jaxform._analysis import primitives
+from jaxform._analysis.primitives import names
 from jaxform._common.trees import is_inexact, structs
 from jaxform.graph import Graph, Node, Value
 
@@ -112,12 +114,15 @@ class Reader:
         if node is None or value in self._leaves:
             return number(_leaf(self._leaves.get(value, value), index))
         op, name = node.op, node.op.primitive.name
+        if op.effects or any(isinstance(t, jax.ref.AbstractRef) for t in op.out_types):
+            return number(("effect", node))  # Its operands do not settle its result.
         if spellings.factors(value):
             coefficient, powers = self._product(value, index)
             each = sorted((n, power) for (n, _), power in powers.items())
             if coefficient == 1 and [power for _, power in each] == [1]:
                 return each[0][0]
-            rounded = np.asarray(coefficient, value.type.dtype).item()
+            mantissa, exponent = math.frexp(coefficient)  # The dtype's range must not matter.
+            rounded = math.ldexp(np.asarray(mantissa, value.type.dtype).item(), exponent)
             return number(("product", rounded, *(p for _, p in each)), [n for n, _ in each])
         if name in primitives.ELEMENTWISE:
             parts = [self._element(x, _aligned(x, index)) for x in node.inputs]
@@ -172,7 +177,7 @@ class Reader:
         graph = Graph(body)
         leaves = {value: i for i, value in enumerate(graph.inputs)}
         reader = Reader(self._table, leaves, float("inf"), reads_rules)
-        effects = sum(bool(node.op.effects) for node in graph.nodes)
+        effects = tuple(node for node in graph.nodes if node.op.effects)  # They equal no others.
         return body.operands, body.results, body.carries, effects, *map(reader.whole, graph.outputs)
 
 
@@ -225,11 +230,19 @@ def _leaf(leaf: Value | int, index: Index) -> tuple[Hashable, ...]:
     return "constants", np.asarray(leaf.constant, leaf.type.dtype).tobytes(), leaf.type.dtype, index
 
 
+def _may_be_code(op: Op, name: str) -> bool:
+    """Whether a parameter is compared through the operation's bodies, and not by itself."""
+    is_jaxpr = lambda x: isinstance(getattr(x, "jaxpr", x), Jaxpr)
+    holds_jaxpr = any(map(is_jaxpr, jax.tree.leaves(op.params[name], is_leaf=is_jaxpr)))
+    return holds_jaxpr or op.kind in primitives.RUN_ONCE
+
+
 def _parameters(op: Op) -> Hashable:
     """Those that are not code."""
     each = []
     for name, value in op.params.items():
         is_plain = all(isinstance(x, _PLAIN) for x in jax.tree.leaves(value))
-        if name not in _PLACEMENTS | {"weak_type"} and (is_plain or not op.bodies):
+        is_code = op.bodies and not is_plain and _may_be_code(op, name)
+        if name not in _PLACEMENTS | {"weak_type"} and not is_code:
             each.append((name, value if isinstance(value, Hashable) else repr(value)))
     return tuple(each)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.tables import place
 from jaxform.graph import Value
 

@@ -84,9 +84,9 @@ class Pattern:
         replace: Callable[..., trees.PyTree] | None = None,
         where: Callable[[Match], bool] | None = None,
     ) -> None:
-        for name, given in (("fn", fn), ("replace", replace), ("where", where)):
-            if not callable(given) and (given is not None or name == "fn"):
-                raise TypeError(f"A Pattern's {name} must be a function, not {given!r}.")
+        for name, argument in (("fn", fn), ("replace", replace), ("where", where)):
+            if not callable(argument) and (argument is not None or name == "fn"):
+                raise TypeError(f"A Pattern's {name} must be a function, not {argument!r}.")
         self._fn, self._replace, self._where = fn, replace, where
         arrays, self._arguments = trees.partition(args, trees.is_array_or_type)
         program = stage(self._flat, *arrays)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxform._common.primitives import names
+from jaxform._analysis.primitives import names
 from jaxform.graph import Value
 
 COMMUTATIVE = names("add add_any and eq max min mul ne or xor")

@@ -11,9 +11,8 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
-from jaxform._common.products import is_product
-
-from . import constants
+from jaxform._analysis import constants
+from jaxform._analysis.matmuls import is_matmul
 
 # Two of these are not one: they are barriers, or give something new each time.
 _DISTINCT = frozenset({"copy", "empty", "empty2", "optimization_barrier", "rng_uniform"})
@@ -58,7 +57,7 @@ def _is_repeatable(op: Op) -> bool:
     )
 
 
-class Plan:
+class Simplification:
     """How to run a body with less work.
 
     Attributes:
@@ -109,7 +108,7 @@ class Plan:
             for v, x in zip(atoms, known, strict=True)
         )
         # Other transforms treat a product by its scope, as `autocast` does.
-        scope = op.local_scope if op.bodies or is_product(op) else None
+        scope = op.local_scope if op.bodies or is_matmul(op) else None
         params = tuple((name, _param_key(value)) for name, value in op.params.items())
         first = self._seen.setdefault((op.primitive, params, op.settings, scope, *operands), op)
         if first is not op and _is_repeatable(op):

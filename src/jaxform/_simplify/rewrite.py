@@ -10,7 +10,7 @@ from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Transform
 
-from .plan import Plan
+from .plan import Simplification
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,7 +28,7 @@ class Simplify(Transform):
         if body.role == "formula":  # To change it would be to lose its faster forms.
             return body.run(*args, rules=dict.fromkeys(body.ops, _as_it_is))
         body = body.pruned()
-        plan = Plan(body)
+        plan = Simplification(body)
         values = plan.values | dict(zip(body.inputs, args, strict=True))
 
         def read(atoms: Sequence[Var | Literal]) -> list[Array]:

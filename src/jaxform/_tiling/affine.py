@@ -6,13 +6,13 @@ as `j <= i` wherever the range of `i - j` is known, without making any array.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxform._analysis import constants
 from jaxform._analysis.axes import Axes, Axis, leaves
 
 from . import terms
@@ -33,18 +33,6 @@ class Diagonals(NamedTuple):
     column: Axis
     low: int
     high: int
-
-
-_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ge", "gt", "le", "lt", "ne")}
-_FOLDS: dict[str, Callable[..., np.ndarray]] = {
-    **_COMPARISONS,
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
-    **{"max": np.maximum, "min": np.minimum, "abs": np.abs, "pow": np.power, "sqrt": np.sqrt},
-    **{"exp": np.exp, "log": np.log, "rsqrt": lambda x: 1 / np.sqrt(x)},
-    "div": lambda x, y: np.trunc(x / y) if x.dtype.kind in "iu" else x / y,
-    **dict.fromkeys(["convert_element_type", "stop_gradient"], np.asarray),
-}
 
 
 def read(x: Term, within: Diagonals | None = None) -> Affine | None:
@@ -82,20 +70,17 @@ def _step(x: Term, inputs: list[Affine | None], within: Diagonals | None) -> Aff
     if x.kind is Kind.POSITION:
         return _position(x)
     name = x.name if x.kind is Kind.ELEMENTWISE else ""
-    known = [form.constant if form and not form.weights else None for form in inputs]
-    if name == "select_n" and known[0] is not None:
-        return inputs[1 + int(known[0])]
-    if name in ("and", "or") and x.dtype == bool and any(k == (name == "or") for k in known):
+    numbers = [form.constant if form and not form.weights else None for form in inputs]
+    if name == "select_n" and numbers[0] is not None:
+        return inputs[1 + int(numbers[0])]
+    if name in ("and", "or") and x.dtype == bool and any(k == (name == "or") for k in numbers):
         return Affine(np.asarray(name == "or"), {})
     if not name or any(form is None for form in inputs):
         return None
-    if all(k is not None for k in known):
-        if name == "integer_pow":
-            power = cast(int, dict(cast(Equation, x.detail).params)["y"])
-            return Affine(np.asarray(np.float64(known[0]) ** power).astype(x.dtype), {})
-        return (
-            Affine(np.asarray(_FOLDS[name](*known)).astype(x.dtype), {}) if name in _FOLDS else None
-        )
+    if all(k is not None for k in numbers):
+        params = dict(cast(Equation, x.detail).params)
+        value = constants.fold_scalars(name, params, cast(list[np.ndarray], numbers), x.dtype)
+        return None if value is None else Affine(value, {})
     return _linear(name, cast(list[Affine], inputs), within)
 
 
@@ -119,9 +104,9 @@ def _linear(name: str, inputs: list[Affine], within: Diagonals | None) -> Affine
         return _combined(form, form, int(factor) - 1) if factor.is_integer() else None
     if name in ("add", "sub"):
         return _combined(a, b, 1 if name == "add" else -1)
-    if name in _COMPARISONS:
+    if name in constants.COMPARE:
         low, high = _range(_combined(a, b, -1), within)
-        outcomes = {_COMPARISONS[name](d, 0) for d in (low, high, min(max(0, low), high))}
+        outcomes = {constants.COMPARE[name](d, 0) for d in (low, high, min(max(0, low), high))}
         return Affine(np.asarray(outcomes.pop()), {}) if len(outcomes) == 1 else None
     return None
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxform._analysis.axes import Axes, Axis, arrange, separate
-from jaxform._common.primitives import names
+from jaxform._analysis.primitives import names
 
 from . import lifting, terms
 from .blocks import Cut

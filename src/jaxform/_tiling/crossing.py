@@ -12,16 +12,17 @@ from jax import Array
 
 from jaxform import Body, Box, Op, Transform
 from jaxform._analysis.axes import Layout, fresh, leaves
+from jaxform._analysis.matmuls import is_matmul
+from jaxform._analysis.matmuls import size as element_count
+from jaxform._analysis.primitives import CALLS
+from jaxform._analysis.softmax import downstream, meets_softmax
 from jaxform._common.functions import values_of
-from jaxform._common.primitives import CALLS
-from jaxform._common.products import is_product
-from jaxform._common.products import size as element_count
 from jaxform.graph import Graph, Node, Replacement, Value
 
 from . import lifting, terms
 from .evaluation import Evaluator
 from .plans import Frozen, as_operands
-from .seeds import FEWEST_CLASSES, SHORTEST_SEQUENCE, downstream, meets_softmax
+from .seeds import FEWEST_CLASSES, SHORTEST_SEQUENCE
 from .terms import Kind, Term
 from .upstream import Upstream
 
@@ -74,7 +75,7 @@ class _WithoutMatmuls(Upstream):
         is_lookup = max(map(element_count, node.op.in_types), default=0) >= element_count(
             node.outputs[0].type
         )
-        return super().lift(node) if is_lookup or not is_product(node.op) else None
+        return super().lift(node) if is_lookup or not is_matmul(node.op) else None
 
 
 def steady_operands(op: Op) -> Iterator[int]:
@@ -131,7 +132,7 @@ def _maker(value: Value) -> Node | None:
         ):
             continue
         seen.add(node)
-        if is_product(node.op):
+        if is_matmul(node.op):
             if _may_be_large(value) and element_count(current.type) >= 2 * min(
                 map(element_count, node.op.in_types)
             ):

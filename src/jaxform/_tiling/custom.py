@@ -16,8 +16,8 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jaxform import Body, Op, Transform, UnsupportedError, stage
+from jaxform._analysis.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, REDUCTIONS, names
 from jaxform._common.functions import is_jaxs
-from jaxform._common.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, REDUCTIONS, names
 from jaxform._common.trees import structs
 
 from .blocks import vary
@@ -86,8 +86,8 @@ class CustomCall:
 
         def of_floats(args: Sequence[Array]) -> Callable[..., list[Array]]:
             def fn(*floats: Array) -> list[Array]:
-                given = dict(zip(varied, floats, strict=True))
-                return self.whole(*(given.get(i, x) for i, x in enumerate(args)))
+                by_index = dict(zip(varied, floats, strict=True))
+                return self.whole(*(by_index.get(i, x) for i, x in enumerate(args)))
 
             return fn
 

@@ -114,8 +114,8 @@ class Evaluator:
         free = [tuple(a for a in y.axes if a not in (*batch, *x.over)) for y in x.inputs]
         # XLA on a CPU copies an operand unless it is a stack of matrices, as these layouts are.
         layouts = [
-            (*separate(batch), *sorted((own, x.over), key=lambda axes: _place(axes, y.axes)))
-            for own, y in zip(free, x.inputs, strict=True)
+            (*separate(batch), *sorted((free_axes, x.over), key=lambda axes: _place(axes, y.axes)))
+            for free_axes, y in zip(free, x.inputs, strict=True)
         ]
         first = x.inputs[0]
         axes = tuple(dict.fromkeys([*first.axes, *x.over]))

@@ -22,7 +22,7 @@ from jaxform._analysis.axes import (
     unify,
     unify_layouts,
 )
-from jaxform._common.products import size as element_count
+from jaxform._analysis.matmuls import size as element_count
 from jaxform._common.tables import place
 from jaxform.graph import Graph, Node, Value
 

@@ -1,8 +1,8 @@
 """Turning one of the user's operations into terms.
 
-A rule gives the operation's arrays new axes, and shares an axis between the dimensions that run
-together. Whoever uses the rule then unifies those axes with the ones that they already have, so the
-same rule serves to follow a value forwards and backwards. A primitive with no rule ends a region.
+A rule gives the operation's arrays new axes, with one axis for the dimensions that `dimensions`
+labels alike. Whoever uses the rule then unifies those axes with the ones that they already have, so
+it serves to follow a value both forwards and backwards. A primitive with no rule ends a region.
 """
 
 from __future__ import annotations
@@ -10,16 +10,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxform import Op
+from jaxform._analysis import dimensions
 from jaxform._analysis.axes import Axes, Layout, fresh, leaves, unify
-from jaxform._common.primitives import (
+from jaxform._analysis.primitives import (
     CUMULATIVE,
     CUSTOM_DERIVATIVES,
     ELEMENTWISE,
@@ -34,12 +34,8 @@ from .terms import Dot, Equation, Kind, Lookup, Ramp, Term
 HINTS = names("copy layout_constraint name optimization_barrier pvary reshard sharding_constraint")
 MOVES = names("broadcast_in_dim reshape squeeze transpose")
 POINTWISE = ELEMENTWISE | names("bitcast_convert_type stop_gradient")
-# The parameter that says which dimensions each of these mixes. The others pass through.
-_MIXING = {
-    **dict.fromkeys([*CUMULATIVE, "top_k"], "axis"),
-    **{"argmax": "axes", "argmin": "axes", "rev": "dimensions"},
-    **{"concatenate": "dimension", "sort": "dimension", "split": "axis"},
-}
+# These mix some dimensions of their operands. The others pass through.
+_MIXING = CUMULATIVE | names("argmax argmin concatenate pad rev slice sort split top_k")
 
 
 class Lifted(NamedTuple):
@@ -64,8 +60,7 @@ def lift(op: Op) -> Lifted | None:
     if name in REDUCTIONS:
         return _reduction(op)
     if name in _MIXING:
-        mixed = op.params.get(_MIXING[name], op.in_types[0].ndim - 1)
-        return _positional(op, np.ravel(mixed).tolist())
+        return _positional(op)
     return _RULES[name](op) if name in _RULES else None
 
 
@@ -79,11 +74,17 @@ def equation(op: Op, result: int = 0, *, without: Sequence[str] = ()) -> Equatio
     return Equation(op.primitive, tuple(params), result)
 
 
-def _broadcast_operands(op: Op, layout: Layout) -> list[Layout]:
-    return [
-        tuple(() if n == 1 else axes for axes, n in zip(layout, t.shape, strict=False))
-        for t in op.in_types
-    ]
+def _labels(op: Op) -> dimensions.Labels:
+    return cast(dimensions.Labels, dimensions.labels(op))
+
+
+def _layouts(op: Op) -> list[Layout]:
+    return dimensions.layouts(op, _labels(op))
+
+
+def _pointwise(op: Op, build: Callable[..., Sequence[Term]]) -> Lifted:
+    layouts, count = dimensions.layouts(op, dimensions.pointwise(op)), len(op.inputs)
+    return Lifted(layouts[:count], layouts[count:], build)
 
 
 def _elementwise(op: Op) -> Lifted | None:
@@ -92,7 +93,6 @@ def _elementwise(op: Op) -> Lifted | None:
         return None
     if op.primitive.name == "bitcast_convert_type" and op.in_types[0].shape != type_.shape:
         return None
-    layout = fresh(type_.shape)
 
     def build(*inputs: Term) -> list[Term]:
         if op.primitive.name == "convert_element_type":
@@ -101,12 +101,11 @@ def _elementwise(op: Op) -> Lifted | None:
             terms.term(Kind.ELEMENTWISE, inputs, terms.union(inputs), type_.dtype, equation(op))
         ]
 
-    return Lifted(_broadcast_operands(op, layout), [layout], build)
+    return _pointwise(op, build)
 
 
 def _hash(op: Op) -> Lifted:
     """Threefry is elementwise, with two results. A microbatch draws its random bits with it."""
-    layout = fresh(op.out_types[0].shape)
 
     def build(*inputs: Term) -> list[Term]:
         axes = terms.union(inputs)
@@ -114,13 +113,13 @@ def _hash(op: Op) -> Lifted:
             terms.term(Kind.ELEMENTWISE, inputs, axes, jnp.uint32, equation(op, i)) for i in (0, 1)
         ]
 
-    return Lifted(_broadcast_operands(op, layout), [layout, layout], build)
+    return _pointwise(op, build)
 
 
 def _custom(op: Op) -> Lifted | None:
     if (call := custom.on_blocks(op)) is None:
         return None
-    (type_,), layout = op.out_types, fresh(op.out_types[0].shape)
+    (type_,) = op.out_types
     if call.rows is not None:
         rows = fresh(call.rows)
         layouts = [(*rows, *fresh(t.shape[-1:]))[: t.ndim] for t in (*op.in_types, type_)]
@@ -128,22 +127,15 @@ def _custom(op: Op) -> Lifted | None:
         of_rows = lambda *inputs: [terms.positional(call, inputs, layouts, type_.dtype, over)]
         return Lifted(layouts[:-1], layouts[-1:], of_rows)
     build = lambda *inputs: [terms.function(call, *inputs, dtype=type_.dtype)]
-    return Lifted(_broadcast_operands(op, layout), [layout], build)
+    return _pointwise(op, build)
 
 
 def _renamed(source: Layout, result: Layout) -> Lifted:
     return Lifted([source], [result], lambda x: [x])
 
 
-def _transpose(op: Op) -> Lifted:
-    layout = fresh(op.in_types[0].shape)
-    return _renamed(layout, tuple(layout[i] for i in op.params["permutation"]))
-
-
-def _broadcast(op: Op) -> Lifted:
-    layout = fresh(op.out_types[0].shape)
-    pairs = zip(op.params["broadcast_dimensions"], op.in_types[0].shape, strict=True)
-    return _renamed(tuple(() if n == 1 else layout[i] for i, n in pairs), layout)
+def _view(op: Op) -> Lifted:
+    return _renamed(*_layouts(op))
 
 
 def _reshape(op: Op) -> Lifted | None:
@@ -182,9 +174,8 @@ _KEY_WORDS = [functools.partial(_key_word, index) for index in range(2)]
 
 
 def _reduction(op: Op) -> Lifted:
-    layout, reduced = fresh(op.in_types[0].shape), op.params["axes"]
-    over = leaves(*(layout[i] for i in reduced))
-    result = tuple(axes for i, axes in enumerate(layout) if i not in reduced)
+    layout, result = _layouts(op)
+    over = leaves(*(layout[i] for i in op.params["axes"]))
     return Lifted([layout], [result], lambda x: [reduce(equation(op, without=["axes"]), x, over)])
 
 
@@ -205,17 +196,8 @@ def _is_shifted_by_maximum(x: Term, over: Axes) -> bool:
 
 
 def _matmul(op: Op) -> Lifted:
-    summed, batch = op.params["dimension_numbers"]
-    left, right = (list(fresh(t.shape)) for t in op.in_types)
-    for i, j in zip((*summed[0], *batch[0]), (*summed[1], *batch[1]), strict=True):
-        right[j] = left[i]
-    free = (
-        axes
-        for side, layout in enumerate((left, right))
-        for i, axes in enumerate(layout)
-        if i not in (*summed[side], *batch[side])
-    )
-    result, dtype = (*(left[i] for i in batch[0]), *free), op.out_types[0].dtype
+    summed, _ = op.params["dimension_numbers"]
+    (left, right, result), dtype = _layouts(op), op.out_types[0].dtype
 
     def build(x: Term, y: Term) -> list[Term]:
         over = leaves(*(left[i] for i in summed[0]))
@@ -224,12 +206,13 @@ def _matmul(op: Op) -> Lifted:
         axes = (axis for axis in leaves(*result) if x.has([axis]) or y.has([axis]))
         return [terms.term(Kind.MATMUL, [x, y], axes, dtype, Dot(op.params["precision"]), over)]
 
-    return Lifted([tuple(left), tuple(right)], [result], build)
+    return Lifted([left, right], [result], build)
 
 
-def _positional(op: Op, mixed: Sequence[int]) -> Lifted:
+def _positional(op: Op) -> Lifted:
     """An operation whose arrays all have the same dimensions, apart from the mixed ones."""
     shared = fresh(op.in_types[0].shape)
+    mixed = [d for d, label in enumerate(_labels(op)[0]) if label is None]
 
     def layout_of(type_: jax.core.ShapedArray) -> Layout:
         if type_.ndim < len(shared):  # An argmax, or the scalar that a pad adds.
@@ -267,10 +250,6 @@ def sliced_dimensions(op: Op) -> list[int]:
     return [i for i, (old, new) in enumerate(pairs) if old != new]
 
 
-def _pad(op: Op) -> Lifted:
-    return _positional(op, [i for i, each in enumerate(op.params["padding_config"]) if any(each)])
-
-
 def _dynamic_slice(op: Op) -> Lifted | None:
     """A slice of a whole array, as a model takes of its mask when there is no cache."""
     layouts = [fresh(type_.shape) for type_ in op.in_types]
@@ -278,24 +257,10 @@ def _dynamic_slice(op: Op) -> Lifted | None:
 
 
 def _gather(op: Op) -> Lifted:
-    numbers, (type_,) = op.params["dimension_numbers"], op.out_types
-    source, indices = list(fresh(op.in_types[0].shape)), fresh(op.in_types[1].shape)
-    for i, j in zip(
-        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-    ):
-        source[i] = indices[j]
+    numbers, (source, indices, result) = op.params["dimension_numbers"], _layouts(op)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = [i for i in range(len(source)) if i not in dropped]
-    is_whole = lambda i: op.params["slice_sizes"][i] == op.in_types[0].shape[i]
-    passing = [i for i in windows if is_whole(i) and i not in numbers.start_index_map]
-    offsets = dict(zip(numbers.offset_dims, windows, strict=True))
-    batch, unrelated = iter(indices), fresh(type_.shape)
-    result = tuple(
-        (source[offsets[d]] if offsets[d] in passing else unrelated[d])
-        if d in offsets
-        else next(batch)
-        for d in range(type_.ndim)
-    )
+    passing = [i for i in windows if _labels(op)[0][i] is not None]
     lookup = Lookup(op.params["mode"], op.params["fill_value"])
 
     def build(x: Term, index: Term) -> list[Term]:
@@ -310,11 +275,9 @@ def _gather(op: Op) -> Lifted:
         kept += leaves(*indices[:-1])
         over = [a for a in leaves(*source, indices[-1], *result) if a not in kept]
         gather = _Gather(equation(op), tuple(passing))
-        return [
-            terms.positional(gather, [x, index], [tuple(source), indices, result], x.dtype, over)
-        ]
+        return [terms.positional(gather, [x, index], [source, indices, result], x.dtype, over)]
 
-    return Lifted([tuple(source), indices], [result], build)
+    return Lifted([source, indices], [result], build)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -373,16 +336,14 @@ def _is_zero(index: Term, dimension: Axes) -> bool:
 
 
 _RULES: dict[str, Callable[[Op], Lifted | None]] = {
-    "broadcast_in_dim": _broadcast,
+    "broadcast_in_dim": _view,
     "dot_general": _matmul,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "iota": _iota,
-    "pad": _pad,
     "random_bits": _random_bits,
     "reshape": _reshape,
-    "slice": lambda op: _positional(op, sliced_dimensions(op)),
     "squeeze": _reshape,
     "threefry2x32": _hash,
-    "transpose": _transpose,
+    "transpose": _view,
 }

@@ -13,8 +13,9 @@ from jax import Array
 
 from jaxform import Op
 from jaxform._analysis.axes import Axes, Axis, estimated_size, leaves, size, split
-from jaxform._common.products import is_product
-from jaxform._common.products import size as element_count
+from jaxform._analysis.families import EXPONENTIALS
+from jaxform._analysis.matmuls import is_matmul
+from jaxform._analysis.matmuls import size as element_count
 from jaxform._common.tables import place
 from jaxform.graph import Graph, Node, Replacement, Value
 
@@ -27,7 +28,6 @@ from .plans import Frozen, Plan, Runner, as_operands
 from .seeds import (
     ATTENTION,
     CROSS_ENTROPY,
-    EXPONENTIALS,
     FEWEST_CLASSES,
     LARGE,
     SHORTEST_SEQUENCE,
@@ -131,7 +131,7 @@ def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -
     return Region(
         seed._replace(kind=kind),
         growth.nodes,
-        {n for n in growth.absorbed if is_product(n.op)},
+        {n for n in growth.absorbed if is_matmul(n.op)},
         growth.nodes | makers,
         replacements,
         left_whole,

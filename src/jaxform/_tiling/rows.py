@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxform import Fused
 from jaxform._analysis.axes import estimated_size
-from jaxform._common.primitives import TRANSCENDENTAL
+from jaxform._analysis.primitives import TRANSCENDENTAL
 
 from . import one_pass, terms
 from .blocks import Cut, device_count

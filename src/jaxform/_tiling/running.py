@@ -25,7 +25,7 @@ from . import bounds, terms
 from .blocks import Block, Cut, Dims, all_mapped, full, mapped, put, resized, take, vary
 from .evaluation import Evaluator
 from .plans import dims
-from .softmax import Softmax, Split
+from .softmax import Softmax, SoftmaxParts
 from .sweeps import Blocks, Some, Sweep, shifted
 
 # A CPU wants one head's block in its cache, and a shorter one follows a mask more closely.
@@ -81,11 +81,11 @@ class TiledSoftmax(Fused):
         changes = [jnp.where(is_empty, 0, d_log_total) * totals.total]
         for x, mean, d_sum in zip(softmax.sums, totals.means, d_sums, strict=True):
             spread = functools.partial(self.spread, like=mean, axes=x.axes)
-            change = jnp.where(spread(is_empty), 0, d_sum - mean * spread(d_log_total))
+            d_mean = jnp.where(spread(is_empty), 0, d_sum - mean * spread(d_log_total))
             if self.rounding is not None:
                 # The two terms nearly cancel for a dominant key, so both need the same cotangent.
-                change = lax.optimization_barrier(change.astype(self.rounding)).astype(change.dtype)
-            changes.append(change)
+                d_mean = lax.optimization_barrier(d_mean.astype(self.rounding)).astype(d_mean.dtype)
+            changes.append(d_mean)
         return changes
 
     def max_with_derivative(self, args: Sequence[Array], row_max: Array) -> Array:
@@ -287,7 +287,9 @@ class _Grid:
         return [Cut.of(axis.size, side) for axis in grid]
 
 
-def run(parts: Split, args: Sequence[Array], rounding: np.dtype | None = None) -> list[Array]:
+def run(
+    parts: SoftmaxParts, args: Sequence[Array], rounding: np.dtype | None = None
+) -> list[Array]:
     """The results of the plan that was split."""
     operation, evaluate = TiledSoftmax(parts.softmax, rounding), Evaluator(args)
     row_max, total, means = operation.totals(*args)

@@ -64,7 +64,7 @@ class Mean(NamedTuple):
     empty: float
 
 
-class Split(NamedTuple):
+class SoftmaxParts(NamedTuple):
     """A softmax, and a plan's results in terms of what it gives.
 
     Attributes:
@@ -103,7 +103,7 @@ _Monomial = collections.Counter[Hashable]
 
 
 @functools.lru_cache(256)
-def split(plan: Plan) -> Split | None:
+def split(plan: Plan) -> SoftmaxParts | None:
     """None if the plan needs whole rows."""
     return _Splitter(plan).split()
 
@@ -116,7 +116,7 @@ class _Splitter:
         self._linear: dict[Term, _Linear] = {}
         self._means: dict[Term, Mean] = {}
 
-    def split(self) -> Split | None:
+    def split(self) -> SoftmaxParts | None:
         plan = self._plan
         for x in self._reductions:
             if x.is_sum and (linear := self._read_sum(x)):
@@ -160,7 +160,7 @@ class _Splitter:
             if not plan.is_large(x):
                 self._new[x] = self._rewritten(x)
         results = tuple(self._new[x] for x in plan.results)
-        return Split(
+        return SoftmaxParts(
             softmax, results, self._max, self._smooth_max, self._total, tuple(self._means.values())
         )
 

@@ -7,6 +7,7 @@ both modes, and none of them keeps more than the operands.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -17,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxform import Fused, stage
+from jaxform._common.functions import of_some
 
 from .blocks import Block, Cut, Dims, full, put, resized, take, vary
 
@@ -207,14 +209,13 @@ def _at_least_float32(dtype: np.dtype) -> np.dtype:
     return jnp.dtype(jnp.float32) if is_half else dtype
 
 
-def _of_some(
+def _restricted(
     kernel: Kernel, blocks: Blocks, tiles: Some, varied: Sequence[int], wanted: Sequence[int]
 ) -> Callable[..., list[Array]]:
     """Some results of a kernel, as a function of some of its tiles."""
 
     def fn(*some: Array) -> list[Array]:
-        new = dict(zip(varied, some, strict=True))
-        results = kernel(blocks, *(new.get(i, x) for i, x in enumerate(tiles)))  # type: ignore[arg-type]
+        results = of_some(functools.partial(kernel, blocks), tiles, varied)(*some)
         return [results[i] for i in wanted]
 
     return fn
@@ -232,7 +233,7 @@ class _Tangent:
 
     def __call__(self, blocks: Blocks, *tiles: Array) -> Sequence[Array]:
         primals, tangents = tiles[: -len(self.varied)], tiles[-len(self.varied) :]
-        fn = _of_some(self.kernel, blocks, primals, self.varied, self.wanted)
+        fn = _restricted(self.kernel, blocks, primals, self.varied, self.wanted)
         point = [_widened(primals[i]) for i in self.varied]
         return jax.jvp(fn, point, [*map(_widened, tangents)])[1]
 
@@ -257,7 +258,7 @@ class _Transposed:
         varied, sizes = [x.position for x in self.linear], [block.size for block in blocks]
         count = len(tiles) - len(cotangents) + len(varied)
         operands = [None if i in varied else next(others) for i in range(count)]
-        fn = _of_some(self.kernel, blocks, operands, varied, self.present)
+        fn = _restricted(self.kernel, blocks, operands, varied, self.present)
         zeros = [full(resized(x.shape, x.dims, sizes), 0, x.dtype, tiles[0]) for x in self.linear]
         in_float32 = lambda *xs: [vary(_widened(y), tiles[0]) for y in fn(*xs)]
         return jax.linear_transpose(in_float32, *zeros)([*map(_widened, cotangents)])

@@ -14,8 +14,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxform import Body, Box, Op, Transform, materialize, stage
-from jaxform._common.functions import is_jaxs, unchanged
-from jaxform._common.primitives import CALLS
+from jaxform._analysis.families import EXPONENTIALS
+from jaxform._analysis.primitives import CALLS
+from jaxform._analysis.softmax import downstream, is_jaxs_softmax
+from jaxform._common.functions import unchanged
 from jaxform.graph import Graph, Node, Replacement, Value
 
 from . import crossing, policies, regions, seeds
@@ -100,13 +102,13 @@ class Fuse(Transform):
 
     def _run(self, graph: Graph, args: Sequence[Array], linear: set[Node]) -> Sequence[Array]:
         """`linear` reads the tangents of a derivative rule, so it must stay out of regions."""
-        found, notes = self._regions(graph)
-        mixed = [region for region in found if not linear.isdisjoint(region.nodes)]
-        found = [region for region in found if linear.isdisjoint(region.nodes)]
+        tiled_regions, notes = self._regions(graph)
+        mixed = [region for region in tiled_regions if not linear.isdisjoint(region.nodes)]
+        tiled_regions = [region for region in tiled_regions if linear.isdisjoint(region.nodes)]
         notes += [_Note(x.seed, "a custom derivative rule reads them") for x in mixed]
         constructs = [n for n in graph.nodes if n not in linear and _is_worth_entering(n.op)]
         entries = [entry for node in constructs if (entry := self._with_deferred_masks(node))]
-        direct, entered = _share_out(found, entries, [note.seed for note in notes])
+        direct, entered = _share_out(tiled_regions, entries, [note.seed for note in notes])
         entered.update(call for node in constructs for call in node.calls)
         replacements = [*entries, *(each for region in direct for each in region.replacements)]
         if not graph.can_run(replacements):
@@ -184,7 +186,7 @@ class _Note(NamedTuple):
 
 
 def _share_out(
-    found: Sequence[Region], entries: Sequence[Replacement], missed: Sequence[Seed]
+    tiled_regions: Sequence[Region], entries: Sequence[Replacement], missed: Sequence[Seed]
 ) -> tuple[list[Region], set[Node]]:
     """The regions to replace here, and the calls in which the others will be found again.
 
@@ -192,10 +194,10 @@ def _share_out(
     """
     opened = _opened_by(entries)
     for seed in missed:  # Inside the call, the reason would be that the array is returned.
-        after = seeds.downstream(seed.node.outputs)
+        after = downstream(seed.node.outputs)
         opened.update(call for call in seed.node.calls if any(call not in n.calls for n in after))
     direct: list[Region] = []
-    left = list(found)
+    left = list(tiled_regions)
     while True:
         around = [set.intersection(*({*n.calls} for n in x.nodes)) - opened for x in left]
         if all(around):
@@ -233,9 +235,7 @@ def _on_arrays(body: Body, *args: Array | Box) -> Sequence[Array]:
 
 
 def _is_transparent(op: Op) -> bool:
-    """The custom derivatives of JAX's softmaxes give what their equations would."""
-    is_softmax = "softmax" in str(op.name) or "logsumexp" in str(op.name)
-    return op.kind == "call" or (is_softmax and is_jaxs(op))
+    return op.kind == "call" or is_jaxs_softmax(op)
 
 
 def _has_code(op: Op) -> bool:
@@ -278,7 +278,7 @@ def _summary(body: Body) -> _Summary:
         for op in body.ops:
             is_matmul = op.primitive.name == "dot_general"
             is_seed = is_tiled(op) or (is_matmul and seeds.expands(op))
-            parts.append(_Summary(is_matmul, op.primitive.name in seeds.EXPONENTIALS, is_seed))
+            parts.append(_Summary(is_matmul, op.primitive.name in EXPONENTIALS, is_seed))
             parts += [] if is_tiled(op) else map(_summary, op.bodies)
         _SUMMARIES[body.jaxpr] = _Summary(*map(any, zip(*parts, strict=True)))
     return _SUMMARIES[body.jaxpr]

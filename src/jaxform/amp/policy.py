@@ -1,4 +1,7 @@
-"""What the user asked of autocast: a dtype, and the products to treat specially."""
+"""What the user asked of autocast: a dtype, and the matmuls to treat specially.
+
+Throughout `amp`, "matmul" includes convolutions, and "half" means bfloat16 or float16.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +22,15 @@ from jaxform._common import globs
 from jaxform._common.sizes import Memory, in_bytes
 from jaxform._common.trees import PyTree
 
-from .kernels import eight
-from .kernels.widening import HALVES
+HALVES = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 Pattern = str | Callable[[Op], bool]
 Patterns = Pattern | Iterable[Pattern]
 
-# The named scopes that ask for float32: the user's, and that of a product which `keep` names.
+# The named scopes that ask for float32: the user's, and that of a matmul which `keep` names.
 FULL_PRECISION, CHOSEN = "full_precision", "keep[chosen]"
-# The scope of a product that has been found to be a router.
+# The scope of a matmul that has been found to be a router.
 ROUTER = "autocast[router]"
 
 
@@ -47,7 +50,7 @@ def _scope() -> Any:
 
 
 def has_precision(op: Op) -> bool:
-    """Whether a product's author has said how precise it must be."""
+    """Whether a matmul's author has said how precise it must be."""
     precision = op.params["precision"]
     parts = precision if isinstance(precision, tuple) else (precision,)
     return not all(
@@ -56,7 +59,7 @@ def has_precision(op: Op) -> bool:
 
 
 class Reason(enum.Enum):
-    """Why a product stays in float32."""
+    """Why a matmul stays in float32."""
 
     OFF = "autocast has dtype=float32"
     KEEP = "matches keep"
@@ -79,7 +82,7 @@ class Reason(enum.Enum):
 
 
 class Half(enum.Enum):
-    """Why a product runs in bfloat16, though FP8 was asked for."""
+    """Why a matmul runs in bfloat16, though FP8 was asked for."""
 
     LOGITS = "gives logits, which stay float32"
     NO_WEIGHT = "has no weight to put in FP8"
@@ -93,19 +96,16 @@ class Half(enum.Enum):
 
 _HALF_MARKS = {reason.mark: reason for reason in Half}
 _MARKS = {reason.mark: reason for reason in Reason}
-# These also widen a product that its author wrote in half.
+# These also widen a matmul that its author wrote in half.
 REQUESTS = Reason.KEEP, Reason.FULL_PRECISION
 
 
 def requested(scope: str) -> Reason | None:
+    """The way in which the user asked for float32 in a named scope, if they did."""
     parts = scope.split("/")
-    return (
-        Reason.KEEP
-        if CHOSEN in parts
-        else Reason.FULL_PRECISION
-        if FULL_PRECISION in parts
-        else None
-    )
+    if CHOSEN in parts:
+        return Reason.KEEP
+    return Reason.FULL_PRECISION if FULL_PRECISION in parts else None
 
 
 def is_router(op: Op) -> bool:
@@ -113,6 +113,7 @@ def is_router(op: Op) -> bool:
 
 
 def marked_reason(scope: str) -> Reason | None:
+    """The reason that an autocast recorded in a named scope, if one did."""
     return next((_MARKS[part] for part in scope.split("/") if part in _MARKS), None)
 
 
@@ -121,13 +122,14 @@ def marked_half(scope: str) -> Half | None:
 
 
 def unmarked(scope: str) -> str:
+    """A named scope without the parts that autocast added."""
     marks = {*_MARKS, *_HALF_MARKS, CHOSEN, ROUTER}
     return "/".join(part for part in scope.split("/") if part not in marks)
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """With `fp8`, `dtype` is that of the narrow products which do not run in FP8."""
+    """The arguments of `autocast`. With `fp8`, `dtype` is bfloat16, for the other matmuls."""
 
     dtype: np.dtype
     keep: tuple[Pattern, ...]
@@ -151,20 +153,21 @@ class Policy:
             parsed = None if dtype is None else jnp.dtype(dtype)
         except TypeError:
             parsed = None
-        if parsed is None or parsed not in (*HALVES, eight.DTYPE, jnp.float32):
+        if parsed is None or parsed not in (*HALVES, FP8, jnp.float32):
             raise ValueError(
                 "autocast's dtype must be jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, or "
                 f"jnp.float32 to turn it off, not {dtype if parsed is None else parsed.name!r}."
             )
         takes = "globs such as '*attention*', or predicates on a jaxform.Op"
         patterns = globs.listed("keep", keep, takes), globs.listed("force", force, takes)
-        fp8, fuse = parsed == eight.DTYPE, bool(fuse) and parsed != jnp.float32
+        fp8, fuse = parsed == FP8, bool(fuse) and parsed != jnp.float32
         budget = None if memory is None else in_bytes(memory)
-        return cls(eight.HALF if fp8 else parsed, *patterns, bool(recompute), fuse, fp8, budget)
+        half = jnp.dtype(jnp.bfloat16) if fp8 else parsed
+        return cls(half, *patterns, bool(recompute), fuse, fp8, budget)
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:
-        """A set of patterns is an integer, with a bit for each of these."""
+        """The entries of `keep`, then those of `force`. A set of them is held as a bit mask."""
         return self.keep + self.force
 
     def matching_path(self, path: str) -> int:
@@ -176,7 +179,7 @@ class Policy:
         )
 
     def overrule(self, reason: Reason | None, matched: int) -> Reason | None:
-        """Apply the user's choices to a product that would stay in float32 for `reason`."""
+        """Apply the user's choices to a matmul that would stay in float32 for `reason`."""
         if self.dtype == jnp.float32:
             return Reason.OFF
         if reason is Reason.KEEP or matched & ((1 << len(self.keep)) - 1):
@@ -184,7 +187,7 @@ class Policy:
         return None if matched else reason
 
     def written_reason(self, op: Op, *, is_half: bool) -> Reason | None:
-        """Why a product stays in float32, as far as can be told without following dataflow."""
+        """Why a matmul stays in float32, as far as can be told without following dataflow."""
         reason = Reason.PRECISION if has_precision(op) and not is_half else None
         if is_router(op) and not is_half:
             reason = reason or Reason.ROUTER

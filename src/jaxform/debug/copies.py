@@ -66,18 +66,18 @@ def call(fn: Callable[..., PyTree], args: Sequence[Array]) -> Any:
     if any(isinstance(x, jax.core.Tracer) for x in leaves):
         raise TypeError("This tool needs real values. Call it outside jit, grad and vmap.")
     try:
-        known = _NOT_DONATING.setdefault(fn if leaves and leaves[0] is fn else type(fn), set())
+        cached = _NOT_DONATING.setdefault(fn if leaves and leaves[0] is fn else type(fn), set())
         kind = hash((structure, *map(_kind, leaves)))
     except TypeError:  # Something has no hash, or cannot be referred to weakly.
-        known, kind = set(), 0
-    copied = [] if kind in known else [i for i, x in enumerate(leaves) if isinstance(x, jax.Array)]
+        cached, kind = set(), 0
+    copied = [] if kind in cached else [i for i, x in enumerate(leaves) if isinstance(x, jax.Array)]
     leaves = [*map(_own, leaves)]
     for i in copied:
         leaves[i] = jnp.copy(leaves[i])
     fn, args, keywords = build(leaves)
     results = fn(*args, **keywords)
     if not any(leaves[i].is_deleted() for i in copied):
-        known.add(kind)
+        cached.add(kind)
     return results
 
 

@@ -11,8 +11,8 @@ import jax
 from jax.core import ShapedArray
 
 from jaxform import Body, Op, Source, stage
-from jaxform._common import primitives
-from jaxform._common.products import PRODUCTS, is_product, product_flops
+from jaxform._analysis import primitives
+from jaxform._analysis.matmuls import MATMULS, is_matmul, matmul_flops
 from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import PyTree
 
@@ -79,7 +79,7 @@ class Cost(Printable):
     @property
     def matmul_flops(self) -> int:
         """The part of `flops` that is in matmuls and convolutions."""
-        return _total(row for row in self.rows if row.primitive in PRODUCTS).flops
+        return _total(row for row in self.rows if row.primitive in MATMULS).flops
 
     def by(self, key: str) -> dict[Any, Work]:
         """The totals for each "line", "scope", "primitive" or "dtype", dearest first."""
@@ -176,7 +176,7 @@ def _size(type_: ShapedArray) -> Any:
 
 def _dtype(op: Op) -> str:
     """That of a product's operands, and otherwise of the result."""
-    types = op.in_types if is_product(op) else (*op.out_types, *op.in_types)
+    types = op.in_types if is_matmul(op) else (*op.out_types, *op.in_types)
     return next((str(type_.dtype) for type_ in types if hasattr(type_, "dtype")), "none")
 
 
@@ -194,37 +194,37 @@ def _bytes(op: Op) -> Any:
 
 def _flops(op: Op) -> Any:
     name, params = op.primitive.name, op.params
-    if is_product(op):
-        return product_flops(op)
+    if is_matmul(op):
+        return matmul_flops(op)
     if name in _FREE:
         return 0
     if not op.inputs or not op.outputs:
         return None
-    given, made = _size(op.in_types[0]), _size(op.out_types[0])
+    read, made = _size(op.in_types[0]), _size(op.out_types[0])
     if name == "integer_pow":
         power = abs(params["y"])
         return made * (max(power.bit_length() + power.bit_count() - 2, 0) + (params["y"] < 0))
     if name in primitives.ELEMENTWISE:
         return made
     if name in primitives.REDUCTIONS or name == "reduce":
-        return given - made if given else 0
+        return read - made if read else 0
     if name in _ONE_PASS:
-        return given
+        return read
     if name in primitives.WINDOWS:
         return made * (math.prod(params["window_dimensions"]) - 1)
     if name == "select_and_scatter_add":
-        return given * math.prod(params["window_dimensions"])
+        return read * math.prod(params["window_dimensions"])
     if name in primitives.SCATTERS:
         return _size(op.in_types[2])
     shape: Any = getattr(op.in_types[0], "shape", ())
     if not all(isinstance(size, int) for size in shape):
         return None
-    if not given:
+    if not read:
         return None if made else 0
     if name == "sort":
-        return round(given * math.log2(shape[params["dimension"]]))
+        return round(read * math.log2(shape[params["dimension"]]))
     if name == "fft":
-        return round(5 * max(given, made) * math.log2(math.prod(params["fft_lengths"])))
+        return round(5 * max(read, made) * math.log2(math.prod(params["fft_lengths"])))
     if name in ("cholesky", "lu"):
-        return given * min(shape[-2:]) * (2 if name == "lu" else 1) // 3
+        return read * min(shape[-2:]) * (2 if name == "lu" else 1) // 3
     return made * shape[-1] if name == "triangular_solve" else None

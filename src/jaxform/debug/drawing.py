@@ -14,7 +14,7 @@ from jaxform import stage
 from jaxform._common.trees import PyTree
 
 from . import graphs
-from .graphs import Node
+from .graphs import Vertex
 
 _READABLE = 120
 _TOOLTIP_LINES = 10
@@ -113,7 +113,7 @@ def _quote(text: str, *, twice: bool = False) -> str:
     return '"' + text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;") + '"'
 
 
-def _attributes(node: Node) -> str:
+def _attributes(node: Vertex) -> str:
     dtypes = [str(type_.dtype) for type_ in node.types if hasattr(type_, "dtype")]
     colour = next(
         (c for name, c in _COLOURS.items() if dtypes and dtypes[0].startswith(name)), "#eeeeee"
@@ -127,7 +127,7 @@ def _attributes(node: Node) -> str:
     return f'{text} fillcolor="{colour}" {_SHAPES[node.role]}'
 
 
-def _statements(nodes: list[Node]) -> Iterator[str]:
+def _statements(nodes: list[Vertex]) -> Iterator[str]:
     yield "digraph program {"
     yield 'graph [fontname="Helvetica" fontsize=10 ranksep=0.25 nodesep=0.2 labeljust=l]'
     yield 'node [fontname="Helvetica" fontsize=10 style=filled height=0.3 color="#666666"]'

@@ -26,7 +26,7 @@ class Group(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class Vertex:
     """`role` is "input", "output", "operation" or "summary"."""
 
     role: str
@@ -35,23 +35,25 @@ class Node:
     groups: tuple[Group, ...] = ()
     sources: Sequence[Source] = ()
     # For each node that it reads, whether it does so only from the iteration before.
-    reads: dict[Node, bool] = dataclasses.field(default_factory=dict)
+    reads: dict[Vertex, bool] = dataclasses.field(default_factory=dict)
 
 
-def build(program: Program) -> list[Node]:
+def build(program: Program) -> list[Vertex]:
     """Every operation, however deep."""
-    nodes = [Node("input", p, [v.aval]) for p, v in zip(program.paths, program.inputs, strict=True)]
+    nodes = [
+        Vertex("input", p, [v.aval]) for p, v in zip(program.paths, program.inputs, strict=True)
+    ]
     numbers = itertools.count()
 
-    def add(role: str, label: str, types: Any, groups: Any, sources: Any, reads: Any) -> Node:
-        nodes.append(Node(role, label, types, groups, sources, dict.fromkeys(reads, False)))
+    def add(role: str, label: str, types: Any, groups: Any, sources: Any, reads: Any) -> Vertex:
+        nodes.append(Vertex(role, label, types, groups, sources, dict.fromkeys(reads, False)))
         return nodes[-1]
 
-    def visit(body: Body, inputs: Sequence[list[Node]], groups: tuple[Group, ...]) -> list[Any]:
+    def visit(body: Body, inputs: Sequence[list[Vertex]], groups: tuple[Group, ...]) -> list[Any]:
         makers = dict(zip(body.inputs, inputs, strict=True))
         scopes: tuple[Group, ...] = ()
 
-        def read(atoms: Sequence[Var | Literal]) -> list[list[Node]]:
+        def read(atoms: Sequence[Var | Literal]) -> list[list[Vertex]]:
             return [[] if type(v) is Literal else makers.get(v, []) for v in atoms]
 
         for op in body.ops:
@@ -68,7 +70,9 @@ def build(program: Program) -> list[Node]:
             )
         return read(body.outputs)
 
-    def visit_op(op: Op, operands: list[list[Node]], groups: tuple[Group, ...]) -> list[list[Node]]:
+    def visit_op(
+        op: Op, operands: list[list[Vertex]], groups: tuple[Group, ...]
+    ) -> list[list[Vertex]]:
         name = "checkpoint" if op.kind == "checkpoint" else op.primitive.name
         bodies = [body for body in op.bodies if body.role != "combiner"]
         if not bodies:
@@ -79,7 +83,7 @@ def build(program: Program) -> list[Node]:
         is_counted = op.kind == "loop" and bodies[0].trips is not None
         title = f"{name} x {bodies[0].trips}" if is_counted else f"{name} {op.name or ''}"
         groups = (*groups, Group(next(numbers), title.strip(), False))
-        results: list[list[Node]] = [[] for _ in op.outputs]
+        results: list[list[Vertex]] = [[] for _ in op.outputs]
         # One node stands for whatever the construct does that is not in its bodies.
         loose = [x for i, x in enumerate(operands) if all(i not in b.operands for b in bodies)]
         latest = list(operands)  # A loop's test reads the carries that its body makes.
@@ -118,14 +122,14 @@ def build(program: Program) -> list[Node]:
     return nodes
 
 
-def level(node: Node) -> int:
+def level(node: Vertex) -> int:
     return len(node.groups)
 
 
-def condense(nodes: list[Node], depth: int, *, by_line: bool) -> list[Node]:
+def condense(nodes: list[Vertex], depth: int, *, by_line: bool) -> list[Vertex]:
     """Make one node of each group below `depth`, and with `by_line`, of each run of one line."""
     runs, last = itertools.count(), None
-    members: dict[Any, list[Node]] = {}
+    members: dict[Any, list[Vertex]] = {}
     for node in nodes:
         key: Any = node
         if level(node) > depth and not (by_line and _is_small_call(node, depth)):
@@ -155,7 +159,7 @@ def condense(nodes: list[Node], depth: int, *, by_line: bool) -> list[Node]:
     return [node for node in merged.values() if node not in hidden]
 
 
-def _is_small_call(node: Node, depth: int) -> bool:
+def _is_small_call(node: Vertex, depth: int) -> bool:
     """Calls such as `jnp.where` and the scopes of `jnp.einsum` belong to their line."""
     group = node.groups[depth]
     return "->" in group.label or group.label.startswith(("jit ", "custom_jvp_call "))
@@ -171,16 +175,16 @@ def _common_path(paths: list[str]) -> str:
     return "".join(column[0] for column in shared)
 
 
-def _merge(key: Any, group: list[Node], depth: int) -> Node:
+def _merge(key: Any, group: list[Vertex], depth: int) -> Vertex:
     first, last = group[0], group[-1]
     sources = list(dict.fromkeys(source for node in group for source in node.sources))
     if isinstance(key, Group):
         label = f"{key.label}\n{len(group)} operation{'s' * (len(group) > 1)}"
-        return Node("summary", label, last.types, first.groups[:depth], sources)
+        return Vertex("summary", label, last.types, first.groups[:depth], sources)
     if len(group) == 1:
-        return Node(first.role, first.label, first.types, first.groups[:depth], sources)
+        return Vertex(first.role, first.label, first.types, first.groups[:depth], sources)
     if first.role != "operation":
-        return Node(first.role, f"{key[1] or 'results'}: {len(group)} arrays", ())
+        return Vertex(first.role, f"{key[1] or 'results'}: {len(group)} arrays", ())
     function = sources[0].function.rpartition(".")[2]
     label = f"{place(sources[0])} {function}\n{len(group)} operations"
-    return Node("summary", label, last.types, first.groups[:depth], sources)
+    return Vertex("summary", label, last.types, first.groups[:depth], sources)

@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
 from jaxform import Body, Op, Program, Source, stage, walk
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.tables import Printable, Table, place
 from jaxform._common.trees import PyTree
 
@@ -196,24 +196,31 @@ def _too_large(program: Program) -> Iterator[Line]:
     """The arguments and constants that float16 cannot hold, at the first line that reads each."""
     seen: set[int] = set()
 
-    def visit(body: Body, given: dict[Any, tuple[str, Any]]) -> Iterator[Line]:
-        given = given | {v: ("constant", x) for v, x in body.constants.items()}
+    def visit(body: Body, constants: dict[Any, tuple[str, Any]]) -> Iterator[Line]:
+        constants = constants | {v: ("constant", x) for v, x in body.constants.items()}
         for op in body.ops:
-            known = [("constant", v.val) if type(v) is Literal else given.get(v) for v in op.inputs]
+            operands = [
+                ("constant", v.val) if type(v) is Literal else constants.get(v) for v in op.inputs
+            ]
             for inner in op.bodies:
                 pairs = zip(inner.inputs, inner.operands, strict=True)
                 yield from visit(
-                    inner, {v: x for v, i in pairs if i is not None and (x := known[i])}
+                    inner, {v: x for v, i in pairs if i is not None and (x := operands[i])}
                 )
             if (
-                known
-                and known[0]
+                operands
+                and operands[0]
                 and (_only_strengthens(op) or op.primitive is lax.broadcast_in_dim_p)
             ):
-                (name, x), dtype = known[0], op.out_types[0].dtype
-                given[op.outputs[0]] = name, x if jax.typeof(x).dtype == dtype else dtype.type(x)
+                (name, x), dtype = operands[0], op.out_types[0].dtype
+                constants[op.outputs[0]] = (
+                    name,
+                    x if jax.typeof(x).dtype == dtype else dtype.type(x),
+                )
                 continue
-            for name, x in () if op.bodies or op.primitive.name in _BOUNDS else filter(None, known):
+            for name, x in (
+                () if op.bodies or op.primitive.name in _BOUNDS else filter(None, operands)
+            ):
                 if id(x) not in seen and is_float(jax.typeof(x)):
                     seen.add(id(x))
                     line = _line(

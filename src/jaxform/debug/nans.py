@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxform import Program, Source, UnsupportedError, all_finite, stage
-from jaxform._common import primitives, trees
+from jaxform._analysis import primitives
+from jaxform._common import trees
 from jaxform._common.tables import Printable, Table
 from jaxform._common.trees import PyTree
 
@@ -98,29 +99,34 @@ def find_nans(fn: Callable[..., Any], *args: Any) -> Origin | None:
     numbered = program.unflatten([*map(np.int32, range(len(program.outputs)))])
     pairs = jax.tree.leaves_with_path(numbered)
     paths = {int(i): f"result{jax.tree_util.keystr(p)}" for p, i in pairs if trees.is_array(i)}
-    found = replay.locate(program, list(paths))
-    if found is None:
+    located = replay.locate(program, list(paths))
+    if located is None:
         return Origin(
             result,
             "No operation or argument is to blame in a replay. Either the function returns a "
             "non-finite constant, or the failure depends on side effects or on how XLA fused it.",
         )
-    site, details, result = found.site, vars(found), paths[found.output]
+    site, details, result = located.site, vars(located), paths[located.output]
     shared = {
         k: details[k] for k in ("index", "iterations", "shard", "backward", "value", "operands")
     }
     if site is None:
         path = program.paths[details["argument"]]
-        return Origin(result, f"The argument {path} holds {found.value}.", argument=path, **shared)
-    summary = f"{site.primitive} made {found.value}."
+        return Origin(
+            result, f"The argument {path} holds {located.value}.", argument=path, **shared
+        )
+    summary = f"{site.primitive} made {located.value}."
     if site.primitive in ("get", "swap", "freeze"):
-        summary = f"{site.primitive} read {found.value} from a Ref, which the search cannot follow."
-    elif found.kind == tags.CONSTANT or any(x != x for x in found.operands):
-        summary = f"{site.primitive} took in the constant {found.value}."
-    elif found.kind == tags.NAN and not np.isnan(found.value):
-        summary = f"{site.primitive} made {found.value}, which later became a NaN."
+        summary = (
+            f"{site.primitive} read {located.value} from a Ref, which the search cannot follow."
+        )
+    elif located.kind == tags.CONSTANT or any(x != x for x in located.operands):
+        summary = f"{site.primitive} took in the constant {located.value}."
+    elif located.kind == tags.NAN and not np.isnan(located.value):
+        summary = f"{site.primitive} made {located.value}, which later became a NaN."
     if site.is_sealed or site.is_opaque:
-        summary += f" It is {'sealed' if site.is_sealed else 'opaque'}: the search cannot enter it."
+        why = "it cannot take extra results" if site.is_sealed else "it is opaque"
+        summary += f" The search cannot enter it, because {why}."
     scope = "/".join(s for s in site.scope.split("/") if s not in primitives.CHECKPOINT_SCOPES)
     place: dict[str, Any] = {"source": site.source, "scope": scope, "inside": site.inside}
     return Origin(result, summary, site.primitive, sealed=site.is_sealed, **place, **shared)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxform import Body, Op, Program, Transform
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 
 _UNCHANGED = Transform()
 

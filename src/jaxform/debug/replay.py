@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from jaxform import Body, Box, Op, Program, Source, materialize, walk
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.trees import PyTree
 
 from . import copies, observer, tags
@@ -29,7 +29,7 @@ from .observer import Observer, Register, is_float, sharded_like, whole
 _OPERANDS = 4
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """An operation in its place, less the replay's own `jit`. `var` holds the result."""
 
     var: Any
@@ -49,7 +49,7 @@ class Found:
     """The origin is the result of `site`, or else the input with the number `argument`."""
 
     output: int
-    site: Site | None
+    site: Location | None
     argument: int | None
     kind: int
     index: tuple[int, ...]
@@ -100,7 +100,7 @@ def _shard(of: Any = None) -> tuple[Any, int]:
     return number, count
 
 
-def _depth(place: Op | Body | Site) -> int:
+def _depth(place: Op | Body | Location) -> int:
     return place.inside_kinds.count("loop")
 
 
@@ -143,8 +143,8 @@ class _Clock(Observer):
     def merge_shards(self, before: PyTree, after: PyTree, axes: tuple[Hashable, ...]) -> PyTree:
         seen = jax.tree.map(lambda x: lax.psum(x, axes), after["seen"])
         # Only the shard that was looked for has changed what was seen, which starts at zero.
-        found = before["seen"]["count"] > 0
-        seen = jax.tree.map(lambda old, new: jnp.where(found, old, new), before["seen"], seen)
+        was_seen = before["seen"]["count"] > 0
+        seen = jax.tree.map(lambda old, new: jnp.where(was_seen, old, new), before["seen"], seen)
         return {**before, "time": lax.pmax(after["time"], axes), "seen": seen}
 
     def record(self, op: Op, tick: int, **values: object) -> None:
@@ -169,10 +169,10 @@ class _Follow(_Clock):
             tag = inherited[i]
             if not is_move:
                 (shard, shards), state = _shard(results[i]), op.state
-                own = _payload(
+                payload_here = _payload(
                     results[i].shape, shards, shard, state["time"] + tick, state["target"]
                 )
-                tag = tags.of_result(whole(results[i]), whole(tag), own, op.backward)
+                tag = tags.of_result(whole(results[i]), whole(tag), payload_here, op.backward)
                 if apart := _varying(tag) - _varying(results[i]):  # The shards' clocks differ.
                     tag = lax.pmin(tag, tuple(apart))
                 name, sealed = op.primitive.name, observer.is_sealed(op)
@@ -187,7 +187,7 @@ class _Follow(_Clock):
                     is_opaque,
                     shards,
                 )
-                self.record(op, tick, site=self.sites.number(Site(op.outputs[i], name, *where)))
+                self.record(op, tick, site=self.sites.number(Location(op.outputs[i], name, *where)))
             results[i] = Tagged(results[i], sharded_like(tag, results[i]))
         return results
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxform import Op
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 
 # The kinds, from the most to the least to blame. The last two are often masks.
 NAN, INFINITY, NEGATIVE_ARGUMENT, CONSTANT = range(4)
@@ -49,9 +49,9 @@ def of_argument(x: jax.Array, payload: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=3)
 def of_result(x: jax.Array, inherited: jax.Array, payload: jax.Array, backward: bool) -> jax.Array:
     """`payload` is for the elements that this operation is itself to blame for."""
-    own, flag = payload << 1, np.uint32(backward)
+    shifted, flag = payload << 1, np.uint32(backward)
     kind = inherited >> _KIND_SHIFT
-    cause = jnp.where(kind == CONSTANT, own, inherited & _PAYLOAD_BITS)
+    cause = jnp.where(kind == CONSTANT, shifted, inherited & _PAYLOAD_BITS)
     nan = jnp.where(kind == NAN, inherited, cause | flag)
     new_kind = jnp.where(inherited == FINITE, INFINITY, CONSTANT)
     infinity = jnp.where(inherited >= _UNCLAIMED, _make(new_kind, payload) | flag, inherited)
@@ -96,8 +96,8 @@ def _gather_tags(
     op: Op, args: Sequence[Array], tags: Sequence[Any], results: Sequence[Array]
 ) -> list[Any]:
     name, params = op.primitive.name, op.params
-    given = [tag for tag in tags if tag is not None]
-    if not given:
+    present = [tag for tag in tags if tag is not None]
+    if not present:
         return [FINITE] * len(results)
     operands = [x if tag is None else tag for x, tag in zip(args, tags, strict=True)]
     if name in primitives.IDENTITIES and name != "pvary":
@@ -107,13 +107,13 @@ def _gather_tags(
     if is_move(op) or name == "select_n":
         return jax.tree.leaves(op(*operands))
     if name in primitives.ELEMENTWISE:
-        return [functools.reduce(jnp.minimum, given)]
+        return [functools.reduce(jnp.minimum, present)]
     if name in primitives.REDUCTIONS:
-        return [_least(given[0], params["axes"])]
+        return [_least(present[0], params["axes"])]
     if name in primitives.CUMULATIVE:
-        return [lax.cummin(given[0], params["axis"], params["reverse"])]
+        return [lax.cummin(present[0], params["axis"], params["reverse"])]
     if name in primitives.WINDOWS:
-        return [lax.reduce_window(given[0], FINITE, lax.min, **{k: params[k] for k in _WINDOW})]
+        return [lax.reduce_window(present[0], FINITE, lax.min, **{k: params[k] for k in _WINDOW})]
     if name in primitives.SCATTERS:
         return [lax.scatter_min(*operands, params["dimension_numbers"], mode=params["mode"])]
     if name in ("psum", "psum_invariant", "pmax", "pmin"):
@@ -124,7 +124,7 @@ def _gather_tags(
             for x, t in zip(args, tags, strict=True)
         ]
         return _SPECIAL[name](op, args, full)
-    return [_least_in_batch(op, given, jnp.ndim(result)) for result in results]
+    return [_least_in_batch(op, present, jnp.ndim(result)) for result in results]
 
 
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")

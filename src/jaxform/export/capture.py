@@ -49,14 +49,14 @@ def capture(
     returned = []
 
     def flat(*arrays: Array) -> list[Any]:
-        given = module(arrays[: len(weights)]), *arguments(arrays[len(weights) :])
-        results = jax.tree.map(_size_as_array, given[0](*given[1:]))
+        passed = module(arrays[: len(weights)]), *arguments(arrays[len(weights) :])
+        results = jax.tree.map(_size_as_array, passed[0](*passed[1:]))
         if not has_values:
             results = jax.tree.map(_number_as_array, results)
         _refuse_hidden_arrays(results, "result")
         _refuse_lost_results(results, args, (*settings.PLAIN, complex) if has_values else ())
         outputs = trees.partition(results)[0]
-        _refuse_lost_updates(given, {*map(id, (*arrays, *outputs))})
+        _refuse_lost_updates(passed, {*map(id, (*arrays, *outputs))})
         returned.append(jax.tree.map(_as_spec, results))
         return outputs
 
@@ -77,9 +77,9 @@ def _number_as_array(x: PyTree) -> PyTree:
 
 def _refuse_lost_results(results: PyTree, args: PyTree, kept: Sequence[type]) -> None:
     """A static leaf of an argument is not lost, since the caller has it."""
-    given = set(map(id, jax.tree.leaves(args)))
+    argument_ids = set(map(id, jax.tree.leaves(args)))
     for path, leaf in jax.tree.leaves_with_path(results):
-        if not (trees.is_array(leaf) or type(leaf) in kept or id(leaf) in given):
+        if not (trees.is_array(leaf) or type(leaf) in kept or id(leaf) in argument_ids):
             raise TypeError(
                 f"result{keystr(path)} is a {type(leaf).__name__}, which cannot be exported. "
                 "Return an array in its place, or leave it out."
@@ -98,9 +98,9 @@ def _refuse_hidden_arrays(tree: PyTree, name: str) -> None:
             )
 
 
-def _refuse_lost_updates(given: tuple[Any, ...], known: set[int]) -> None:
-    for path, leaf in jax.tree.leaves_with_path(given):
-        if trees.is_array(leaf) and id(leaf) not in known:
+def _refuse_lost_updates(arguments: tuple[Any, ...], seen_ids: set[int]) -> None:
+    for path, leaf in jax.tree.leaves_with_path(arguments):
+        if trees.is_array(leaf) and id(leaf) not in seen_ids:
             owner = f"args[{path[0].idx - 1}]" if path[0].idx else "self"
             raise UnsupportedError(
                 f"The function changes {owner}{keystr(path[1:])} in place, and an exported one "

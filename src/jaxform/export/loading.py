@@ -77,7 +77,7 @@ def _with_gradients(call: Call) -> Call:
     def pull(weights: Arrays, inputs: Arrays, cotangents: Arrays) -> list[Array | None]:
         _, back = jax.vjp(lambda inputs: [*filter(is_inexact, call(weights, inputs))], inputs)
         pairs = zip(inputs, *back(cotangents), strict=True)
-        return [found if is_inexact(x) else None for x, found in pairs]
+        return [grad if is_inexact(x) else None for x, grad in pairs]
 
     def backward(args: tuple[Arrays, Arrays], cotangents: Arrays) -> tuple[None, PyTree]:
         return None, _in_turns(pull)(*args, [*filter(is_inexact, cotangents)])

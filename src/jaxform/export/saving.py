@@ -10,7 +10,8 @@ import jax
 from jax import Array
 
 from jaxform import Body, UnsupportedError, stage
-from jaxform._common import extras, primitives, trees
+from jaxform._analysis import primitives
+from jaxform._common import extras, trees
 from jaxform._common.trees import PyTree
 
 from . import files, structures, weights
@@ -45,9 +46,9 @@ def save(
     """
     extras.require("flatbuffers", "export")
     platforms = [platforms] if isinstance(platforms, str) else platforms
-    known = {*_PLATFORMS, jax.export.default_export_platform()}
-    if platforms is not None and not (platforms and known.issuperset(platforms)):
-        raise ValueError(f"platforms must be some of {sorted(known)}, not {platforms!r}.")
+    supported = {*_PLATFORMS, jax.export.default_export_platform()}
+    if platforms is not None and not (platforms and supported.issuperset(platforms)):
+        raise ValueError(f"platforms must be some of {sorted(supported)}, not {platforms!r}.")
 
     def serialised() -> tuple[dict[str, Any], list[Any]]:
         return _serialise(capture(fn, args, batch_axes, has_values=True), gradients, platforms)
@@ -81,13 +82,13 @@ def _serialise(captured: Captured, gradients: bool, platforms: Any) -> tuple[dic
     held = [*hoisted.values(), *captured.weights]
 
     def run(held: list[Any], inputs: list[Array]) -> Sequence[Any]:
-        given = [*jax.lax.stop_gradient(held), *inputs]
-        substitute = weights.Substitute(dict(zip(hoisted, given, strict=False)))
-        return substitute.evaluate(body, *given[len(hoisted) :])
+        operands = [*jax.lax.stop_gradient(held), *inputs]
+        substitute = weights.Substitute(dict(zip(hoisted, operands, strict=False)))
+        return substitute.evaluate(body, *operands[len(hoisted) :])
 
     def pull_back(held: list[Any], inputs: list[Array]) -> Any:
-        results, pull = jax.vjp(lambda xs: [*filter(trees.is_inexact, run(held, xs))], inputs)
-        return pull(results)
+        results, vjp_fn = jax.vjp(lambda xs: [*filter(trees.is_inexact, run(held, xs))], inputs)
+        return vjp_fn(results)
 
     specs = (
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, held)],
@@ -107,9 +108,9 @@ def _refuse_callbacks(body: Body) -> None:
 
 
 def _callbacks(body: Body) -> list[str]:
-    found = []
+    callbacks = []
     for op in body.ops:
         if op.primitive.name in primitives.CALLBACKS:
-            found.append(f"\n  {op.primitive.name} at {op.source}")
-        found += [line for inner in op.bodies for line in _callbacks(inner)]
-    return found
+            callbacks.append(f"\n  {op.primitive.name} at {op.source}")
+        callbacks += [line for inner in op.bodies for line in _callbacks(inner)]
+    return callbacks

@@ -31,15 +31,17 @@ def name(leaf: object) -> str:
 def of_node(tree: PyTree, children: Container[object]) -> dict[str, str]:
     """By the path from the node. Flax's and Equinox's own private state is left out."""
     if dataclasses.is_dataclass(tree) or trees.is_nnx(tree):
-        found = (
+        attributes = (
             _attributes(tree)
             if dataclasses.is_dataclass(tree) or hasattr(tree, "_pytree__state")
             else {}
         )
-        own = {
-            k: x for k, x in found.items() if k not in children and not k.startswith("_pytree__")
+        settings = {
+            k: x
+            for k, x in attributes.items()
+            if k not in children and not k.startswith("_pytree__")
         }
-        return {key: _text(x, _DEPTH) for key, x in own.items()}
+        return {key: _text(x, _DEPTH) for key, x in settings.items()}
     if isinstance(tree, tuple | list | Mapping):
         return {}
     node = jax.tree.structure(tree, is_leaf=lambda x: x is not tree).node_data()

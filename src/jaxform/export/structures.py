@@ -21,7 +21,7 @@ from jaxform._common.trees import PyTree
 from . import settings
 from .capture import is_spec
 
-Node = dict[str, Any]
+Description = dict[str, Any]
 
 
 def _children(tree: PyTree) -> tuple[bool, dict[Any, Any]] | None:
@@ -37,54 +37,56 @@ def _children(tree: PyTree) -> tuple[bool, dict[Any, Any]] | None:
     def plain(key: Any) -> Any:
         return key.name if isinstance(key, GetAttrKey) else getattr(key, "key", str(key))
 
-    names = range(len(keys)) if is_sequence else map(plain, keys)
+    names = range(len(keys)) if is_sequence else [*map(plain, keys)]
+    if len(set(names)) < len(names):
+        raise TypeError(f"A {type(tree).__name__} has two children with one key, in {names}.")
     return is_sequence, dict(zip(names, (child for _, child in pairs), strict=True))
 
 
-def describe(tree: PyTree, path: str) -> Node:
+def describe(tree: PyTree, path: str) -> Description:
     if is_spec(tree):
         shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
         return {"array": [shape, str(tree.dtype)]}
-    if (found := _children(tree)) is None:
+    if (parts := _children(tree)) is None:
         if type(tree) in settings.PLAIN:
             return {"value": tree}
         return {"other": settings.name(tree), "settings": settings.of_leaf(tree)}
-    is_sequence, children = found
+    is_sequence, children = parts
     nodes = {key: describe(child, f"{path}[{key!r}]") for key, child in children.items()}
-    own = {"settings": fixed} if (fixed := settings.of_node(tree, nodes)) else {}
+    extra = {"settings": fixed} if (fixed := settings.of_node(tree, nodes)) else {}
     if is_sequence:
-        return {"list" if isinstance(tree, list) else "tuple": list(nodes.values())} | own
+        return {"list" if isinstance(tree, list) else "tuple": list(nodes.values())} | extra
     if odd := [key for key in nodes if not isinstance(key, settings.PLAIN)]:
         raise TypeError(
             f"{path} has the key {odd[0]!r}, but only strings and numbers can be saved."
         )
-    return {"dict": list(nodes.items())} | own
+    return {"dict": list(nodes.items())} | extra
 
 
-def _fixed(path: str, saved: str, given: str) -> ValueError:
+def _fixed(path: str, saved: str, actual: str) -> ValueError:
     return ValueError(
         f"{path} was not an array when the program was saved, so it is fixed at {saved}, and "
-        f"cannot be {given}."
+        f"cannot be {actual}."
     )
 
 
-def _check_settings(node: Node, given: dict[str, str], path: str) -> None:
-    for key, value in given.items():
+def _check_settings(node: Description, actual: dict[str, str], path: str) -> None:
+    for key, value in actual.items():
         if (saved := node.get("settings", {}).get(key, value)) != value:
             raise _fixed(path if key.startswith("<") else f"{path}.{key}", saved, value)
 
 
-def _entries(node: Node) -> dict[Any, Node]:
+def _entries(node: Description) -> dict[Any, Description]:
     if "dict" in node:
         return dict(node["dict"])
     return dict(enumerate(node.get("tuple") or node.get("list") or ()))
 
 
-def count_arrays(node: Node) -> int:
+def count_arrays(node: Description) -> int:
     return ("array" in node) + sum(map(count_arrays, _entries(node).values()))
 
 
-def _others(node: Node, tree: PyTree) -> Iterator[tuple[Node, PyTree]]:
+def _others(node: Description, tree: PyTree) -> Iterator[tuple[Description, PyTree]]:
     """Each node of a static leaf that JSON cannot hold, with what the tree has there."""
     if "other" in node:
         yield node, tree
@@ -93,29 +95,29 @@ def _others(node: Node, tree: PyTree) -> Iterator[tuple[Node, PyTree]]:
         yield from _others(entry, children.get(key))
 
 
-def other_leaves(node: Node, tree: PyTree) -> list[PyTree]:
+def other_leaves(node: Description, tree: PyTree) -> list[PyTree]:
     return [leaf for _, leaf in _others(node, tree)]
 
 
-def link(node: Node, results: PyTree, of_args: Node, args: PyTree) -> None:
+def link(node: Description, results: PyTree, of_args: Description, args: PyTree) -> None:
     """Note in each result that is a static leaf of an argument which one it is."""
     places = {id(leaf): i for i, leaf in enumerate(other_leaves(of_args, args))}
     for other, leaf in _others(node, results):
         other.update({"argument": places[id(leaf)]} if id(leaf) in places else {})
 
 
-def missing(node: Node) -> list[str]:
+def missing(node: Description) -> list[str]:
     """The names of the results that a file has no value for."""
     others = (other for other, _ in _others(node, None))
     return [x["other"] for x in others if "argument" not in x and _complex(x) is None]
 
 
-def _complex(node: Node) -> complex | None:
+def _complex(node: Description) -> complex | None:
     is_complex = node["other"] == "complex" and "settings" in node
     return complex(node["settings"]["<value>"]) if is_complex else None
 
 
-def build(node: Node, arrays: Iterator[jax.Array], others: Sequence[PyTree]) -> PyTree:
+def build(node: Description, arrays: Iterator[jax.Array], others: Sequence[PyTree]) -> PyTree:
     """`others` are the `other_leaves` of the arguments."""
     if "array" in node:
         return next(arrays)
@@ -129,7 +131,9 @@ def build(node: Node, arrays: Iterator[jax.Array], others: Sequence[PyTree]) -> 
     return node.get("value") if kind is None else kind(children.values())
 
 
-def match(node: Node, tree: PyTree, path: str, sizes: dict[str, tuple[Any, str]]) -> Iterator[Any]:
+def match(
+    node: Description, tree: PyTree, path: str, sizes: dict[str, tuple[Any, str]]
+) -> Iterator[Any]:
     """The arrays of `tree`, in the saved order. `sizes` gathers the symbolic dimensions."""
     if "array" in node:
         shape, dtype = node["array"]
@@ -145,22 +149,22 @@ def match(node: Node, tree: PyTree, path: str, sizes: dict[str, tuple[Any, str]]
             )
         _check_settings(node, {} if tree is None else settings.of_leaf(tree), path)
     else:
-        entries, found = _entries(node), _children(tree)
-        if found is None and (tree is not None or count_arrays(node)):
+        entries, parts = _entries(node), _children(tree)
+        if parts is None and (tree is not None or count_arrays(node)):
             raise TypeError(
                 f"{path} must be a container of {list(entries)}, not {type(tree).__name__}."
             )
-        given = found[1] if found else {}
-        _check_settings(node, settings.of_node(tree, given), path)
-        for key, child in given.items():
+        actual = parts[1] if parts else {}
+        _check_settings(node, settings.of_node(tree, actual), path)
+        for key, child in actual.items():
             if key not in entries and jax.tree.leaves(child):
                 raise TypeError(
                     f"{path}[{key!r}] was not there when the program was saved. It had "
                     f"{list(entries)}."
                 )
         for key, entry in entries.items():
-            if key in given:
-                yield from match(entry, given[key], f"{path}[{key!r}]", sizes)
+            if key in actual:
+                yield from match(entry, actual[key], f"{path}[{key!r}]", sizes)
             elif count_arrays(entry):
                 raise TypeError(f"{path}[{key!r}] is missing.")
 

@@ -13,7 +13,8 @@ from jax import Array
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Transform, UnsupportedError
-from jaxform._common import primitives, trees
+from jaxform._analysis import primitives
+from jaxform._common import trees
 
 # A constant with more elements than this is stored beside the program, and not in it.
 _SMALL = 1024
@@ -32,11 +33,11 @@ def find(body: Body) -> dict[int, Any]:
             "A function that closes over a Ref or a traced value cannot be saved."
         )
     is_spread = lambda x: isinstance(x, jax.Array) and len(x.devices()) > 1
-    found = {id(x): x for x in values if np.size(x) > _SMALL or is_spread(x)}
+    by_id = {id(x): x for x in values if np.size(x) > _SMALL or is_spread(x)}
     for op in body.ops:
         for inner in _bodies(op):
-            found |= find(inner)
-    return found
+            by_id |= find(inner)
+    return by_id
 
 
 class Substitute(Transform):
@@ -48,8 +49,8 @@ class Substitute(Transform):
         values = {**body.constants, **dict(zip(body.inputs, args, strict=True))}
 
         def read(atoms: Sequence[Var | Literal]) -> list[Array]:
-            found = (v.val if type(v) is Literal else values[v] for v in atoms)
-            return [self.values.get(id(x), x) for x in found]
+            arrays = (v.val if type(v) is Literal else values[v] for v in atoms)
+            return [self.values.get(id(x), x) for x in arrays]
 
         for op in body.ops:
             chosen = op.using(self if _bodies(op) else Transform())

@@ -23,8 +23,8 @@ Names = Iterable[str]
 def _harvester(
     tag: Hashable, allowlist: Any, blocklist: Any, exclusive: bool, reaps: bool
 ) -> Function:
-    def names(given: Names) -> frozenset[str]:
-        return frozenset([given] if isinstance(given, str) else given)
+    def names(selection: Names) -> frozenset[str]:
+        return frozenset([selection] if isinstance(selection, str) else selection)
 
     allowed = None if allowlist is None else names(allowlist)
     blocked = names(blocklist)
@@ -36,8 +36,8 @@ def _harvester(
             raise TypeError(f"The first argument must be a dictionary of plants, not {plants!r}.")
         transform = Harvest(Filter(tag, allowed, blocked, exclusive, not harvesting.value), reaps)
         with harvesting(True):
-            out, (found, reaped) = transform.with_state(fn)(dict(plants), *args, **kwargs)
-        return out, nesting.nested(reaped, found.crops)
+            out, (planted, reaped) = transform.with_state(fn)(dict(plants), *args, **kwargs)
+        return out, nesting.nested(reaped, planted.crops)
 
     return run
 

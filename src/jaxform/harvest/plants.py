@@ -38,10 +38,12 @@ def flatten(
         path = (*scope, name)
         if path in crops:
             yield path, _conform(path, value, crops[path])
-        elif any(known[: len(path)] == path for known in crops):
+        elif any(crop_path[: len(path)] == path for crop_path in crops):
             yield from flatten(value, crops, path)
         else:
-            sown = ", ".join(f"{show(known)} at {crop.source}" for known, crop in crops.items())
+            sown = ", ".join(
+                f"{show(crop_path)} at {crop.source}" for crop_path, crop in crops.items()
+            )
             raise ValueError(
                 f"There is a plant for {show((*scope, str(name)))}, but nothing that this harvest "
                 f"takes is sown under that name. What it takes: {sown or 'nothing'}."
@@ -57,9 +59,9 @@ def _conform(path: Path, value: Any, crop: Crop) -> list[Array]:
 
     arrays = [jnp.asarray(x) if isinstance(x, numbers.Number) else x for x in leaves]
     if structure.tree != crop.structure.tree or not all(map(fits, arrays, crop.types)):
-        given = structure.build([jax.typeof(x).str_short() for x in arrays])
+        actual = structure.build([jax.typeof(x).str_short() for x in arrays])
         raise ValueError(
-            f"The plant for {show(path)} is {given}, but it must be {crop.describe()}."
+            f"The plant for {show(path)} is {actual}, but it must be {crop.describe()}."
         )
     rows = (crop.count,) if crop.stacked else ()
     pairs = zip(arrays, crop.types, strict=True)

@@ -129,11 +129,11 @@ class Harvest(Transform):
         """The state comes in as the user's plants, and goes out as what was reaped."""
         crops = survey.of_body(body, self.wanted).crops
         plants.check_paths(crops)
-        given = dict(plants.flatten(body.state, crops))
+        planted = dict(plants.flatten(body.state, crops))
         state: dict[str, Any] = {"going": None, **{part: {} for part in _PARTS}}
         for path, crop in crops.items():
-            if path in given:
-                state["feeds" if crop.stacked else "plants"][path] = given[path]
+            if path in planted:
+                state["feeds" if crop.stacked else "plants"][path] = planted[path]
             elif self.reaps:
                 part, rows = ("rows", (0,)) if crop.stacked else ("last", ())
                 state[part][path] = _zeros(crop, *rows)
@@ -208,23 +208,26 @@ class Harvest(Transform):
         old = old if _types(old) == _types(values) else [*map(jnp.zeros_like, values)]
         return _where(functools.reduce(jnp.logical_and, conditions), values, old)
 
-    def _construct(self, found: survey.Survey, op: Op, *args: Array) -> Any:
-        planted = found.crops.keys() & {*op.state["plants"], *op.state["feeds"]}
+    def _construct(self, surveyed: survey.Survey, op: Op, *args: Array) -> Any:
+        planted = surveyed.crops.keys() & {*op.state["plants"], *op.state["feeds"]}
         inner = dataclasses.replace(self, planted=frozenset(planted if op.has_lazy_rules else ()))
-        op = op.using(inner if found.has_work else _UNCHANGED)
-        for path, crop in found.crops.items():  # A loop needs a value of the right type to carry.
+        op = op.using(inner if surveyed.has_work else _UNCHANGED)
+        for (
+            path,
+            crop,
+        ) in surveyed.crops.items():  # A loop needs a value of the right type to carry.
             if path in op.state["last"] and _types(op.state["last"][path]) != _types(crop.types):
                 op.state["last"][path] = _zeros(crop)
         if op.kind == "loop" and op.bodies[0].trips is not None:
             return self._scan(op, args)
-        if op.kind == "shard" and found.crops:
+        if op.kind == "shard" and surveyed.crops:
             crops = survey.of_body(op.bodies[0], self.wanted).crops
             stacked = ((path, survey.shard_axes(op, crop)) for path, crop in crops.items())
             gathered = tuple(pair for pair in stacked if pair[1])
             return op.using(dataclasses.replace(self, gathered=gathered))(*args)
-        if op.kind == "loop" and found.crops and (shape := op.bodies[0].outputs[0].aval.shape):
+        if op.kind == "loop" and surveyed.crops and (shape := op.bodies[0].outputs[0].aval.shape):
             outer, op.state["going"] = op.state["going"], jnp.ones(shape, bool)
-            if outer is not None and op.state["last"].keys() & found.crops.keys():
+            if outer is not None and op.state["last"].keys() & surveyed.crops.keys():
                 raise UnsupportedError(
                     "A value is sown in nested while loops whose tests both differ between the "
                     "lanes of a vmap. Put the harvest inside the vmap."

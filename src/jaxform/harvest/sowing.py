@@ -44,8 +44,8 @@ class Structure:
         return [x for x, t in zip(leaves, traced, strict=True) if t], cls(tree, static)
 
     def build(self, arrays: Sequence[Array]) -> Any:
-        given = iter(arrays)
-        return self.tree.unflatten([next(given) if x is None else x for x in self.static])
+        remaining = iter(arrays)
+        return self.tree.unflatten([next(remaining) if x is None else x for x in self.static])
 
     def __repr__(self) -> str:
         return repr(self.tree)

@@ -103,10 +103,10 @@ _KNOWN: weakref.WeakKeyDictionary[Any, dict[Filter, Survey]] = weakref.WeakKeyDi
 
 
 def of_body(body: Body, wanted: Filter) -> Survey:
-    known = _KNOWN.setdefault(body.jaxpr, {})
-    if wanted not in known:
-        known[wanted] = of_items(selections.group(body.ops), wanted)
-    return known[wanted]
+    cached = _KNOWN.setdefault(body.jaxpr, {})
+    if wanted not in cached:
+        cached[wanted] = of_items(selections.group(body.ops), wanted)
+    return cached[wanted]
 
 
 def of_items(items: Iterable[Op | Selection], wanted: Filter) -> Survey:
@@ -138,9 +138,9 @@ def of_op(op: Op, wanted: Filter) -> Survey:
         crop = Crop(params["mode"], params["structure"], types, op.source, **where)
         return Survey({params["path"]: crop}, True)
     parts = [of_body(body, wanted) for body in op.bodies]
-    found = _as_branches(op, parts) if op.kind == "branch" else _in_turn(parts)
-    crops = {path: _leaving(op, path, crop) for path, crop in found.crops.items()}
-    return Survey(crops, found.has_work)
+    surveyed = _as_branches(op, parts) if op.kind == "branch" else _in_turn(parts)
+    crops = {path: _leaving(op, path, crop) for path, crop in surveyed.crops.items()}
+    return Survey(crops, surveyed.has_work)
 
 
 def _leaving(op: Op, path: Path, crop: Crop) -> Crop:

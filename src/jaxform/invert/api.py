@@ -62,20 +62,22 @@ def _is_traced(x: object) -> bool:
 
 
 def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Function) -> Function:
-    def run(f: Function, /, *given: Any, **kwargs: PyTree) -> Any:
-        given = jax.tree.map(lambda y: jnp.asarray(y) if type(y) is int else y, as_arrays(given))
-        args = as_arrays(tuple(examples)) or given
+    def run(f: Function, /, *arguments: Any, **kwargs: PyTree) -> Any:
+        arguments = jax.tree.map(
+            lambda y: jnp.asarray(y) if type(y) is int else y, as_arrays(arguments)
+        )
+        args = as_arrays(tuple(examples)) or arguments
         # A plain function, so that the arrays of a module are constants and not inputs.
         plain = functools.wraps(f, (), ())(lambda *xs: f(*xs, **kwargs))
         program = stage(plain, *args)
-        if not examples and (wider := _widened(given, program)):
+        if not examples and (wider := _widened(arguments, program)):
             program = stage(plain, *(args := wider))
         types = [v.aval for v in (*program.inputs, *program.outputs)]
         if with_ildj and any(jnp.issubdtype(t.dtype, jnp.complexfloating) for t in types):
             raise NonInvertibleError("A log-determinant needs real arguments and results.")
-        outputs = [*map(Cell, _results(program, given))]
-        found = rules.solve(program, [None] * len(program.inputs), outputs, ildj=with_ildj).inputs
-        for node, path, var in zip(found, program.paths, program.inputs, strict=True):
+        outputs = [*map(Cell, _results(program, arguments))]
+        solved = rules.solve(program, [None] * len(program.inputs), outputs, ildj=with_ildj).inputs
+        for node, path, var in zip(solved, program.paths, program.inputs, strict=True):
             if not is_whole(node.cell) and var.aval.size:
                 raise NonInvertibleError(explain(f, node, path, var.aval))
         sizes = [sum(v.aval.size for v in atoms) for atoms in (program.inputs, program.outputs)]
@@ -84,7 +86,7 @@ def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Fu
                 f"The function takes {sizes[0]} number(s) to {sizes[1]}, so it has no determinant."
             )
         cells = [
-            n.cell or Cell(jnp.zeros(t.shape, t.dtype)) for n, t in zip(found, types, strict=False)
+            n.cell or Cell(jnp.zeros(t.shape, t.dtype)) for n, t in zip(solved, types, strict=False)
         ]
         combine = trees.partition(args, _is_traced)[1]
         parts = ([c.value for c in cells], [c.shares if with_ildj else None for c in cells])
@@ -93,9 +95,9 @@ def _inverting(f: Function, examples: Sequence[Any], with_ildj: bool, finish: Fu
     return wrapping(f, run, same_signature=False)
 
 
-def _widened(given: Any, program: Program) -> Any:
+def _widened(arguments: Any, program: Program) -> Any:
     """Integers that stand for floating-point results, as floats. None if there are none."""
-    arrays, combine = trees.partition(given)
+    arrays, combine = trees.partition(arguments)
     dtypes = [v.aval.dtype for v in program.outputs]
     if len(arrays) != len(dtypes):
         return None
@@ -112,14 +114,14 @@ def _keys(tree: PyTree) -> list[list[Any]]:
     return [[k.key for k in path if isinstance(k, jax.tree_util.DictKey)] for path in paths]
 
 
-def _results(program: Program, given: Sequence[Any]) -> list[jax.Array]:
-    arrays = trees.partition(given)[0]
+def _results(program: Program, arguments: Sequence[Any]) -> list[jax.Array]:
+    arrays = trees.partition(arguments)[0]
     types = [v.aval for v in program.outputs]
     wanted = _keys(program.unflatten([jax.ShapeDtypeStruct((), bool)] * len(types)))
-    if len(arrays) == len(types) and _keys(given) != wanted:
+    if len(arrays) == len(types) and _keys(arguments) != wanted:
         raise ValueError(
             f"The function's results have the keys {wanted}, but its inverse was given "
-            f"{_keys(given)}. If its arguments are structured otherwise than its results, pass "
+            f"{_keys(arguments)}. If its arguments are structured otherwise than its results, pass "
             "examples of them: inverse(f, *example_args)."
         )
     if [x.shape for x in arrays] != [type_.shape for type_ in types]:

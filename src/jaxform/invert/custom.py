@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxform import walk
-from jaxform._common import primitives, trees
+from jaxform._analysis import primitives
+from jaxform._common import trees
 from jaxform._common.trees import PyTree
 
 from .api import inverse
@@ -75,9 +76,11 @@ class custom_inverse:
                 undo = functools.partial(f_inv or inverse(self._f, args[0]), **kwargs)
                 if not ildj:
                     return [undo(y)], [None]
-                own = f_ildj(y, **kwargs) if f_ildj else _log_determinant(undo, y)
+                log_det = f_ildj(y, **kwargs) if f_ildj else _log_determinant(undo, y)
                 return [undo(y)], [
-                    before + own if jnp.shape(own) == y.shape else before.sum() + jnp.sum(own)
+                    before + log_det
+                    if jnp.shape(log_det) == y.shape
+                    else before.sum() + jnp.sum(log_det)
                 ]
 
             return solve
@@ -104,9 +107,9 @@ class custom_inverse:
                 shares: Any,
                 ildj: bool,
             ) -> Any:
-                found = f_ildj(arguments(inputs), results(outputs), results(shares), **kwargs)
+                solved = f_ildj(arguments(inputs), results(outputs), results(shares), **kwargs)
                 is_bare = lambda part: len(args) == 1 and not isinstance(part, tuple | list)
-                flat = (structure.flatten_up_to((p,) if is_bare(p) else tuple(p)) for p in found)
+                flat = (structure.flatten_up_to((p,) if is_bare(p) else tuple(p)) for p in solved)
                 return [[part[i] for i in arrays] for part in flat]
 
             return solve
@@ -126,13 +129,13 @@ class custom_inverse:
         (inputs, arguments), (outputs, results) = trees.partition(args), trees.partition(result)
         (known, keywords), count = trees.partition(kwargs), len(inputs)
         examples = arguments([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs])
-        own = self._make_rule(examples, arguments, results)
+        rule_fn = self._make_rule(examples, arguments, results)
 
         def solve(given: Any, *rest: Any) -> Any:
             if any(x is None for x in given[count:]):
                 raise NonInvertibleError
-            found = own(keywords(given[count:]), given[:count], *rest)
-            return [[*part, *[None] * (len(given) - count)] for part in found]
+            solved = rule_fn(keywords(given[count:]), given[:count], *rest)
+            return [[*part, *[None] * (len(given) - count)] for part in solved]
 
         operands, rule = (*outputs, *inputs, *known), Rule(self._name, solve)
         return results(custom_inverse_p.bind(*operands, count=len(outputs), rule=rule))

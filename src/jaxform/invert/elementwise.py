@@ -52,8 +52,8 @@ def forward(op: Op, operands: Sequence[Any], result: Cell | None) -> Cell | None
 def formulas_for(op: Op) -> Sequence[formulas.Formula]:
     name = op.primitive.name
     if op.bodies:
-        found = formulas.BY_CALL.get(op.name or "", ())
-        return found if found and is_jaxs(op) else ()
+        candidates = formulas.BY_CALL.get(op.name or "", ())
+        return candidates if candidates and is_jaxs(op) else ()
     before, after = op.in_types[0], op.out_types[0]
     if name == "convert_element_type":
         is_lossless = is_real(after) or (
@@ -90,14 +90,14 @@ def backward(op: Op, operands: Sequence[Any], result: Cell, ildj: bool) -> list[
     return learnt
 
 
-def _spread_axes(shape: tuple[int, ...], own: tuple[int, ...]) -> tuple[int, ...]:
-    own = (1,) * (len(shape) - len(own)) + own
-    return tuple(axis for axis, size in enumerate(shape) if own[axis] != size)
+def _spread_axes(shape: tuple[int, ...], operand_shape: tuple[int, ...]) -> tuple[int, ...]:
+    operand_shape = (1,) * (len(shape) - len(operand_shape)) + operand_shape
+    return tuple(axis for axis, size in enumerate(shape) if operand_shape[axis] != size)
 
 
-def _first_of_each(where: np.ndarray, own: tuple[int, ...]) -> np.ndarray:
+def _first_of_each(where: np.ndarray, operand_shape: tuple[int, ...]) -> np.ndarray:
     """An operand that is broadcast is recovered from only one of the results that it goes into."""
-    for axis in _spread_axes(where.shape, own):
+    for axis in _spread_axes(where.shape, operand_shape):
         where = where & (where.cumsum(axis) == 1)
     return where
 
@@ -116,8 +116,8 @@ def _undo(
         y, *extra = (jnp.asarray(a, wide) if is_real(a) else a for a in (y, *extra))
         x, slope = jax.jvp(lambda y: formula(y, *extra), (y,), (jnp.ones_like(y),))
         stable, before = slopes.OF_FORMULA.get(formula), _pick(result.shares, where)
-        own = stable(y, *extra) if stable else jnp.log(jnp.abs(slope))
-        shares = before + jnp.broadcast_to(own, jnp.shape(x)).astype(before.dtype)
+        log_slope = stable(y, *extra) if stable else jnp.log(jnp.abs(slope))
+        shares = before + jnp.broadcast_to(log_slope, jnp.shape(x)).astype(before.dtype)
     else:
         x = formula(y, *extra)
     x = x if is_real(type_) or not is_real(x) else jnp.round(x)

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxform import Op
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.trees import PyTree
 
 from . import rules
 from .cells import Cell, is_whole, mask
-from .propagation import Node, Step
+from .propagation import Equation, Variable
 
 
-def explain(f: Callable[..., PyTree], node: Node, path: str, type_: ShapedArray) -> str:
+def explain(f: Callable[..., PyTree], node: Variable, path: str, type_: ShapedArray) -> str:
     missing = int((~mask(node.cell, type_.shape)).sum())
     what = path if missing == type_.size else f"{missing} of the {type_.size} elements of {path}"
     start = f"Cannot invert {getattr(f, '__name__', type(f).__name__)}: {what} stayed unknown."
-    if (found := _culprit(node)) is None:
+    if (culprit := _culprit(node)) is None:
         return f"{start} No result depends on it."
-    op, unknown = found
+    op, unknown = culprit
     why = f"{unknown} of its operands are unknown" if unknown > 1 else "it cannot be undone"
     types = ", ".join(type_.str_short(short_dtypes=True) for type_ in op.in_types)
     hint = " A mask must be a constant, and not a traced value." * (
@@ -36,13 +36,13 @@ def explain(f: Callable[..., PyTree], node: Node, path: str, type_: ShapedArray)
     )
 
 
-def _culprit(node: Node) -> tuple[Op, int] | None:
+def _culprit(node: Variable) -> tuple[Op, int] | None:
     """The operation that blocks `node`, inside a loop or a branch too, and its unknown operands."""
     step = _blocker(node)
     if step is None or step.op is None:
         return None
     op, known = step.op, [is_whole(n.cell) for n in step.operands]
-    found: list[Any] = []
+    culprit: list[Any] = []
 
     def look_inside() -> None:
         blank = lambda v: Cell(jnp.zeros(v.aval.shape, v.aval.dtype))
@@ -50,14 +50,14 @@ def _culprit(node: Node) -> tuple[Op, int] | None:
             pairs = zip(body.inputs, body.operands, strict=True)
             inputs = [blank(v) if i is not None and known[i] else None for v, i in pairs]
             nodes = rules.solve(body, inputs, [*map(blank, body.outputs)], ildj=False).inputs
-            found.extend(_culprit(n) for n in nodes if not is_whole(n.cell))
+            culprit.extend(_culprit(n) for n in nodes if not is_whole(n.cell))
 
     if op.kind in ("loop", "branch") and op.bodies[0].trips is not None:
         jax.eval_shape(look_inside)
-    return next(filter(None, found), (op, known.count(False)))
+    return next(filter(None, culprit), (op, known.count(False)))
 
 
-def _blocker(start: Node) -> Step | None:
+def _blocker(start: Variable) -> Equation | None:
     """The first operation after `start` whose results are all known, or else the last with any."""
     frontier, seen, partial = [start], {start}, None
     for node in frontier:

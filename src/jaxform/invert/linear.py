@@ -81,14 +81,14 @@ def triangular_solve(op: Op, operands: list[Any], results: list[Any], ildj: bool
 def accumulate(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
     """`x.at[indices].add(updates)` and its kin. The updates often depend on the rest of `x`."""
     (x, indices, updates), (y,), (type_,) = operands, results, op.out_types
-    is_product = op.primitive.name == "scatter-mul"
+    is_matmul = op.primitive.name == "scatter-mul"
     if not (is_whole(indices) and is_real(type_)):
         return None
     if is_whole(updates) and y is not None:
-        neutral = jnp.full(type_.shape, is_product, type_.dtype)
+        neutral = jnp.full(type_.shape, is_matmul, type_.dtype)
         (change,) = op.run(neutral, indices.value, updates.value)
-        value = y.value / change if is_product else y.value - change
-        shares = y.shares - jnp.log(jnp.abs(change)) if is_product and ildj else y.ildj
+        value = y.value / change if is_matmul else y.value - change
+        shares = y.shares - jnp.log(jnp.abs(change)) if is_matmul and ildj else y.ildj
         return [Cell.of(value, mask(y, type_.shape), shares), indices, updates], results
     if not indices.is_constant:
         return None

@@ -51,7 +51,7 @@ def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
     inputs = [cell.value if is_whole(cell) else None for cell in operands[count:]]
     outputs, shares = [cell.value for cell in results], [cell.shares for cell in results]
     try:
-        found = op.params["rule"].solve(inputs, outputs, shares, ildj)
+        solved = op.params["rule"].solve(inputs, outputs, shares, ildj)
     except NonInvertibleError:
         return None
     except jax.errors.UnexpectedTracerError as error:
@@ -61,7 +61,7 @@ def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> Any:
             "function as a keyword: its inverse then gets it too."
         ) from error
     learnt: list[Any] = [None] * count
-    for value, share, type_ in zip(*found, op.in_types[count:], strict=True):
+    for value, share, type_ in zip(*solved, op.in_types[count:], strict=True):
         if value is not None and jnp.shape(value) != type_.shape:
             raise TypeError(
                 f"The custom inverse of {op.params['rule']}, called at {op.source}, gave an array "

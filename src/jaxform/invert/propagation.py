@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 
 Rule = Callable[[Op, list[Any], list[Any]], "tuple[Sequence[Any], Sequence[Any]] | None"]
 
@@ -19,23 +19,23 @@ _MOST_CHANGES = 10_000
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class Variable:
     """A variable of one call. `cell` is what is known of it, or None."""
 
     cell: Any = None
-    steps: list[Step] = dataclasses.field(default_factory=list, repr=False)
+    steps: list[Equation] = dataclasses.field(default_factory=list, repr=False)
     changes: int = 0
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class Equation:
     """An operation in one call. With no `op`, its operand and its result are the same value."""
 
     op: Op | None
-    operands: list[Node]
-    results: list[Node]
+    operands: list[Variable]
+    results: list[Variable]
     order: tuple[int, ...]
-    caller: Step | None = dataclasses.field(repr=False)
+    caller: Equation | None = dataclasses.field(repr=False)
     is_entered: bool = False
     # A rule has answered for this whole call.
     is_taken: bool = False
@@ -46,14 +46,14 @@ class Step:
 
 
 class Propagation(NamedTuple):
-    """What `propagate` returns: a `Node` for each input and output.
+    """What `propagate` returns: a `Variable` for each input and output.
 
     A node's `cell` is what was learnt of it. Its `steps`, each with an `op`, `operands` and
     `results`, lead to the other nodes.
     """
 
-    inputs: list[Node]
-    outputs: list[Node]
+    inputs: list[Variable]
+    outputs: list[Variable]
 
 
 def propagate(
@@ -85,35 +85,39 @@ def propagate(
             f"The body has {len(body.inputs)} input(s) and {len(body.outputs)} output(s), but "
             f"there are {len(inputs)} and {len(outputs)} cell(s)."
         )
-    found = Propagation([Node(cell) for cell in inputs], [Node(cell) for cell in outputs])
+    propagation = Propagation(
+        [Variable(cell) for cell in inputs], [Variable(cell) for cell in outputs]
+    )
     # Steps are taken in the order of the program, a call before what is inside it.
     pending: list[tuple[int, ...]] = []
-    waiting: dict[tuple[int, ...], Step] = {}
+    waiting: dict[tuple[int, ...], Equation] = {}
 
-    def schedule(step: Step) -> None:
+    def schedule(step: Equation) -> None:
         if step.order not in waiting:
             waiting[step.order] = step
             heapq.heappush(pending, step.order)
 
-    def enter(body: Body, operands: list[Node], results: list[Node], caller: Step | None) -> None:
-        nodes = {v: Node(constant(value)) for v, value in body.constants.items()}
+    def enter(
+        body: Body, operands: list[Variable], results: list[Variable], caller: Equation | None
+    ) -> None:
+        nodes = {v: Variable(constant(value)) for v, value in body.constants.items()}
         nodes.update(zip(body.inputs, operands, strict=True))
 
-        def read(atoms: Sequence[Var | Literal]) -> list[Node]:
+        def read(atoms: Sequence[Var | Literal]) -> list[Variable]:
             return [
-                Node(constant(v.val)) if type(v) is Literal else nodes.setdefault(v, Node())
+                Variable(constant(v.val)) if type(v) is Literal else nodes.setdefault(v, Variable())
                 for v in atoms
             ]
 
         links: list[Any] = [(op, read(op.inputs), read(op.outputs)) for op in body.ops]
         links += [(None, [a], [b]) for a, b in zip(read(body.outputs), results, strict=True)]
         for number, (op, before, after) in enumerate(links):
-            step = Step(op, before, after, (*(caller.order if caller else ()), number), caller)
+            step = Equation(op, before, after, (*(caller.order if caller else ()), number), caller)
             for node in (*before, *after):
                 node.steps.append(step)
             schedule(step)
 
-    def learn(step: Step, nodes: list[Node], cells: Sequence[Any]) -> None:
+    def learn(step: Equation, nodes: list[Variable], cells: Sequence[Any]) -> None:
         for node, new in zip(nodes, cells, strict=True):
             old = node.cell
             if new is not None and new is not old:
@@ -128,7 +132,7 @@ def propagate(
                 for other in node.steps:
                     schedule(other)
 
-    enter(body, found.inputs, found.outputs, None)
+    enter(body, propagation.inputs, propagation.outputs, None)
     while pending:
         step = waiting.pop(heapq.heappop(pending))
         if not step.is_live:
@@ -143,4 +147,4 @@ def propagate(
         elif step.op and step.op.kind in primitives.RUN_ONCE and not step.is_entered:
             step.is_entered = True
             enter(step.op.bodies[0], step.operands, step.results, step)
-    return found
+    return propagation

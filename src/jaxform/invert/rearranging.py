@@ -38,12 +38,12 @@ def _data(op: Op) -> Sequence[int]:
 def _apply(
     op: Op, operands: Sequence[Cell | None], data: Sequence[Any], fill: Any = None
 ) -> list[Any]:
-    given = {i: cell.value for i, cell in enumerate(operands) if cell}
-    given.update(zip(_data(op), data, strict=True))
+    by_index = {i: cell.value for i, cell in enumerate(operands) if cell}
+    by_index.update(zip(_data(op), data, strict=True))
     moving = (
         op.replace(fill_value=fill) if fill is not None and op.primitive.name == "gather" else op
     )
-    return moving.run(*(given[i] for i in range(len(operands))))
+    return moving.run(*(by_index[i] for i in range(len(operands))))
 
 
 def _back(op: Op, operands: Sequence[Cell | None], results: Sequence[Any]) -> list[Any]:
@@ -80,8 +80,8 @@ def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> tuple[A
         return None
     indices = [cell for i, cell in enumerate(operands) if i not in data]
     if all(map(is_whole, results)) and op.primitive.name in _ONE_TO_ONE:
-        found = _recover(op, operands, results, [True] * len(results), ildj)
-        return [Cell(value, None, shares) for value, shares in found], results
+        recovered = _recover(op, operands, results, [True] * len(results), ildj)
+        return [Cell(value, None, shares) for value, shares in recovered], results
     if not all(cell is not None and cell.is_constant for cell in indices):
         return _permutation(op, operands, results, ildj) if all(map(is_whole, indices)) else None
 
@@ -119,8 +119,8 @@ def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> tuple[A
         taken.append(np.zeros(source.shape, bool))
         taken[-1].flat[useful[first]] = True
     if new.any():
-        found = _recover(op, operands, results, taken, ildj)
-        for i, (value, shares), where in zip(data, found, unflatten(new), strict=True):
+        recovered = _recover(op, operands, results, taken, ildj)
+        for i, (value, shares), where in zip(data, recovered, unflatten(new), strict=True):
             learnt[i] = Cell.of(value, where, shares)
     return learnt, made
 

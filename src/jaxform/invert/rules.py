@@ -11,7 +11,8 @@ import jax
 from jax import lax
 
 from jaxform import Body, Op
-from jaxform._common import primitives, promotion
+from jaxform._analysis import primitives
+from jaxform._common import promotion
 
 from . import cells, control, elementwise, linear, marked, rearranging
 from .cells import Cell, is_whole

@@ -34,8 +34,8 @@ def _part(
     """The `wanted` results as a function of the `varied` operands."""
 
     def part(*changed: Any) -> list[Any]:
-        given = dict(zip(varied, changed, strict=True))
-        results = dense(*(given.get(i, x) for i, x in enumerate(args)))
+        by_index = dict(zip(varied, changed, strict=True))
+        results = dense(*(by_index.get(i, x) for i, x in enumerate(args)))
         return [results[i] for i in wanted]
 
     return part
@@ -85,13 +85,13 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
     if op.kind == "custom_jvp":
 
         def jvp(primals: Any, tangents: Any) -> Any:
-            (xs,), given = primals, [*map(_values, tangents[0])]
-            varied = perturbed([not isinstance(t, SymbolicZero) for t in given])
+            (xs,), d_values = primals, [*map(_values, tangents[0])]
+            varied = perturbed([not isinstance(t, SymbolicZero) for t in d_values])
 
             def push(xs: Sequence[Array | Box], ts: Any) -> Any:
                 return jax.jvp(_part(dense, xs, varied, wanted), [xs[i] for i in varied], ts)[1]
 
-            pushed = transform(simplify(push))(xs, [_like(xs[i], given[i]) for i in varied])
+            pushed = transform(simplify(push))(xs, [_like(xs[i], d_values[i]) for i in varied])
             ys = with_jvp(xs)
             out = jax.custom_derivatives.zero_from_primal(ys)
             for i, t in zip(wanted, pushed, strict=True):
@@ -115,10 +115,12 @@ def apply(transform: Transform, op: Op, args: Sequence[Any]) -> list[Any]:
         def pull(xs: Sequence[Array | Box], cts: Any) -> Any:
             return jax.vjp(_part(dense, xs, [*varied], wanted), *(xs[i] for i in varied))[1](cts)
 
-        given = [_values(cotangents[i]) for i in wanted]
-        given = [jnp.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in given]
+        d_values = [_values(cotangents[i]) for i in wanted]
+        d_values = [
+            jnp.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in d_values
+        ]
         pulled = transform(simplify(pull))(
-            xs, [_like(patterns[i], c) for i, c in zip(wanted, given, strict=True)]
+            xs, [_like(patterns[i], c) for i, c in zip(wanted, d_values, strict=True)]
         )
         out = jax.custom_derivatives.zero_from_primal(xs)
         for i, ct in zip(varied, pulled, strict=True):

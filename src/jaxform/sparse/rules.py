@@ -13,7 +13,7 @@ from jax.experimental import sparse
 from jax.extend.core import Literal, Var
 
 from jaxform import Box, Op
-from jaxform._common.primitives import names
+from jaxform._analysis.primitives import names
 
 from .box import Sparse, Zeros, aligned, cleaned, values_at, with_entries
 

@@ -65,8 +65,8 @@ class Sparsify(Transform):
     def call(self, op: Op, *args: Array | Box) -> Any:
         """The bounds of `jnp.clip` are known to be constants only outside its call."""
         x = args[0] if op.name == "clip" and is_jaxs(op) else None
-        found = clip(op, x, *args[1:]) if isinstance(x, Sparse) else None
-        return op(*args) if found is None else found
+        clipped = clip(op, x, *args[1:]) if isinstance(x, Sparse) else None
+        return op(*args) if clipped is None else clipped
 
     @rule(lax.scan_p, lax.while_p)
     def loop(self, op: Op, *args: Array | Box) -> Any:

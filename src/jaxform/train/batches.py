@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxform._common.trees import PyTree, is_array_or_type
 
 T = TypeVar("T")
-Axes = tuple[str, ...]
+MeshAxes = tuple[str, ...]
 
 
 def is_split(leaf: Array) -> bool:
@@ -51,14 +51,22 @@ def check(batch: PyTree, shares: int, *, evenly: bool) -> None:
         )
 
 
-def checked_axes(given: str | Sequence[str] | None, mesh: Mesh, default: Axes) -> Axes:
-    axes = default if given is None else (given,) if isinstance(given, str) else tuple(given)
+def checked_axes(requested: str | Sequence[str] | None, mesh: Mesh, default: MeshAxes) -> MeshAxes:
+    axes = (
+        default
+        if requested is None
+        else (requested,)
+        if isinstance(requested, str)
+        else tuple(requested)
+    )
     if not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
-        raise ValueError(f"batch_axes must be among the mesh's {mesh.axis_names}, not {given!r}.")
+        raise ValueError(
+            f"batch_axes must be among the mesh's {mesh.axis_names}, not {requested!r}."
+        )
     return axes
 
 
-def specs(batch: PyTree, axes: Axes, multiple: int = 1) -> PyTree:
+def specs(batch: PyTree, axes: MeshAxes, multiple: int = 1) -> PyTree:
     """How each leaf is split. One whose length is not a `multiple` is left whole."""
     may_split = lambda x: axes and is_split(x) and x.shape[0] % multiple == 0
     return jax.tree.map(lambda x: PartitionSpec(axes) if may_split(x) else PartitionSpec(), batch)

@@ -41,7 +41,7 @@ class Independent:
 
     microbatches: int
     weight: Callable[[PyTree], Array] | None
-    axes: batches.Axes = ()
+    axes: batches.MeshAxes = ()
     devices: str | None = None
 
     def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
@@ -66,7 +66,10 @@ class _Share(NamedTuple):
 
 
 class _Shares:
-    """The work on one batch. Shares are stacked by microbatch, and then by a `vmap`'s lane."""
+    """The work on one batch. A *share* is one device's shard of one microbatch.
+
+    Shares are stacked by microbatch, and then along the axis of the `vmap` over devices.
+    """
 
     def __init__(self, how: Independent, loss: Loss, inputs: Inputs) -> None:
         self._how, self._loss, self._inputs = how, loss, inputs
@@ -95,14 +98,17 @@ class _Shares:
         self._all = _Share(numbers, examples, weights / total)
 
     def outcome(self, differentiate: bool) -> Outcome:
-        first, settle = jax.tree.map(lambda x: x[0, 0], self._all), self._loss.setting.settle
+        first, place_gradients = (
+            jax.tree.map(lambda x: x[0, 0], self._all),
+            self._loss.setting.place_gradients,
+        )
         self._refuse_tables(first)
 
         def step(carry: tuple[list[Array], _Mutable], shares: _Share) -> tuple[PyTree, PyTree]:
             sums, mutable = carry
             if differentiate:
                 grads, each = self._gradients(mutable, shares)
-                sums = jax.tree.map(jnp.add, sums, settle(grads))
+                sums = jax.tree.map(jnp.add, sums, place_gradients(grads))
             else:
                 each = self._scaled(self._trained, mutable, shares)[1]
             mutable = jax.tree.map(_agreed, mutable, (each.changed, each.model_state))
@@ -111,7 +117,11 @@ class _Shares:
         def agreed(old: Array, new: Array) -> Array:
             return new if trees.is_key(new) else _agreed(old, lax.all_gather(new, self._manual))
 
-        zeros = settle([widened(jnp.zeros_like(x)) for x in self._trained]) if differentiate else []
+        zeros = (
+            place_gradients([widened(jnp.zeros_like(x)) for x in self._trained])
+            if differentiate
+            else []
+        )
         (grads, mutable), (losses, auxes) = lax.scan(step, (zeros, self._before), self._all)
         mutable = jax.tree.map(agreed, self._before, mutable) if self._manual else mutable
         leaves, structure = jax.tree.flatten(auxes)
@@ -159,16 +169,16 @@ class _Shares:
         layout, inputs = self._loss.layout, self._loss.with_trained(self._inputs, trained)
         arrays = layout.put(Role.STATE, mutable[0], inputs.arrays)
         key = None if inputs.key is None else jax.random.fold_in(inputs.key, share.number)
-        own = (
+        for_share = (
             layout.for_device(arrays, share.number // self._grid.count)
             if self._has_siblings
             else arrays
         )
-        inputs = Inputs(own, self._rebuild(share.examples), mutable[1], key, inputs.scale)
+        inputs = Inputs(for_share, self._rebuild(share.examples), mutable[1], key, inputs.scale)
         call = functools.partial(self._loss, cast=cast)
         outputs = call(inputs) if self._lanes > 1 else self._loss.setting.run(call, inputs)
         # A stream's key was changed only for this call.
-        kept = zip(outputs.changed, mutable[0], layout.pick(Role.STATE, own), strict=True)
+        kept = zip(outputs.changed, mutable[0], layout.pick(Role.STATE, for_share), strict=True)
         return outputs._replace(
             changed=[new if varied is old else old for new, old, varied in kept]
         )

@@ -14,17 +14,17 @@ from jax import Array
 from jaxform import stage
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
-from jaxform.amp.autocasting import Autocast
+from jaxform.amp.autocast import Autocast
 
-from .parameters import Layout, Role
-from .scaling import Protect
+from .parameters import ModelLayout, Role
+from .scaling import ProtectGradients
 
 Function = Callable[..., PyTree]
 T = TypeVar("T")
 
 
 class Inputs(NamedTuple):
-    """`arrays` are the model's, and `scale` is what the loss is multiplied by."""
+    """The arrays that a loss reads. `arrays` are the model's, and `scale` is the loss scale."""
 
     arrays: list[Array]
     batch: PyTree
@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """`changed` is the model's arrays that are its state."""
+    """The arrays that a loss gives. `changed` is the model's own state, such as NNX's counters."""
 
     loss: Array
     aux: PyTree
@@ -51,7 +51,7 @@ Outcome = tuple[Outputs, list[Array]]
 
 
 class Setting:
-    """What goes around the user's code. On one device, or on each by itself, nothing does."""
+    """How the loss is adapted to a mesh. This base class, for one device, changes nothing."""
 
     def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         return fn(inputs)
@@ -60,7 +60,7 @@ class Setting:
         """The loss function as autocast is to see it."""
         return fn
 
-    def settle(self, grads: list[Array]) -> list[Array]:
+    def place_gradients(self, grads: list[Array]) -> list[Array]:
         """Put the trained arrays' gradients where they belong."""
         return grads
 
@@ -76,7 +76,7 @@ class Loss:
     fn: Function
     has_aux: bool
     autocast: Autocast
-    layout: Layout
+    layout: ModelLayout
     setting: Setting = dataclasses.field(default_factory=Setting)
     names: tuple[str, ...] = ()
 
@@ -96,7 +96,7 @@ class Loss:
         if not differentiate:
             return scaled(trained)[1], []
         grads, outputs = jax.grad(scaled, has_aux=True)(trained)
-        return outputs, self.setting.settle([*map(trees.widened, grads)])
+        return outputs, self.setting.place_gradients([*map(trees.widened, grads)])
 
     def with_trained(self, inputs: Inputs, trained: Sequence[Array]) -> Inputs:
         return inputs._replace(arrays=self.layout.put(Role.TRAINED, trained, inputs.arrays))
@@ -107,7 +107,7 @@ class Loss:
         """`fn` in mixed precision. `paths` names its inputs, if it is a piece of the loss."""
         is_float16 = self.autocast.policy.dtype == jnp.float16
         if is_float16 or scale is not None:
-            fn = Protect(scale, is_float16)(fn)
+            fn = ProtectGradients(scale, is_float16)(fn)
         return dataclasses.replace(self.autocast, paths=paths)(fn)
 
     def paths(self, inputs: Inputs) -> list[str]:

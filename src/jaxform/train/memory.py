@@ -21,8 +21,8 @@ from .update import Programs
 _USABLE = 0.9
 
 
-class Steps:
-    """The jitted step. With `is_auto`, each shape of state and batch has one that fits."""
+class JittedSteps:
+    """The jitted step. With `is_auto`, it has a budget for each shape of state and batch."""
 
     def __init__(self, programs: Programs, mesh: Mesh | None, is_auto: bool) -> None:
         self._programs, self._devices = programs, mesh.size if mesh else 1
@@ -32,7 +32,7 @@ class Steps:
         self._with_budget = functools.cache(self._jitted)
         self._budgets: dict[Hashable, int | None] = {}
 
-    def suiting(self, inputs: PyTree, arguments: Callable[[], Sequence[PyTree]]) -> Wrapped:
+    def for_inputs(self, inputs: PyTree, arguments: Callable[[], Sequence[PyTree]]) -> Wrapped:
         """`inputs` are the state and the batch, and `arguments` makes the step's from them."""
         if not self._limit:
             return self._with_budget(self._programs.autocast.policy.memory)
@@ -75,20 +75,20 @@ def _fitting_budget(
 
     Each try lowers the budget by what XLA's plan exceeds the device by.
     """
-    room, budget, is_least, factor = int(_USABLE * limit), None, False, 1.0
+    usable, budget, is_least, factor = int(_USABLE * limit), None, False, 1.0
     while True:
         try:
             state, temporaries = _plan(lower(budget), limit)
         except BudgetError as error:
             budget, is_least = error.least, True
             continue
-        excess = state + temporaries - room
+        excess = state + temporaries - usable
         if excess <= 0:
             return budget
-        if state >= room or is_least or budget == 0:
-            raise BudgetError(_refusal(state, temporaries, room))
+        if state >= usable or is_least or budget == 0:
+            raise BudgetError(_refusal(state, temporaries, usable))
         kept = devices * temporaries if budget is None else min(budget, devices * temporaries)
-        budget = max(int(kept - factor * devices * max(excess, room / 50)), kept // 3)
+        budget = max(int(kept - factor * devices * max(excess, usable / 50)), kept // 3)
         factor *= 1.5
 
 
@@ -105,9 +105,9 @@ def _plan(lowered: jax.stages.Lowered, limit: int) -> tuple[int, int]:
     return arrays, plan.temp_size_in_bytes
 
 
-def _refusal(state: int, temporaries: int, room: int) -> str:
-    start = f'With memory="auto", a step may use {quantity(room, "B")} of each device, but '
-    if state >= room:
+def _refusal(state: int, temporaries: int, usable: int) -> str:
+    start = f'With memory="auto", a step may use {quantity(usable, "B")} of each device, but '
+    if state >= usable:
         return (
             f"{start}the state and the batch alone take {quantity(state, 'B')}. Split the state "
             'with sharding="fsdp", or train fewer weights.'

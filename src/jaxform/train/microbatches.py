@@ -32,7 +32,7 @@ _WAY_OUT = (
 
 @dataclasses.dataclass(frozen=True)
 class Microbatches:
-    """`count` microbatches, each of which `spread` devices share as the compiler sees fit."""
+    """Runs `count` microbatches in turn. The compiler splits each among `spread` devices."""
 
     count: int
     spread: int = 1
@@ -54,7 +54,7 @@ class OnEachDevice:
     """Each device along `axes` has `count` tiles of its own, and gradients are reduced once."""
 
     count: int
-    axes: batches.Axes
+    axes: batches.MeshAxes
 
     def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
         """Raises `UnsupportedError` also if the compiler would do better with the whole batch."""
@@ -82,19 +82,19 @@ class OnEachDevice:
 
 
 def _batch(inputs: Inputs) -> range:
-    """Where its leaves are among those of the inputs."""
+    """The positions of the batch's leaves among those of all the inputs."""
     return range(len(inputs.arrays), len(inputs.arrays) + len(jax.tree.leaves(inputs.batch)))
 
 
 def _tiles(inputs: Inputs, grid: Grid) -> dict[int, Array]:
-    """Those of any array that may hold examples. What is not read is never computed."""
+    """Each array of the batch, cut into microbatches. XLA drops any that is not read."""
     leaves = jax.tree.leaves(inputs)
     arrays = {i: leaves[i] for i in _batch(inputs) if leaves[i].ndim and len(leaves[i]) > 1}
     return {i: grid.split(x, Position.along(x.shape, 0)) for i, x in arrays.items()}
 
 
 def _names_shardings(body: Body) -> bool:
-    """Inside a `shard_map`, JAX would refuse one only when it lowers the program."""
+    """Whether the loss places its own arrays on the mesh, which a `shard_map` forbids."""
     return any(
         op.primitive.name in ("sharding_constraint", "shard_map")
         or any(
@@ -108,7 +108,7 @@ def _names_shardings(body: Body) -> bool:
 
 
 def _passes(
-    loss: Loss, inputs: Inputs, grid: Grid, tiles: dict[int, Array], axes: batches.Axes
+    loss: Loss, inputs: Inputs, grid: Grid, tiles: dict[int, Array], axes: batches.MeshAxes
 ) -> tuple[Passes, jax.tree_util.PyTreeDef]:
     """The passes, and the structure of their outputs."""
     (leaves, structure), structures = jax.tree.flatten(inputs), []
@@ -129,7 +129,7 @@ def _passes(
     is_weight = lambda x: not trees.is_key(x) and x is not inputs.key
     facts = [Facts(is_weight=is_weight(x), is_trained=i in trained) for i, x in enumerate(leaves)]
     facts = seeded(program, facts, _batch(inputs), grid)
-    wrappers = Wrappers(cast, loss.setting.settle)
+    wrappers = Wrappers(cast, loss.setting.place_gradients)
     return Passes(program, facts, grid, leaves, tiles, axes, wrappers), structures[-1]
 
 

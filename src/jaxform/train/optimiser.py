@@ -1,4 +1,4 @@
-"""Driving any Optax optimiser: what it is shown, and what else it asks for."""
+"""Calling any Optax optimiser, with the parameters and the extra arguments that it expects."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxform import Body
+from jaxform._analysis.primitives import IDENTITIES
 from jaxform._common import extras, promotion
 from jaxform._common.functions import values_of
-from jaxform._common.primitives import IDENTITIES
 from jaxform._common.trees import PyTree, is_key
 
-from .parameters import Layout
+from .parameters import ModelLayout
 
 optax = extras.require("optax", "train")
 
@@ -54,21 +54,21 @@ def is_half(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
 
 
-def start(optimizer: Optimizer, layout: Layout, trained: list[Array], master: bool) -> PyTree:
+def start(optimizer: Optimizer, layout: ModelLayout, trained: list[Array], master: bool) -> PyTree:
     """The optimiser's first state. With `master`, it is a `Mastered`.
 
     Raises:
         TypeError: If it needs each example's gradient.
     """
-    wide = [x.astype(jnp.float32) if master and is_half(x) else x for x in trained]
+    precise = [x.astype(jnp.float32) if master and is_half(x) else x for x in trained]
 
     def attempt(shape: PyTreeDef) -> PyTree:
-        state = optimizer.init(_fast(params := shape.unflatten(wide)))
+        state = optimizer.init(_fast(params := shape.unflatten(precise)))
         if _parts(state, optax.LookaheadState) and not _parts(params, optax.LookaheadParams):
             state = Lookahead(params, state)
         if len(shapes) > 1:  # Some masks are first applied by an update.
-            _fitting(optimizer, [shape], state, wide)
-        pairs = zip(wide, trained, strict=True)
+            _fitting(optimizer, [shape], state, precise)
+        pairs = zip(precise, trained, strict=True)
         copies = shape.unflatten([None if copy is x else copy for copy, x in pairs])
         return Mastered(copies, state) if master else state
 
@@ -102,7 +102,7 @@ def with_master(state: PyTree, fresh: Mastered) -> Mastered:
     )
 
 
-def for_evaluation(state: PyTree, layout: Layout, trained: list[Array]) -> list[Array]:
+def for_evaluation(state: PyTree, layout: ModelLayout, trained: list[Array]) -> list[Array]:
     """A schedule-free optimiser takes its gradients at one point, and is evaluated at another."""
     numbered = jax.tree.structure(state).unflatten(range(len(leaves := jax.tree.leaves(state))))
     points, arrays = _precise(state, trained), dict(layout.copies)
@@ -113,20 +113,22 @@ def for_evaluation(state: PyTree, layout: Layout, trained: list[Array]) -> list[
                     "evaluate cannot find the schedule-free optimiser's point, because its state "
                     "is not laid out as the parameters are. Leave out optax.flatten."
                 )
-            own = part._replace(b1=leaves[part.b1], z=leaves[i])
-            points[arrays[i]] = optax.contrib.schedule_free_eval_params(own, points[arrays[i]])
+            one_array = part._replace(b1=leaves[part.b1], z=leaves[i])
+            points[arrays[i]] = optax.contrib.schedule_free_eval_params(
+                one_array, points[arrays[i]]
+            )
     return _like(points, trained) if _parts(state, optax.contrib.ScheduleFreeState) else trained
 
 
 def advance(
     optimizer: Optimizer,
-    layout: Layout,
+    layout: ModelLayout,
     state: PyTree,
     trained: list[Array],
-    found: tuple[Array, list[Array]],
+    loss_and_grads: tuple[Array, list[Array]],
     objective: Objective,
 ) -> tuple[list[Array], PyTree]:
-    """The new trained arrays and state. `found` is what `objective` gives for `trained`."""
+    """The new trained arrays and state. `loss_and_grads` is `objective(trained)`."""
     has_master, params = isinstance(state, Mastered), _precise(state, trained)
     inner = state.inner if has_master else state
     shape, request = _fitting(optimizer, layout.shapes_for_optimiser(), inner, params)
@@ -134,7 +136,7 @@ def advance(
     def at(point: list[Array]) -> tuple[Array, list[Array]]:
         return objective(_like(point, trained))
 
-    new, inner = _step(optimizer, shape, request, inner, params, found, at)
+    new, inner = _step(optimizer, shape, request, inner, params, loss_and_grads, at)
     if has_master:
         copies = (x for x, old in zip(new, trained, strict=True) if is_half(old))
         inner = Mastered(jax.tree.structure(state.master).unflatten(copies), inner)
@@ -171,6 +173,7 @@ def _like(arrays: Sequence[Array], models: Sequence[Array]) -> list[Array]:
 
 
 def _first(attempt: Callable[[PyTree], PyTree], options: Sequence[PyTree]) -> PyTree:
+    """The result of the first option that does not raise, or else the first option's error."""
     errors = []
     for option in options:
         try:
@@ -209,7 +212,7 @@ def _step(
     request: Sequence[str],
     state: PyTree,
     params: list[Array],
-    found: tuple[Array, list[Array]],
+    loss_and_grads: tuple[Array, list[Array]],
     objective: Objective,
 ) -> tuple[list[Array], PyTree]:
     def at(point: PyTree) -> tuple[Array, PyTree]:
@@ -217,8 +220,8 @@ def _step(
         return value, shape.unflatten(_like(grads, params))
 
     tree, value_fn = shape.unflatten(params), _value_fn(at)
-    grads = _fast(shape.unflatten(_like(found[1], params)))
-    offered = {"value": found[0], "grad": grads, "value_fn": value_fn, "obj_fn": value_fn}
+    grads = _fast(shape.unflatten(_like(loss_and_grads[1], params)))
+    offered = {"value": loss_and_grads[0], "grad": grads, "value_fn": value_fn, "obj_fn": value_fn}
     offered["grad_fn"] = lambda point, _: at(point)[1]
     keywords = {name: offered[name] for name in request}
     if not isinstance(state, Lookahead):

@@ -28,8 +28,8 @@ class Role(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """The static part of a model. A *view* is the model's arrays, as a pytree.
+class ModelLayout:
+    """The static part of a model. Its `view` is the structure of the model's arrays alone.
 
     Attributes:
         static: Stands for what is not an array, and compares as it does.
@@ -47,8 +47,8 @@ class Layout:
     def build(self, arrays: Sequence[Array | jax.ShapeDtypeStruct]) -> PyTree:
         """The model as the user gave it, with these arrays."""
         structure, leaves = self.static  # type: ignore[misc]
-        given = iter(arrays)
-        return structure.unflatten([next(given) if x is None else x for x in leaves])  # type: ignore[has-type]
+        remaining = iter(arrays)
+        return structure.unflatten([next(remaining) if x is None else x for x in leaves])  # type: ignore[has-type]
 
     def for_device(self, arrays: Sequence[Array], index: Array) -> list[Array]:
         """The arrays for one of several independent devices, with its own random streams."""
@@ -75,8 +75,8 @@ class Layout:
         stand_ins = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
         named_alike = functools.wraps(loss_fn, updated=())(lambda params: None)
         program = stage(named_alike, self.build(stand_ins))
-        found = dict(zip(map(id, program.arguments), program.paths, strict=True))
-        return [found[id(x)] for x in stand_ins]
+        by_id = dict(zip(map(id, program.arguments), program.paths, strict=True))
+        return [by_id[id(x)] for x in stand_ins]
 
     def training_only(
         self, trainable: globs.Selection, arrays: Sequence[Array], paths: Sequence[str]
@@ -97,18 +97,21 @@ class Layout:
         return dataclasses.replace(self, roles=tuple(roles))
 
     def pick(self, role: Role, items: Sequence[PyTree]) -> list[PyTree]:
-        return [x for x, own in zip(items, self.roles, strict=True) if own is role]
+        return [x for x, its_role in zip(items, self.roles, strict=True) if its_role is role]
 
     def put(self, role: Role, new: Sequence[PyTree], items: Sequence[PyTree]) -> list[PyTree]:
-        given = iter(new)
-        return [next(given) if own is role else x for x, own in zip(items, self.roles, strict=True)]
+        remaining = iter(new)
+        return [
+            next(remaining) if its_role is role else x
+            for x, its_role in zip(items, self.roles, strict=True)
+        ]
 
     def _flags(self) -> PyTree:
         return self.view.unflatten([role is Role.TRAINED or None for role in self.roles])
 
 
 @dataclasses.dataclass(frozen=True)
-class _Nnx(Layout):
+class _Nnx(ModelLayout):
     """Only an `nnx.Param` is trained. A call may change the other variables in place."""
 
     variables: tuple[tuple[Hashable, ...], ...]
@@ -153,7 +156,7 @@ def _role(x: Array, is_weight: bool = True) -> Role:
     return Role.TRAINED if is_weight and jnp.issubdtype(x.dtype, jnp.inexact) else Role.STATE
 
 
-def of(model: PyTree) -> tuple[Layout, list[Array]]:
+def of(model: PyTree) -> tuple[ModelLayout, list[Array]]:
     """A model's layout and its arrays."""
     nnx = sys.modules.get("flax.nnx")
     is_module = lambda x: nnx is not None and isinstance(x, nnx.Pytree)
@@ -170,4 +173,4 @@ def of(model: PyTree) -> tuple[Layout, list[Array]]:
     only_arrays = jax.tree.map(lambda x: x if is_array_or_type(x) else None, model)
     arrays, view = jax.tree.flatten(only_arrays)
     static = structure, tuple(None if is_array_or_type(x) else x for x in leaves)
-    return Layout(view, tuple(map(_role, arrays)), static, (True,) * len(arrays)), arrays
+    return ModelLayout(view, tuple(map(_role, arrays)), static, (True,) * len(arrays)), arrays

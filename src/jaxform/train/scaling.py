@@ -1,4 +1,4 @@
-"""Keeping a loss scale from changing a gradient, and float16 from losing one that has no scale."""
+"""Protecting the gradients that a loss scale would change, or would fail to reach."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxform import Body, Op, Transform, all_finite, full_precision
+from jaxform._analysis import primitives
 from jaxform._analysis.linearity import has_linear_backward
-from jaxform._common import primitives, trees
+from jaxform._analysis.matmuls import is_matmul
+from jaxform._common import trees
 from jaxform._common.functions import unchanged
-from jaxform._common.products import is_product
 
 Results = Array | Sequence[Array]
 
 
-class Protect(Transform):
-    """Goes around a loss, inside autocast.
+class ProtectGradients(Transform):
+    """A transform that is applied to the loss before autocast.
 
-    A backward rule that is not linear, such as one that clips, gets its cotangents unscaled. The
-    scale never reaches a gradient that the loss itself takes. So both run in float32.
+    A custom backward rule that is not linear, such as one that clips, would give another result for
+    scaled cotangents, so it gets them unscaled. A gradient that the loss itself takes is never
+    scaled, and could underflow in float16. Both therefore run in float32.
 
     Attributes:
         scale: What the loss is multiplied by, or None.
@@ -42,7 +44,7 @@ class Protect(Transform):
     def _rule(self, op: Op) -> Callable[..., Results] | None:
         if self.scale is not None and op.kind == "custom_vjp" and not has_linear_backward(op):
             return functools.partial(_unscaled, self.scale)
-        if self.is_float16 and (op.bodies or is_product(op)) and op.backward:
+        if self.is_float16 and (op.bodies or is_matmul(op)) and op.backward:
             return full_precision(unchanged)
         if op.kind in primitives.OPEN and any(map(self._may_apply, op.bodies)):
             return None
@@ -51,7 +53,7 @@ class Protect(Transform):
     def _may_apply(self, body: Body) -> bool:
         return any(
             op.kind == "custom_vjp"
-            or (is_product(op) and op.backward)
+            or (is_matmul(op) and op.backward)
             or any(map(self._may_apply, op.bodies))
             for op in body.ops
         )

@@ -14,7 +14,7 @@ from jaxform import LossScale
 from jaxform._common.trees import PyTree
 
 from . import parameters
-from .parameters import Layout, Role
+from .parameters import ModelLayout, Role
 
 _FIELDS = ("params", "opt_state", "loss_scale", "model_state", "key", "step", "stalled")
 
@@ -42,7 +42,7 @@ class TrainState:
     key: jax.Array | None
     step: jax.Array
     stalled: jax.Array
-    _layout: Layout
+    _layout: ModelLayout
     _view: PyTree
 
     @property
@@ -113,12 +113,12 @@ class TrainState:
     def __repr__(self) -> str:
         return f"TrainState(step={self.step}, loss_scale={self.loss_scale}, ...)"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Layout]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], ModelLayout]:
         children = [self._view, *(getattr(self, name) for name in _FIELDS[1:])]
         return [*zip(map(jax.tree_util.GetAttrKey, _FIELDS), children, strict=True)], self._layout
 
     @classmethod
-    def tree_unflatten(cls, static: Layout, children: Iterable[PyTree]) -> TrainState:
+    def tree_unflatten(cls, static: ModelLayout, children: Iterable[PyTree]) -> TrainState:
         state = cls.__new__(cls)
         vars(state).update(zip(("_view", *_FIELDS[1:]), children, strict=True), _layout=static)
         return state

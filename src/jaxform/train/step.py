@@ -19,13 +19,13 @@ from jaxform._common import globs, trees
 from jaxform._common.functions import warn
 from jaxform._common.sizes import Memory
 from jaxform._common.trees import PyTree
-from jaxform.amp.autocasting import Autocast
+from jaxform.amp.autocast import Autocast
 from jaxform.amp.policy import Patterns, Policy
 
 from . import batches, optimiser, parameters
 from .checkpoints import register_with_flax
-from .memory import Steps
-from .parameters import Layout, Role
+from .memory import JittedSteps
+from .parameters import ModelLayout, Role
 from .sharding.placement import Placement, Sharding, spec_of, without
 from .stalls import Stalls
 from .state import Evaluation, Metrics, TrainState
@@ -116,13 +116,13 @@ class TrainStep:
         self._placement = _placement(mesh, sharding, batch_axes)
         self._strategy = Strategy(self._placement, int(microbatches), bool(independent), weight)
         programs = Programs(loss_fn, has_aux, autocast, optimizer, self._strategy)
-        self._step = Steps(programs, mesh, is_auto)
+        self._step = JittedSteps(programs, mesh, is_auto)
         self._evaluate = jax.jit(programs.evaluate, static_argnums=3)
         self._loss_fn, self._optimizer, self._master = loss_fn, optimizer, master
         self._trainable = None if trainable is None else globs.choosers("trainable", trainable)
         is_float16 = jnp.dtype(dtype) == jnp.float16
         self._loss_scale = LossScale() if loss_scale is None and is_float16 else loss_scale
-        self._accepted: set[Layout] = set()
+        self._accepted: set[ModelLayout] = set()
         self._stalls = Stalls(self._loss_scale)
         # For each structure of a state: where its leaves were last seen, and where they belong.
         self._placed: dict[Hashable, tuple[list[object], tuple[PartitionSpec, ...]]] = {}
@@ -184,10 +184,10 @@ class TrainStep:
     def _jitted(self, state: TrainState, batch: PyTree) -> jax.stages.Wrapped:
         concrete = lambda x: _bare(x) if isinstance(x, jax.core.Tracer) else x
         arguments = lambda: self._prepared(*jax.tree.map(concrete, (state, batch)))
-        return self._step.suiting((state, batch), arguments)
+        return self._step.for_inputs((state, batch), arguments)
 
     def _started(self, state: TrainState) -> TrainState:
-        """With a first state for the optimiser."""
+        """The state, with the optimiser's initial state added."""
         static, trained = state._layout, state._layout.pick(Role.TRAINED, state._arrays)
         master = any(map(optimiser.is_half, trained)) if self._master is None else self._master
         start = functools.partial(optimiser.start, self._optimizer, static, master=master)
@@ -203,8 +203,8 @@ class TrainStep:
         )
         return state._but(opt_state=opt_state, _layout=dataclasses.replace(static, copies=copies))
 
-    def _checked(self, static: Layout, arrays: Sequence[Array]) -> Layout:
-        """With the frozen arrays marked, and after any warnings."""
+    def _checked(self, static: ModelLayout, arrays: Sequence[Array]) -> ModelLayout:
+        """The layout, with frozen arrays marked. It warns if sharded arrays will be copied."""
         paths = functools.cache(lambda: static.paths(arrays, self._loss_fn))
         if self._trainable is not None:
             static = self._chosen(static, arrays)
@@ -227,13 +227,14 @@ class TrainStep:
         specs = jax.tree.map(lambda _: PartitionSpec(), state)
         if placement is None or placement.sharding is None:
             return specs
-        own = placement.of_params(static, arrays, static.paths(arrays, self._loss_fn))
-        return specs._with_arrays(own).replace(
-            opt_state=placement.of_optimiser(state.opt_state, static, arrays, own),
+        of_params = placement.of_params(static, arrays, static.paths(arrays, self._loss_fn))
+        return specs._with_arrays(of_params).replace(
+            opt_state=placement.of_optimiser(state.opt_state, static, arrays, of_params),
             model_state=jax.tree.map(placement.of_array, state.model_state),
         )
 
     def _untyped(self, fn: Callable[[PyTree], PyTree], specs: PyTree) -> Callable[[PyTree], PyTree]:
+        """`fn`, run with the mesh's Explicit axes as Auto ones."""
         placement = self._placement
         if placement is None or placement.sharding is None or not placement.mesh.explicit_axes:
             return fn
@@ -247,7 +248,7 @@ class TrainStep:
         return run
 
     def _adopted(self, state: TrainState) -> TrainState:
-        """A state from another step must train the same arrays. It gains any master copies."""
+        """A state that may come from another step, checked and given any master copies."""
         _check_type(state)
         if self._trainable is not None and state._layout not in self._accepted:
             if self._chosen(*parameters.of(state.params)).roles != state._layout.roles:
@@ -260,7 +261,7 @@ class TrainStep:
         fresh = self._started(state)
         return fresh.replace(opt_state=optimiser.with_master(state.opt_state, fresh.opt_state))
 
-    def _chosen(self, static: Layout, arrays: Sequence[Array]) -> Layout:
+    def _chosen(self, static: ModelLayout, arrays: Sequence[Array]) -> ModelLayout:
         paths = static.paths(arrays, self._loss_fn)
         return static.training_only(self._trainable or (), arrays, paths)
 
@@ -277,14 +278,18 @@ class TrainStep:
         )
 
     def _owned(self, state: TrainState, specs: TrainState) -> TrainState:
-        """With copies that can be donated, of all but the frozen arrays."""
-        (changing, frozen), (own, of_frozen) = state._without_frozen(), specs._without_frozen()
+        """The state on its devices. All but the frozen arrays are copied, so as to be donated."""
+        (changing, frozen), (of_changing, of_frozen) = (
+            state._without_frozen(),
+            specs._without_frozen(),
+        )
         frozen = self._put(frozen, of_frozen, copy=False)
-        return self._put(changing, own, copy=True)._with_frozen(frozen)
+        return self._put(changing, of_changing, copy=True)._with_frozen(frozen)
 
     def _prepared(
         self, state: TrainState, batch: PyTree
     ) -> tuple[TrainState, list[Array], PyTree, Specs]:
+        """The arguments of the jitted step, checked and placed on their devices."""
         _check_type(state)
         register_with_flax()
         placement = self._placement
@@ -301,15 +306,15 @@ class TrainStep:
     def _in_place(self, state: TrainState) -> tuple[TrainState, Specs]:
         """A state that was restored, or made for another mesh, is moved to where it belongs."""
         leaves, structure = jax.tree.flatten(state)
-        found = [
+        shardings = [
             None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", 0) for x in leaves
         ]
         seen, specs = self._placed.get(structure, (None, ()))
-        if seen is None or (found != seen and None not in found):
+        if seen is None or (shardings != seen and None not in shardings):
             specs = tuple(jax.tree.leaves(self._specs(state)))
             moved = self._put(leaves, list(specs), copy=False)
             is_same = all(a is b for a, b in zip(leaves, moved, strict=True))
-            self._placed[structure] = found if is_same else [], specs
+            self._placed[structure] = shardings if is_same else [], specs
             state = structure.unflatten(moved)
         return state, specs
 

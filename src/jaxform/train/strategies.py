@@ -16,7 +16,7 @@ from .independent import Independent
 from .loss import Inputs, Loss, Outcome, Setting
 from .microbatches import Microbatches, OnEachDevice
 from .sharding.placement import Placement
-from .sharding.settings import Typed, Untyped
+from .sharding.settings import OnAutoAxes, OnExplicitAxes
 from .state import TrainState
 
 Method = Callable[[Loss, Inputs, bool], Outcome]
@@ -46,7 +46,10 @@ class Strategy:
         return self.microbatches * (self.placement.shards if self.placement else 1)
 
     def method(self, specs: TrainState | None) -> Method:
-        """It uses the first way that suits the loss. `specs` says how the state is split."""
+        """A function that computes the loss in the first way that its code allows.
+
+        `specs` says how the state is split.
+        """
         attempts = list(self._attempts(specs))
         names = self.placement.mesh.axis_names if self.placement else ()
 
@@ -80,7 +83,7 @@ class Strategy:
             )
         if placement is None or specs is None:
             return [_Attempt(method, Setting())]
-        kinds = (Untyped, Typed) if placement.mesh.explicit_axes else (Untyped,)
+        kinds = (OnAutoAxes, OnExplicitAxes) if placement.mesh.explicit_axes else (OnAutoAxes,)
         compiled = [_Attempt(method, kind(placement, specs)) for kind in kinds]
         if shards == 1:
             return compiled
@@ -95,7 +98,10 @@ class Strategy:
 def _binding(
     names: tuple[str, ...], method: Method, loss: Loss, inputs: Inputs, differentiate: bool
 ) -> Outcome:
-    """The mesh's names are bound only for a loss that uses them, as a `shard_map` would object."""
+    """Run `method`, and bind the mesh's axis names only if the loss turns out to use them.
+
+    A `shard_map` inside the loss would object to names that are already bound.
+    """
     try:
         return method(loss, inputs, differentiate)
     except NameError:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxform import all_finite
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
-from jaxform.amp.autocasting import Autocast
+from jaxform.amp.autocast import Autocast
 
 from . import optimiser
 from .loss import Function, Inputs, Loss, Outputs
@@ -32,7 +32,7 @@ Work = Callable[[TrainState, Objective], tuple[TrainState | None, PyTree]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """Each takes a state without its frozen arrays, those arrays, a batch and `Specs`."""
+    """The functions to jit. Each takes a state, its frozen arrays, a batch and `Specs`."""
 
     loss_fn: Function
     has_aux: bool
@@ -132,6 +132,7 @@ def _is_not_finite(x: Array) -> Array:
 
 
 def _gains(is_bad: Callable[[Array], Array], old: PyTree, new: PyTree) -> Array:
+    """Whether some element `is_bad` in the new tree, and was not in the old one."""
     pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     gains = (
         jnp.any(is_bad(b) & ~is_bad(a)) for a, b in pairs if a is not b and trees.is_inexact(a)

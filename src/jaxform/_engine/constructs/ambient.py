@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxform._compat import jaxprs, values
 
-from ..calls.transform import Transform
+from ..frontend.transform import Transform
 from ..model.errors import UnsupportedError
 from ..model.forms import Form
 from ..model.program import Op
@@ -49,7 +49,7 @@ class Primal:
         (body,) = op.bodies
         inputs = tuple(Form.plain(v.aval) for v in body.inputs)
         self._record = record = tracing.record(body, inputs, tracing.run_unboxed, "unboxed")
-        # The rules may read what the function does not, but must not cost a sealed body its place.
+        # The rules may read more than the function does, unless no extra operand can reach here.
         self.passed = [read or not op._frame.sealed for read in record.reads]
         first = record.first_argument
         self._jaxpr = jaxprs.rewire(
@@ -99,10 +99,10 @@ class Primal:
 
     def _jvp(self, count: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
         """Add the derivatives that the custom rule knows nothing of."""
-        (outputs, inputs), (totals, given) = primals, tangents
+        (outputs, inputs), (totals, d_inputs) = primals, tangents
         totals = list(totals)
         perturbed = [
-            i for i, t in enumerate(given) if not isinstance(t, SymbolicZero) and _is_inexact(t)
+            i for i, t in enumerate(d_inputs) if not isinstance(t, SymbolicZero) and _is_inexact(t)
         ]
         inexact = [i for i, x in enumerate(outputs) if _is_inexact(x)]
         for wanted, varied in (
@@ -116,7 +116,7 @@ class Primal:
             def of_varied(changed: dict[int, Any], again: Any = again) -> list[Array]:
                 return again(*(changed.get(i, x) for i, x in enumerate(inputs)))
 
-            point, direction = ({i: xs[i] for i in varied} for xs in (inputs, given))
+            point, direction = ({i: xs[i] for i in varied} for xs in (inputs, d_inputs))
             for i, extra in zip(wanted, jax.jvp(of_varied, (point,), (direction,))[1], strict=True):
                 totals[i] = extra if isinstance(totals[i], SymbolicZero) else totals[i] + extra
         return outputs, totals

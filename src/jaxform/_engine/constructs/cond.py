@@ -27,8 +27,8 @@ def _agreeing(op: Op, inputs: tuple[Form, ...]) -> list[Record]:
         functools.partial(unify_states, where=_IN_BRANCHES), (r.state for r in records)
     )
     targets = tuple(
-        joins.join_forms(op, given, type_)
-        for type_, *given in zip(op.out_types, *(r.results for r in records), strict=True)
+        joins.join_forms(op, branch_forms, type_)
+        for type_, *branch_forms in zip(op.out_types, *(r.results for r in records), strict=True)
     )
     conform = joins.conforming(None, "result", state, targets)
     return [

@@ -103,13 +103,13 @@ class CustomVjp(_CustomDerivative):
         def fwd(*args: Array) -> list[Array]:
             """Each operand is followed by whether it is perturbed."""
             nonlocal written
-            primals, own = args[::2], args[2 * count :]
+            primals, operands = args[::2], args[2 * count :]
             outputs = later.call(
                 call.rules[0],
-                own,
+                operands,
                 "fwd",
                 passed=primals[:count],
-                operands=[i // 2 for i in range(len(own))],
+                operands=[i // 2 for i in range(len(operands))],
                 results=results,
             )
             leaves, residuals = state(*primals), call.residuals().returned
@@ -118,9 +118,9 @@ class CustomVjp(_CustomDerivative):
 
         def bwd(*args: Array) -> Any:
             passed, stop = args[:count], count + len(call.residuals().operands)
-            own = [*args[count:stop], *args[stop + written :]]
+            operands = [*args[count:stop], *args[stop + written :]]
             zeros = [derivatives.zero_cotangent(values.type_of(x)) for x in passed]
-            result = later.call(call.rules[1], own, "bwd", passed=passed)
+            result = later.call(call.rules[1], operands, "bwd", passed=passed)
             return derivatives.with_cotangents(result, lambda cotangents: zeros + cotangents)
 
         return [fwd, bwd]

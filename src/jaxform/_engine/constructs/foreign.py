@@ -20,13 +20,13 @@ from ..model.program import Body, Op
 from ..run import lookup, reach
 
 
-def _map_jaxprs(change: Callable[[Any], Any], value: Any) -> Any:
+def _map_jaxprs(edit: Callable[[Any], Any], value: Any) -> Any:
     """Replace the jaxprs in a parameter, as far as it is made of containers and dataclasses."""
     if isinstance(value, jaxprs.JAXPR_TYPES):
-        return change(value)
+        return edit(value)
     if not lookup.holds_code(value):
         return value
-    inside = functools.partial(_map_jaxprs, change)
+    inside = functools.partial(_map_jaxprs, edit)
     if type(value) is dict:
         return {key: inside(item) for key, item in value.items()}
     if type(value) in (tuple, list):
@@ -62,8 +62,8 @@ class Foreign(Builtin):
         return Unrecognised(lazy=True) if has_thunks else self
 
     def bodies(self, op: Op) -> Sequence[Body]:
-        found = dict.fromkeys(c for c in _code(op.params) if isinstance(c, jaxprs.JAXPR_TYPES))
-        return [Body(op, jaxpr) for jaxpr in found]
+        bodies = dict.fromkeys(c for c in _code(op.params) if isinstance(c, jaxprs.JAXPR_TYPES))
+        return [Body(op, jaxpr) for jaxpr in bodies]
 
     def apply(self, op: Op, *args: Any) -> Sequence[Any]:
         reached = {body.jaxpr: body for body in op.bodies if reach.reaches(body)}

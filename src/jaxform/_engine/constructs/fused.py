@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxform._compat import jaxprs, primitives, sources, values
-from jaxform._compat.primitives import Arrays, Axes, Some
+from jaxform._compat.primitives import Arrays, MappedAxes, Some
 
 from ..model.box import Operand
 from ..model.construct import Construct, register_construct
@@ -33,7 +33,10 @@ class Fused(Frozen, abc.ABC):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
+        has_own_eq = "__eq__" in vars(cls)
         make_dataclass(cls, eq=True)
+        if not has_own_eq:
+            cls.__eq__ = _are_equal  # type: ignore[method-assign,assignment]
 
     @abc.abstractmethod
     def formula(self, *args: jax.Array) -> Arrays:
@@ -50,7 +53,7 @@ class Fused(Frozen, abc.ABC):
         maps them. Forward mode, higher derivatives and exports use the formula.
         """
         floats = {i: x for i, x in enumerate(args) if x is not None and _is_inexact(x)}
-        outputs, vjp_fn = jax.vjp(_of_some(self.formula, args), floats)
+        outputs, vjp_fn = jax.vjp(_by_position(self.formula, args), floats)
         pairs = zip(outputs, cotangents, strict=True)
         (grads,) = vjp_fn([ct if _is_inexact(x) else values.zero_tangent(x) for x, ct in pairs])
         return [grads.get(i) for i in range(len(args))]
@@ -64,7 +67,7 @@ class Fused(Frozen, abc.ABC):
             return results, [next(changes) if _is_inexact(x) else None for x in results]
         varied = {i: t for i, t in enumerate(tangents) if t is not None}
         point = {i: primals[i] for i in varied}
-        return jax.jvp(_of_some(self.formula, primals), (point,), (varied,))
+        return jax.jvp(_by_position(self.formula, primals), (point,), (varied,))
 
     def transpose(
         self, cotangents: Some, args: Sequence[jax.Array | jax.ShapeDtypeStruct | None]
@@ -72,12 +75,12 @@ class Fused(Frozen, abc.ABC):
         """A cotangent for each operand. Those in which it is linear are given as their types."""
         linear = {i: x for i, x in enumerate(args) if isinstance(x, jax.ShapeDtypeStruct)}
         zeros = {i: jnp.zeros_like(x) for i, x in linear.items()}
-        results, pull = jax.vjp(_of_some(self.formula, args), zeros)
+        results, vjp_fn = jax.vjp(_by_position(self.formula, args), zeros)
         pairs = zip(results, cotangents, strict=True)
-        (found,) = pull([values.zero_tangent(x) if ct is None else ct for x, ct in pairs])
-        return [found.get(i) for i in range(len(args))]
+        (grads,) = vjp_fn([values.zero_tangent(x) if ct is None else ct for x, ct in pairs])
+        return [grads.get(i) for i in range(len(args))]
 
-    def batch(self, args: Some, axes: Axes) -> Arrays:
+    def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         """The results under `vmap`, each with the new axis first."""
         if type(self).backward is not Fused.backward:
             return _Mapped(self, tuple(axes))(*args)
@@ -85,7 +88,7 @@ class Fused(Frozen, abc.ABC):
 
     def __call__(self, *args: jax.Array | None) -> list[jax.Array]:
         arrays = values.vary_together([values.as_array(x) for x in args if x is not None])
-        return fused_p.bind(*arrays, operation=self, given=tuple(x is not None for x in args))
+        return fused_p.bind(*arrays, operation=self, present=tuple(x is not None for x in args))
 
 
 class _Mapped(Fused):
@@ -119,7 +122,7 @@ class _Tangent(Fused):
         primals, tangents = args[: self.count], args[self.count : 2 * self.count]
         varied = {i: t for i, t in enumerate(tangents) if t is not None}
         point = {i: primals[i] for i in varied}
-        _, changes = jax.jvp(_of_some(self.operation.formula, primals), (point,), (varied,))
+        _, changes = jax.jvp(_by_position(self.operation.formula, primals), (point,), (varied,))
         return [*filter(_is_inexact, changes)]
 
     def transpose(
@@ -133,7 +136,7 @@ class _Tangent(Fused):
         floats = [next(grads) if x is not None and _is_inexact(x) else None for x in primals]
         return [*[None] * count, *floats, *[None] * len(results)]
 
-    def batch(self, args: Some, axes: Axes) -> Arrays:
+    def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         size = next(
             x.shape[a] for x, a in zip(args, axes, strict=True) if x is not None and a is not None
         )
@@ -156,7 +159,7 @@ class _Backward(Fused):
     def lower(self, platform: str, *args: jax.Array) -> Arrays:
         return self._run(functools.partial(self.operation.backward, platform), args)
 
-    def batch(self, args: Some, axes: Axes) -> Arrays:
+    def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         return _MappedKernel(self, tuple(axes))(*args)
 
     def _run(self, backward: Callable[..., Some], args: Arrays) -> Arrays:
@@ -180,30 +183,45 @@ class _MappedKernel(Fused):
 
     formula, lower = _Mapped.formula, _Mapped.lower  # type: ignore[assignment]
 
-    def batch(self, args: Some, axes: Axes) -> Arrays:
+    def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         return _MappedKernel(self, tuple(axes))(*args)
+
+
+def _are_equal(first: Fused, second: object) -> bool:
+    """Fields of 2 and 2.0, or of 0.0 and -0.0, are equal in Python but give other programs."""
+
+    def exactly(x: object) -> object:
+        if type(x) is tuple:
+            return tuple(map(exactly, x))
+        return repr(x) if isinstance(x, int | float | complex) else x
+
+    def fields(x: object) -> list[object]:
+        each = dataclasses.fields(x)  # type: ignore[arg-type]
+        return [exactly(getattr(x, field.name)) for field in each if field.compare]
+
+    return first is second or (type(first) is type(second) and fields(first) == fields(second))
 
 
 def _is_inexact(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _of_some(fn: Callable[..., Arrays], args: Sequence[object]) -> Callable[..., Arrays]:
+def _by_position(fn: Callable[..., Arrays], args: Sequence[object]) -> Callable[..., Arrays]:
     """`fn` as a function of a dict that holds some of its arguments, by position."""
     return lambda some: list(fn(*(some.get(i, x) for i, x in enumerate(args))))
 
 
-def _spread(items: Sequence[object], given: Sequence[bool]) -> list:
+def _spread(items: Sequence[object], present: Sequence[bool]) -> list:
     remaining = iter(items)
-    return [next(remaining) if is_given else None for is_given in given]
+    return [next(remaining) if is_present else None for is_present in present]
 
 
 @functools.lru_cache(256)
 def _traced(
-    operation: Fused, given: tuple[bool, ...], types: tuple[values.Type, ...], *context: object
+    operation: Fused, present: tuple[bool, ...], types: tuple[values.Type, ...], *context: object
 ) -> jaxprs.Jaxpr:
     def flat(*arrays: jax.Array) -> Arrays:
-        return list(operation.formula(*_spread(arrays, given)))
+        return list(operation.formula(*_spread(arrays, present)))
 
     name = type(operation).__name__
     jaxpr, consts = jaxprs.trace(flat, types, jaxprs.describe_function(name))
@@ -216,48 +234,48 @@ def _traced(
 
 
 def _types(
-    types: tuple[values.Type, ...], *, operation: Fused, given: tuple[bool, ...]
+    types: tuple[values.Type, ...], *, operation: Fused, present: tuple[bool, ...]
 ) -> list[values.Type]:
-    jaxpr = _traced(operation, given, types, jaxprs.trace_context())
+    jaxpr = _traced(operation, present, types, jaxprs.trace_context())
     return [v.aval for v in jaxprs.parts(jaxpr).outputs]
 
 
 def _lower(
-    platform: str | None, arrays: Arrays, *, operation: Fused, given: tuple[bool, ...]
+    platform: str | None, arrays: Arrays, *, operation: Fused, present: tuple[bool, ...]
 ) -> Arrays:
-    args = _spread(arrays, given)
+    args = _spread(arrays, present)
     return list(operation.formula(*args) if platform is None else operation.lower(platform, *args))
 
 
 def _jvp(
-    primals: Arrays, tangents: Some, *, operation: Fused, given: tuple[bool, ...]
+    primals: Arrays, tangents: Some, *, operation: Fused, present: tuple[bool, ...]
 ) -> tuple[Arrays, Some]:
     if all(t is None for t in tangents):
-        results = operation(*_spread(primals, given))
+        results = operation(*_spread(primals, present))
         return results, [None] * len(results)
-    return operation.jvp(_spread(primals, given), _spread(tangents, given))
+    return operation.jvp(_spread(primals, present), _spread(tangents, present))
 
 
 def _transpose(
     cotangents: Some,
-    known: Some,
+    defined: Some,
     types: Sequence[values.Type],
     *,
     operation: Fused,
-    given: tuple[bool, ...],
+    present: tuple[bool, ...],
 ) -> Some:
     if all(ct is None for ct in cotangents):
-        return [None] * len(known)
-    args = [values.as_struct(t) if x is None else x for x, t in zip(known, types, strict=True)]
-    found = operation.transpose(cotangents, _spread(args, given))
-    present = (ct for ct, is_given in zip(found, given, strict=True) if is_given)
-    return [ct if x is None else None for ct, x in zip(present, known, strict=True)]
+        return [None] * len(defined)
+    args = [values.as_struct(t) if x is None else x for x, t in zip(defined, types, strict=True)]
+    grads = operation.transpose(cotangents, _spread(args, present))
+    wanted = (ct for ct, is_present in zip(grads, present, strict=True) if is_present)
+    return [ct if x is None else None for ct, x in zip(wanted, defined, strict=True)]
 
 
 def _batch(
-    arrays: Arrays, axes: Axes, *, operation: Fused, given: tuple[bool, ...]
-) -> tuple[Arrays, Axes]:
-    results = list(operation.batch(_spread(arrays, given), _spread(axes, given)))
+    arrays: Arrays, axes: MappedAxes, *, operation: Fused, present: tuple[bool, ...]
+) -> tuple[Arrays, MappedAxes]:
+    results = list(operation.batch(_spread(arrays, present), _spread(axes, present)))
     return results, [0] * len(results)
 
 
@@ -274,7 +292,7 @@ class _FusedConstruct(Construct):
         """The formula's operations have the line of the call, so each line has its own jaxpr."""
         info = op._eqn.source_info
         with op._frame.site.restored(), op._eqn.ctx.manager, sources.attributed_to(info):
-            key = op.params["operation"], op.params["given"], op.in_types
+            key = op.params["operation"], op.params["present"], op.in_types
             jaxpr = _traced(*key, jaxprs.trace_context(), info.traceback)
         operands, results = range(len(op.inputs)), range(len(op.outputs))
         return [Body(op, jaxpr, "formula", operands=operands, results=results)]

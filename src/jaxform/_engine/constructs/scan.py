@@ -91,7 +91,7 @@ class Scan(Builtin):
     def stepwise(
         self, op: Op, step: Callable[..., Any], xs: Any, args: Sequence[Any]
     ) -> tuple[list[Any], Any]:
-        extra, given = jax.tree.flatten(xs)
+        extra, xs_structure = jax.tree.flatten(xs)
         for x in extra:
             if jnp.shape(x)[:1] != (op.params["length"],):
                 raise ValueError(
@@ -101,7 +101,9 @@ class Scan(Builtin):
 
         def run(body: Body, *inputs: Operand) -> list[Any]:
             count = len(body.inputs)
-            outputs, y = step(body, given.unflatten(inputs[count:]), *_rows(body, inputs[:count]))
+            outputs, y = step(
+                body, xs_structure.unflatten(inputs[count:]), *_rows(body, inputs[:count])
+            )
             leaves, structure = jax.tree.flatten(y)
             collected.append(structure)
             return [*outputs, *leaves]

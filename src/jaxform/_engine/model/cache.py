@@ -89,9 +89,9 @@ class Blueprint:
         self._blank = transform
         self._blank = self.fill([None] * len(self._holes))
         self.store: Store | None = None
-        found = None if self._holes or not self._is_described else snapshots.of(self._leaves)
-        if found is not None:
-            self.key = self.key, found
+        snapshot = None if self._holes or not self._is_described else snapshots.of(self._leaves)
+        if snapshot is not None:
+            self.key = self.key, snapshot
             is_light = all(map(_is_hashable, fields.values()))  # Arrays should not outlive it.
             self.store = _SHARED if is_light else vars(transform).setdefault(OWN_STORE, Store())
 

@@ -31,7 +31,7 @@ class Frame:
     observed: set[str] = dataclasses.field(default_factory=set)
     # The names that `named` rules have matched in this call.
     matched: set[str] = dataclasses.field(default_factory=set)
-    # Whether an enclosing construct has no room for more operands or results.
+    # Whether an enclosing construct cannot take extra operands or results.
     sealed: bool = False
     # The name of a call that a rule has taken, and that its own derivative rule calls again.
     claimed: str | None = None

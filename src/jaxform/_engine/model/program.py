@@ -111,8 +111,10 @@ class Op:
     def source(self) -> Source:
         """The `file`, `line` and `function` in the user's code."""
         traceback = self._eqn.source_info.traceback
-        if traceback is not self._frame.site.stale and is_users(own := innermost(traceback)):
-            return own
+        if traceback is not self._frame.site.stale and is_users(
+            innermost_source := innermost(traceback)
+        ):
+            return innermost_source
         self._frame.observed.add("source")
         around = self._frame.site.enter(self._eqn).source
         within = (op.source for body in self.bodies for op in body.ops[:1])
@@ -183,8 +185,9 @@ class Op:
     def paths(self) -> Paths:
         """For each operand, the path of the argument that supplies it, such as `params['w']`.
 
-        An argument is followed into constructs, and through casts, transposes, reshapes and slices.
-        Any other operand has None, as do all in a derivative rule or in the eager front end.
+        An argument is followed into constructs and the `jvp` and `fwd` rules of custom derivatives,
+        and through casts, transposes, reshapes and slices. Any other operand has None, as do all in
+        a `bwd` rule or in the eager front end.
         """
         self._frame.observed.add("paths")
         return self._paths
@@ -366,8 +369,8 @@ class Body:
         self._ops: list[Op] | None = None
         sizes = len(self.inputs), len(self.outputs), len(self.outputs)
         self.operands, self.results, self.carries = (
-            (None,) * size if given is None else tuple(given)
-            for given, size in zip(wiring, sizes, strict=True)
+            (None,) * size if wired is None else tuple(wired)
+            for wired, size in zip(wiring, sizes, strict=True)
         )
         if tuple(map(len, (self.operands, self.results, self.carries))) != sizes:
             raise ValueError(
@@ -388,8 +391,10 @@ class Body:
     def _under(self, frame: Frame, consts: Sequence[Array] | None = None) -> Body:
         """This body with the transform and state of `frame`."""
         body = copy.copy(self)
-        own = self._frame
-        body._frame = frame.but(site=own.site, claimed=own.claimed, position=own.position)
+        current = self._frame
+        body._frame = frame.but(
+            site=current.site, claimed=current.claimed, position=current.position
+        )
         body._ops = None
         if consts is not None:
             body._parts = self._parts._replace(consts=consts)
@@ -514,14 +519,14 @@ class Body:
         return body
 
     def trace(self, *args: Any) -> TracedCode:
-        """For a `Construct` that has room for more operands and results: transform the code.
+        """For a `Construct` that can take extra operands and results: transform the code.
 
         State and boxes pass through, as extra inputs and outputs of the new jaxpr.
         """
         return self._frame.interpreter.trace(self, args)
 
     def rewrite(self) -> Jaxpr:
-        """For a `Construct` that has no such room: a transformed jaxpr of the same type.
+        """For a `Construct` that cannot: a transformed jaxpr of the same type.
 
         Raises:
             UnsupportedError: If a rule inside changes the state, or uses a traced value.

@@ -74,16 +74,16 @@ def _claims(cls: type) -> dict[Matcher, str]:
     """The method that each matcher selects, after subclasses have overridden their bases."""
     claims: dict[Matcher, str] = {}
     for base in reversed(cls.__mro__):
-        own: dict[Matcher, str] = {}
+        claimed: dict[Matcher, str] = {}
         for name, method in vars(base).items():
             for matcher in getattr(method, _MATCHERS, ()) if callable(method) else ():
-                if own.setdefault(matcher, name) != name:
+                if claimed.setdefault(matcher, name) != name:
                     raise TypeError(
-                        f"{base.__name__}.{own[matcher]} and {base.__name__}.{name} are both "
+                        f"{base.__name__}.{claimed[matcher]} and {base.__name__}.{name} are both "
                         f"rules for {matcher!r}. Keep one, or move one to a subclass."
                     )
-        redeclared = set(own.values())
-        claims = {m: name for m, name in claims.items() if name not in redeclared} | own
+        redeclared = set(claimed.values())
+        claims = {m: name for m, name in claims.items() if name not in redeclared} | claimed
     return claims
 
 

@@ -90,9 +90,9 @@ class Site(NamedTuple):
     @property
     def source(self) -> Source:
         """The user's line that led here. JAX's tracebacks end at the nearest traced function."""
-        found = [innermost(traceback) for traceback in reversed(self.tracebacks)]
-        known = [*filter(is_users, found), *(s for s in found if s is not UNKNOWN)]
-        return known[0] if known else innermost(self.caller)
+        candidates = [innermost(traceback) for traceback in reversed(self.tracebacks)]
+        usable = [*filter(is_users, candidates), *(s for s in candidates if s is not UNKNOWN)]
+        return usable[0] if usable else innermost(self.caller)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -67,8 +67,7 @@ def _proved(form: Form, settings: Hashable) -> tuple[bool, ...] | None:
     except Exception:  # A box may refuse to be materialised.
         return None
     shape = programs[0][0].outvars[0].aval.shape
-    # Nothing shows how to slice a leaf that `materialize` does not read, unless its shape does.
-    if any(i not in read and type_.shape != shape for i, type_ in enumerate(form.types)):
+    if len(read) < form.size:  # Nothing shows how to slice a leaf that is not read.
         return None
     for rank in (len(shape), 1):
         sliced = tuple(t.ndim >= rank and t.shape[:1] == shape[:1] for t in form.types)

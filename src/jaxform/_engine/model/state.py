@@ -25,7 +25,8 @@ class Missing(enum.Enum):
     )
     OUT_OF_REACH = (
         "A rule used op.state in a derivative, batching or partitioning rule of a construct that "
-        "has no room for state. Have the rule leave op.state alone when op.inside shows that "
+        "cannot take extra operands or results. "
+        "Have the rule leave op.state alone when op.inside shows that "
         "construct, or move the operation out of it."
     )
 
@@ -65,8 +66,11 @@ class Cell:
         mesh = jax.sharding.get_abstract_mesh()
 
         def is_behind(x: object) -> bool:
-            own = jax.typeof(x).sharding.mesh if isinstance(x, Array) else mesh
-            return own != mesh and (own.shape, own.manual_axes) == (mesh.shape, mesh.manual_axes)
+            current = jax.typeof(x).sharding.mesh if isinstance(x, Array) else mesh
+            return current != mesh and (current.shape, current.manual_axes) == (
+                mesh.shape,
+                mesh.manual_axes,
+            )
 
         if not mesh.empty and any(map(is_behind, jax.tree.leaves(self.value))):
             move = lambda x: jax.sharding.reshard(x, jax.P()) if is_behind(x) else x

@@ -38,6 +38,8 @@ class Deferred:
         frame.observed.update(("scope", "inside", "backward", "derivative_rule"))
         is_shared = frame.site.inside and "key" not in frame.observed
         self._key = None if is_shared else op._key
+        has_paths = not frame.site.inside or "paths" in frame.observed
+        self._paths = op._paths if has_paths else (None,) * len(op.inputs)
         ambient, self._form = frame.ambient()
         self._passed = passed or [False] * len(ambient)
         self._kept = tracing.select(ambient, [not is_passed for is_passed in self._passed])
@@ -59,8 +61,8 @@ class Deferred:
         self._eqn, self._construct = op._eqn.replace(params={}), op.primitive.name
 
     def _resume(self, passed: Sequence[Array]) -> Frame:
-        given, kept = iter(passed), iter(self._kept)
-        ambient = [next(given if is_passed else kept) for is_passed in self._passed]
+        passed_values, kept = iter(passed), iter(self._kept)
+        ambient = [next(passed_values if is_passed else kept) for is_passed in self._passed]
         return self._frame.with_ambient(ambient, self._form).but(memo=Store(None), observed=set())
 
     def call(
@@ -159,7 +161,9 @@ class Deferred:
             types = [*map(values.type_of, inputs)]
             info = jaxprs.describe_function(f"{role} rule")
             prefix = self._key and f"{self._key}.{role}/"
-            outputs = staged.stage(frame, flat, types, info, role, prefix, wiring)(*inputs)
+            sources = (None if operands is None else operands[i] for i in arguments.positions)
+            paths = tuple(None if i is None else self._paths[i] for i in sources)
+            outputs = staged.stage(frame, flat, types, info, role, prefix, wiring, paths)(*inputs)
         return returned[0].combine(Op(self._eqn, frame, None).unbox(*outputs))
 
 

@@ -87,12 +87,12 @@ class Graph:
         return not replacing.schedule(self, replace)[1]
 
     def _add(self, body: Body, inputs: Sequence[Value], calls: tuple[Node, ...]) -> list[Value]:
-        known = {v: Value(v.aval, constant=x) for v, x in body.constants.items()}
-        known.update(zip(body.inputs, inputs, strict=True))
+        by_var = {v: Value(v.aval, constant=x) for v, x in body.constants.items()}
+        by_var.update(zip(body.inputs, inputs, strict=True))
 
         def read(atoms: Sequence[Var | Literal]) -> list[Value]:
             return [
-                Value(v.aval, constant=v.val) if type(v) is Literal else known[v] for v in atoms
+                Value(v.aval, constant=v.val) if type(v) is Literal else by_var[v] for v in atoms
             ]
 
         for op in body.ops:
@@ -100,7 +100,7 @@ class Graph:
             self._all.append(node)
             if not self._see_through(node):
                 node.outputs = [Value(v.aval, node) for v in op.outputs]
-            known.update(zip(op.outputs, node.outputs, strict=True))
+            by_var.update(zip(op.outputs, node.outputs, strict=True))
         return read(body.outputs)
 
     def _see_through(self, node: Node) -> bool:

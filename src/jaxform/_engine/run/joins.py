@@ -54,10 +54,10 @@ def widen(op: Op, value: Any, other: Form, type_: values.Type, *, first: bool) -
     return unified.coerce(value)
 
 
-def join_forms(op: Op, given: Sequence[Form], type_: values.Type) -> Form:
+def join_forms(op: Op, candidates: Sequence[Form], type_: values.Type) -> Form:
     """The form that the results of all branches can take."""
-    joined, *boxes = sorted(given, key=lambda form: not form.is_plain)
-    if all(form.is_plain for form in given):
+    joined, *boxes = sorted(candidates, key=lambda form: not form.is_plain)
+    if all(form.is_plain for form in candidates):
         return Form.plain(type_)
     for form in boxes:
         if form != joined and not form.is_plain:
@@ -68,14 +68,14 @@ def join_forms(op: Op, given: Sequence[Form], type_: values.Type) -> Form:
 
 
 def _join_pair(op: Op, first: Form, second: Form, type_: values.Type) -> Form:
-    found: list[Form] = []
+    joined: list[Form] = []
 
     def probe(*leaves: Array) -> list[Any]:
-        found.append(Form.of(widen(op, first.take(iter(leaves)), second, type_, first=True)))
+        joined.append(Form.of(widen(op, first.take(iter(leaves)), second, type_, first=True)))
         return []
 
     jaxprs.trace(probe, first.types, jaxprs.describe_function("join"))
-    return found[0]
+    return joined[0]
 
 
 def conforming(run: Runner | None, what: str, state: Form, targets: Sequence[Form]) -> Runner:

@@ -72,11 +72,11 @@ def holds_code(value: Any) -> bool:
 
 
 def _recognises(builtin: Builtin, params: Mapping[str, object]) -> bool:
-    known = (*builtin.params, *builtin.optional)
+    expected = (*builtin.params, *builtin.optional)
     return all(name in params for name in builtin.params) and not any(
         isinstance(value, types.FunctionType) or holds_code(value)
         for name, value in params.items()
-        if name not in known
+        if name not in expected
     )
 
 

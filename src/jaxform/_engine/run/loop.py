@@ -33,9 +33,9 @@ def evaluate(body: Body, args: Sequence[Operand]) -> list[Operand]:
     transform = body._frame.transform
     if not transform._rules.evaluates:
         return run(body, args, {}, {}, False)
-    own = type(transform).evaluate  # Unbound: see `depth`.
+    method = type(transform).evaluate  # Unbound: see `depth`.
     who = f"{type(transform).__name__}.evaluate"
-    return conform(own(transform, body, *args), [v.aval for v in body.outputs], who)
+    return conform(method(transform, body, *args), [v.aval for v in body.outputs], who)
 
 
 def run(
@@ -76,8 +76,8 @@ def _run_span(
         args = [v.val if type(v) is Literal else env[v] for v in eqn.invars]
         boxed = has_boxes and any(isinstance(x, Box) for x in args)
         handler = rules.get(body.ops[index]) if rules else None
-        if eqn.primitive is jit_p and not (boxed or handler) and (known := repeats.find(eqn)):
-            results = replay(known, args)
+        if eqn.primitive is jit_p and not (boxed or handler) and (repeat := repeats.find(eqn)):
+            results = replay(repeat, args)
         elif (construct := lookup.construct_for(eqn)) is None and not (
             boxed or handler or table.fallback or eqn.primitive in table.by_primitive
         ):
@@ -139,8 +139,10 @@ class _Shared:
         def shared(*leaves: jax.Array) -> Sequence[jax.Array]:
             types, info = [*map(values.type_of, leaves)], jaxprs.describe_function("region")
             jaxpr, consts = jaxprs.trace(region, types, info)
-            own = functools.partial(_replayed, jaxpr)
-            return wrap(self._functions.setdefault(fingerprints.of(jaxpr), own))(*consts, *leaves)
+            replay = functools.partial(_replayed, jaxpr)
+            return wrap(self._functions.setdefault(fingerprints.of(jaxpr), replay))(
+                *consts, *leaves
+            )
 
         return shared
 

@@ -42,24 +42,24 @@ def reaches(body: Body) -> bool:
     rules = body._frame.transform._rules
     if rules.evaluates or body._frame.claimed:
         return True
-    known = rules.reached.get(body.jaxpr)
-    if known is None:
-        known = any(rule_for(op) is not None or enters(op) for op in body.ops)
-        rules.reached[body.jaxpr] = known
-    return known
+    cached = rules.reached.get(body.jaxpr)
+    if cached is None:
+        cached = any(rule_for(op) is not None or enters(op) for op in body.ops)
+        rules.reached[body.jaxpr] = cached
+    return cached
 
 
 def matched_names(ops: Iterable[Op]) -> frozenset[str]:
     """The names of `named` rules that match any of `ops`, or anything inside them."""
-    found: set[str] = set()
+    matched: set[str] = set()
     for op in ops:
         if op._construct is None:
             continue
         rules = op._frame.transform._rules
         if op.name is not None and op.name in rules.by_name:
-            found.add(op.name)
+            matched.add(op.name)
         for body in op.bodies:
             if body.jaxpr not in rules.matched:
                 rules.matched[body.jaxpr] = matched_names(body.ops)
-            found |= rules.matched[body.jaxpr]
-    return frozenset(found)
+            matched |= rules.matched[body.jaxpr]
+    return frozenset(matched)

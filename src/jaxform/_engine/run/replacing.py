@@ -22,7 +22,7 @@ from .dispatch import conform, dispatch
 from .nodes import Node, Replacement, Value, Wired
 
 
-class _Step(NamedTuple):
+class _Task(NamedTuple):
     """A node, or a replacement that runs at a node. None is for a result that is not wanted."""
 
     node: Node
@@ -43,7 +43,7 @@ def run(
 ) -> list[jax.Array]:
     if len(args) != len(graph.inputs):
         raise TypeError(f"The body takes {len(graph.inputs)} argument(s), but got {len(args)}.")
-    known: dict[Value | None, ArrayLike | None] = dict(zip(graph.inputs, args, strict=True))
+    computed: dict[Value | None, ArrayLike | None] = dict(zip(graph.inputs, args, strict=True))
     replay = equations.replayer(graph._body.jaxpr)
     order, stuck = schedule(graph, replacements)
     if stuck:
@@ -53,7 +53,7 @@ def run(
         )
     for step in order:
         node, op = step.node, step.node.op
-        operands = [known.get(v, v.constant) for v in step.inputs]
+        operands = [computed.get(v, v.constant) for v in step.inputs]
         if step.replacement is not None:
             with _at(node):
                 results: Sequence[jax.Array] = _replaced(node, step.replacement, operands)
@@ -62,11 +62,11 @@ def run(
                 results = dispatch(op, operands, rules.get(node))
         else:
             results = replay(op._eqn, operands)
-        known.update(zip(step.outputs, results, strict=True))
-    return cast(list[jax.Array], [known.get(v, v.constant) for v in graph.outputs])
+        computed.update(zip(step.outputs, results, strict=True))
+    return cast(list[jax.Array], [computed.get(v, v.constant) for v in graph.outputs])
 
 
-def schedule(graph: Wired, replacements: Sequence[Replacement]) -> tuple[list[_Step], list[_Step]]:
+def schedule(graph: Wired, replacements: Sequence[Replacement]) -> tuple[list[_Task], list[_Task]]:
     """The steps that can run, in order, and the replacements that would wait for ever."""
     return _in_order(_needed(graph, _steps(graph, replacements)))
 
@@ -99,9 +99,9 @@ def _at(node: Node) -> Iterator[None]:
         yield
 
 
-def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Step]:
+def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Task]:
     """Everything that could run, with the calls opened that a replacement reaches into."""
-    steps: list[_Step] = []
+    steps: list[_Task] = []
     replaced: set[Value] = set()
     opened: set[Node] = set()
     for replacement in replacements:
@@ -113,7 +113,7 @@ def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Step]:
         replaced.update(replacement.results)
         opened.update(call for node in producers for call in node.calls)
         at = replacement.at or producers[0]
-        steps.append(_Step(at, replacement.operands, replacement.results, replacement))
+        steps.append(_Task(at, replacement.operands, replacement.results, replacement))
     for value in (v for replacement in replacements for v in replacement.operands):
         calls = value.producer.calls if value.producer else ()
         hiding = [i for i, call in enumerate(calls) if value not in call.outputs]
@@ -124,11 +124,11 @@ def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Step]:
                 v if v not in replaced and v.producer and v.producer.index >= node.index else None
                 for v in node.outputs
             ]
-            steps.append(_Step(node, node.inputs, outputs))
+            steps.append(_Task(node, node.inputs, outputs))
     return sorted(steps, key=lambda step: step.node.index)
 
 
-def _needed(graph: Wired, steps: list[_Step]) -> list[_Step]:
+def _needed(graph: Wired, steps: list[_Task]) -> list[_Task]:
     makers = {v: i for i, step in enumerate(steps) for v in step.outputs}
     pending = [i for i, step in enumerate(steps) if step.has_effects]
     pending += [makers[v] for v in graph.outputs if v in makers]
@@ -140,7 +140,7 @@ def _needed(graph: Wired, steps: list[_Step]) -> list[_Step]:
     return [steps[i] for i in sorted(needed)]
 
 
-def _in_order(steps: list[_Step]) -> tuple[list[_Step], list[_Step]]:
+def _in_order(steps: list[_Task]) -> tuple[list[_Task], list[_Task]]:
     """The given order, except that a step waits for its operands and for earlier effects."""
     makers = {v: i for i, step in enumerate(steps) for v in step.outputs}
     waiting, followers, last_effect = [], collections.defaultdict(list), None

@@ -1,4 +1,4 @@
-"""Transforming a body that has no room for another operand or result."""
+"""Transforming a body that cannot take extra operands or results."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from . import reach, tracing
 def refuse_changes(changes: list[str], construct: str) -> None:
     if changes:
         raise UnsupportedError(
-            f"A rule changed {', '.join(changes)} inside {construct}, which has no room to "
-            f"return it. Have the rule leave op.state alone when {construct!r} is in op.inside, "
-            f"or write a rule for {construct} as a whole."
+            f"A rule changed {', '.join(changes)} inside {construct}, which cannot take extra "
+            "operands or results. Have the rule leave op.state alone when "
+            f"{construct!r} is in op.inside, or write a rule for {construct} as a whole."
         )
 
 
@@ -69,7 +69,7 @@ def rewrite(body: Body) -> jaxprs.Jaxpr:
         raise UnsupportedError(
             f"A rule inside {construct} uses a traced value from outside it "
             f"({values.format_types([x.aval for x in tracers])}), such as op.state or a field of "
-            f"the transform, and {construct} has no room for another operand. Use a constant "
+            f"the transform, and {construct} cannot take extra operands. Use a constant "
             f"there, or write a rule for {construct} as a whole."
         )
     return jaxprs.same_binders(body.jaxpr, jaxpr)

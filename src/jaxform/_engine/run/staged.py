@@ -8,7 +8,7 @@ from typing import Any
 from jaxform._compat import jaxprs, values
 
 from ..model.frame import Frame
-from ..model.position import Position
+from ..model.position import Paths, Position
 from ..model.program import Body, Wiring
 
 
@@ -20,13 +20,15 @@ def stage(
     role: str,
     prefix: str | None = "",
     wiring: Callable[[], tuple[Wiring | None, Wiring | None]] = lambda: (None, None),
+    paths: Paths | None = None,
 ) -> Body:
     """Trace a flat function. `wiring` is asked afterwards for its operands and results.
 
-    `prefix` starts the keys of its operations.
+    `prefix` starts the keys of its operations. `paths` names its inputs, unless `info` does.
     """
     jaxpr = jaxprs.attach(*jaxprs.trace(fn, types, info))
     names = info.arg_names
-    paths = tuple(names) if names and len(names) == len(types) else (None,) * len(types)
+    if paths is None:
+        paths = tuple(names) if names and len(names) == len(types) else (None,) * len(types)
     frame = frame.but(position=Position(jaxpr, lambda: prefix, lambda: paths))
     return Body._of_function(frame, jaxpr, role, *wiring())

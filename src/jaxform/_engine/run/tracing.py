@@ -211,7 +211,7 @@ class Traced:
 
 def _spread(
     extra: int,
-    given: Sequence[Form],
+    present: Sequence[Form],
     atoms: Sequence[Var | Literal],
     settings: Sequence[T],
     default: T,
@@ -219,7 +219,7 @@ def _spread(
     """A leaf of a box inherits the setting of its array if it has that array's shape."""
     return (default,) * extra + tuple(
         setting if form.is_plain or type_.shape == atom.aval.shape else default
-        for form, atom, setting in zip(given, atoms, settings, strict=True)
+        for form, atom, setting in zip(present, atoms, settings, strict=True)
         for type_ in form.types
     )
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxform import Op
 from jaxform._analysis import dimensions
-from jaxform._common.primitives import IDENTITIES
+from jaxform._analysis.primitives import IDENTITIES
 
 from .. import random_bits
 from .grid import Position

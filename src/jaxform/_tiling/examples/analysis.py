@@ -20,9 +20,9 @@ from jax.extend.core import Literal, Var
 from jax.typing import ArrayLike
 
 from jaxform import Body, Op, UnsupportedError
+from jaxform._analysis import primitives
 from jaxform._analysis.linearity import has_linear_backward
-from jaxform._common import primitives
-from jaxform._common.products import contracted_size, is_product
+from jaxform._analysis.matmuls import contracted_size, is_matmul
 
 from .alignment import Alignment, Counter, align, coarser, counter_after, counter_of_constant
 from .grid import Position
@@ -70,26 +70,26 @@ class Mode(enum.Enum):
     SKIPPED = enum.auto()  # It returns several operands as they are.
 
 
-class Step(NamedTuple):
+class OpAnalysis(NamedTuple):
     mode: Mode
     alignment: Alignment = ()
-    plans: Sequence[Plan] = ()
+    plans: Sequence[BodyAnalysis] = ()
 
 
 @dataclasses.dataclass(eq=False)
-class Plan:
+class BodyAnalysis:
     """The analysis of one body. `steps` has an entry for each operation."""
 
     body: Body
     facts: dict[Var, Facts]
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    steps: list[OpAnalysis] = dataclasses.field(default_factory=list)
     has_meetings: bool = False
 
     def read(self, atoms: Sequence[Var | Literal]) -> list[Facts]:
         return [_of_constant(v.val) if type(v) is Literal else self.facts[v] for v in atoms]
 
 
-_Result = tuple[Step, list[Facts]]
+_Result = tuple[OpAnalysis, list[Facts]]
 
 
 class Analysis:
@@ -117,16 +117,16 @@ class Analysis:
         self.coarser: tuple[Position, Position] | None = None
         self._seeds = {math.prod(seed[1:]): seed for seed in seeds}
         self._has_local_rule = has_local_rule
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, BodyAnalysis] = {}
         self._meetings = 0
 
-    def plan(self, body: Body, inputs: Sequence[Facts]) -> Plan:
+    def plan(self, body: Body, inputs: Sequence[Facts]) -> BodyAnalysis:
         """Raises `UnsupportedError` if the examples meet in the middle of the network."""
         if (key := (body.jaxpr, *inputs)) in self._plans:
             return self._plans[key]
         constants = {v: _of_constant(x) for v, x in body.constants.items()}
         plan, before = (
-            Plan(body, constants | dict(zip(body.inputs, inputs, strict=True))),
+            BodyAnalysis(body, constants | dict(zip(body.inputs, inputs, strict=True))),
             self._meetings,
         )
         for op in body.ops:
@@ -152,7 +152,7 @@ class Analysis:
             if x.is_tiled and x.is_activation
         ]
         self.whole_work += sum(t.size for _, t in met) + (
-            op.out_types[0].size if is_product(op) else 0
+            op.out_types[0].size if is_matmul(op) else 0
         )
         position = met[0][0] if met and op.primitive.name in ("reshape", "slice", "split") else None
         if position and not self.coarser and (new := coarser(op, position)):
@@ -180,11 +180,11 @@ class Analysis:
             and len(operands) > 1
             and any(x.position for x in operands)
         ):
-            return Step(Mode.SKIPPED), operands
+            return OpAnalysis(Mode.SKIPPED), operands
         return self._first_order(op, operands)
 
     def _first_order(self, op: Op, operands: list[Facts]) -> _Result:
-        if is_product(op):
+        if is_matmul(op):
             self._check_matmul(op, operands)
         alignment = _alignment(op, operands)
         pairs = list(zip(operands, alignment or [None] * len(operands), strict=False))
@@ -204,7 +204,7 @@ class Analysis:
             merged = merged._replace(is_data=merged.is_data and any(positions))
         mode = Mode.WHOLE if not is_tiled else Mode.TILED if any(positions) else Mode.REDUCED
         counter = counter_after(op, [x.counter for x in operands])
-        return Step(mode, alignment), [
+        return OpAnalysis(mode, alignment), [
             merged._replace(position=p, counter=counter) for p in positions
         ]
 
@@ -230,7 +230,7 @@ class Analysis:
             shape = op.out_types[0].shape
             if shape and (seed := self._seeds.get(shape[0])):
                 merged = merged._replace(position=seed._replace(dim=-len(shape)), is_data=True)
-        return Step(Mode.WHOLE), [merged] * len(op.outputs)
+        return OpAnalysis(Mode.WHOLE), [merged] * len(op.outputs)
 
     def _meet(self, op: Op, values: Sequence[Facts]) -> Facts:
         """The facts of a whole value that is made from all the examples of these."""
@@ -276,7 +276,7 @@ class Analysis:
             trained = [i for i, x in enumerate(operands) if x.is_trained]
             if is_local and (not trained or self._has_local_rule(op, alignment, trained)):
                 tiled = merged._replace(is_tiled=True)
-                return Step(Mode.CUSTOM, alignment, [plan]), [
+                return OpAnalysis(Mode.CUSTOM, alignment, [plan]), [
                     tiled._replace(position=x.position, is_activation=x.is_activation)
                     for x in results
                 ]
@@ -293,8 +293,8 @@ class Analysis:
         ]
         outputs = zip(*(plan.read(plan.body.outputs) for plan in plans), strict=True)
         if op.kind != "branch":
-            return Step(Mode.NESTED, plans=plans), [x for (x,) in outputs]
-        return Step(Mode.NESTED, plans=plans), [
+            return OpAnalysis(Mode.NESTED, plans=plans), [x for (x,) in outputs]
+        return OpAnalysis(Mode.NESTED, plans=plans), [
             self._join(op, each, operands[0]) for each in outputs
         ]
 
@@ -332,7 +332,7 @@ class Analysis:
             x._replace(counter=None) if carry is None else inputs[carry] for x, carry in pairs
         ]
         if body.trips is not None:
-            return Step(Mode.NESTED, plans=[plan]), results
+            return OpAnalysis(Mode.NESTED, plans=[plan]), results
         # The number of steps is not known, so there is no place to keep a sum for each.
         test, settled = (
             op.bodies[0],
@@ -342,7 +342,7 @@ class Analysis:
         if self._meetings > before or test.outputs[0].aval.shape or op.effects:
             return self._whole(op, operands)
         (going,) = of_test.read(test.outputs)
-        return Step(Mode.NESTED, plans=[of_test, plan]), [
+        return OpAnalysis(Mode.NESTED, plans=[of_test, plan]), [
             self._join(op, [x], going) for x in results
         ]
 
@@ -396,7 +396,7 @@ def _merged(values: Sequence[Facts]) -> Facts:
 
 
 def _multiplies(op: Op) -> bool:
-    return is_product(op) or any(_multiplies(inner) for body in op.bodies for inner in body.ops)
+    return is_matmul(op) or any(_multiplies(inner) for body in op.bodies for inner in body.ops)
 
 
 def _stays_tiled(op: Op, operands: Sequence[Facts], merged: Facts) -> bool:
@@ -418,7 +418,7 @@ def _alignment(op: Op, operands: Sequence[Facts]) -> Alignment | None:
         align(op, i, positions[i], counters) for i in sorted(positions, key=cost, reverse=True)
     )
     best = next(filter(None, options), None)
-    if (best and best[-1]) or not is_product(op):
+    if (best and best[-1]) or not is_matmul(op):
         return best
     # The batch was rearranged before its first matmul. Any free dimension gives exact tiles.
     for i, shape in enumerate(t.shape for t in op.in_types[:2]):

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxform import Body, Box, Op, Transform, materialize
+from jaxform._analysis.primitives import OPEN
 from jaxform._common.functions import unchanged
-from jaxform._common.primitives import OPEN
 
 from . import operations
 from .alignment import Alignment

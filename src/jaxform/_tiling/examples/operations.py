@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxform import Op
-from jaxform._common.primitives import SCATTERS
+from jaxform._analysis.primitives import SCATTERS
 
 from .. import random_bits
 from .alignment import Alignment

@@ -123,7 +123,7 @@ class _CustomCall:
     def _floats(self) -> list[int]:
         return [i for i, t in enumerate(self.op.out_types) if jnp.issubdtype(t.dtype, jnp.inexact)]
 
-    def _of_some(self, args: Sequence[Array]) -> Callable[[dict[int, Array]], list[Array]]:
+    def _bound(self, args: Sequence[Array]) -> Callable[[dict[int, Array]], list[Array]]:
         """The whole batch's call, as a function of some of its operands."""
         return lambda some: self.op.bind(*(some.get(i, x) for i, x in enumerate(args)))
 
@@ -164,7 +164,7 @@ class _CustomCall:
 
         def jvp(args: list[Array], tangents: dict[int, Array]) -> list[Array]:
             point = {i: args[i] for i in tangents}
-            results, changes = jax.jvp(self._of_some(args), (point,), (tangents,))
+            results, changes = jax.jvp(self._bound(args), (point,), (tangents,))
             return [*results, *(changes[i] for i in floats)]
 
         body = stage(jvp, types, {i: types[i] for i in varied}).pruned()
@@ -177,7 +177,7 @@ class _CustomCall:
 
         def vjp(args: list[Array], cotangents: list[Array]) -> dict[int, Array]:
             of_floats = lambda some: [
-                x for i, x in enumerate(self._of_some(args)(some)) if i in floats
+                x for i, x in enumerate(self._bound(args)(some)) if i in floats
             ]
             return jax.vjp(of_floats, {i: args[i] for i in varied})[1](cotangents)[0]
 

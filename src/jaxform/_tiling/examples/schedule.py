@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxform import Op
 
 from .alignment import Alignment, align
-from .analysis import Facts, Mode, Plan, Step
+from .analysis import BodyAnalysis, Facts, Mode, OpAnalysis
 from .grid import Grid, Position
 
 # The positions at which tiles of a value are needed. None stands for the whole value.
@@ -63,7 +63,7 @@ class Schedule:
         exchanges: The numbers of all of these, here and in nested bodies.
     """
 
-    plan: Plan
+    plan: BodyAnalysis
     outputs: Sequence[Forms]
     needs: dict[Var, Forms] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(frozenset)
@@ -104,7 +104,7 @@ class Scheduler:
 
     def schedule(
         self,
-        plan: Plan,
+        plan: BodyAnalysis,
         outputs: Sequence[Forms],
         trips: int = 1,
         *,
@@ -166,7 +166,7 @@ class Scheduler:
         schedule.runs[index] = runs
         return [frozenset(run[i] for run in runs) or WHOLE for i in range(len(op.inputs))]
 
-    def _of_custom(self, step: Step) -> Alignment:
+    def _of_custom(self, step: OpAnalysis) -> Alignment:
         """An operand that the function reads only in tiles is given to it so."""
         (plan,), count = step.plans, len(step.plans[0].body.inputs)
         results = step.alignment[count:]
@@ -188,7 +188,7 @@ class Scheduler:
         return exchanges
 
     def _nested(
-        self, op: Op, step: Step, results: Sequence[Forms], trips: int
+        self, op: Op, step: OpAnalysis, results: Sequence[Forms], trips: int
     ) -> tuple[list[Schedule], list[Forms]]:
         wired = {i for plan in step.plans for i in plan.body.operands}
         operands = [frozenset() if i in wired else WHOLE for i in range(len(op.inputs))]
@@ -223,7 +223,7 @@ class Scheduler:
         return schedules, operands
 
 
-def _on_demand(op: Op, plan: Plan, results: Sequence[Forms]) -> list[Alignment]:
+def _on_demand(op: Op, plan: BodyAnalysis, results: Sequence[Forms]) -> list[Alignment]:
     """The runs that give a whole operation's results in tiles, if only tiles are needed."""
     operands = plan.read(op.inputs)
     is_late = any(plan.facts[v].meeting for v in op.outputs)

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from jaxform import Body, Op
-from jaxform._common import primitives
-from jaxform._common.products import contracted_size, is_product
+from jaxform._analysis import primitives
+from jaxform._analysis.dimensions import free_lengths
+from jaxform._analysis.matmuls import contracted_size, is_matmul
 
-from .. import contents
-from ..decide.dataflow import Bits, Dataflow, read, union
+from ..analysis import summary
+from ..analysis.dataflow import Bits, Dataflow, read, union
 
 ACTIVATION = 1  # A matmul's result has gone into it.
 LOW_RANK = 2  # It is a low-rank matmul, moved and scaled at most.
@@ -36,7 +37,7 @@ class _Updates(Dataflow):
         return 0
 
     def forward(self, op: Op, operands: Bits) -> Sequence[int]:
-        if is_product(op):
+        if is_matmul(op):
             return [ACTIVATION | LOW_RANK * _is_low_rank(op, operands)]
         facts, name = union(operands), op.primitive.name
         kind = 0
@@ -46,9 +47,9 @@ class _Updates(Dataflow):
 
     def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
         op = body.ops[index]
-        if is_product(op):
+        if is_matmul(op):
             return [MULTIPLIED * bool(bits & UPDATED) for bits in facts]
-        is_passed = demand and not contents.code_of(op)
+        is_passed = demand and not summary.code_of(op)
         return [demand * bool(bits & (LOW_RANK | UPDATED)) for bits in facts] if is_passed else ()
 
 
@@ -60,11 +61,7 @@ def _is_low_rank(op: Op, operands: Bits) -> bool:
         op.out_types[0].dtype, jnp.floating
     ):
         return False
-    (summed, batch), rank = op.params["dimension_numbers"], contracted_size(op)
-    sides = [
-        math.prod(n for d, n in enumerate(type_.shape) if d not in (*summed[i], *batch[i]))
-        for i, type_ in enumerate(op.in_types)
-    ]
+    rank, sides = contracted_size(op), [math.prod(free_lengths(op, side)) for side in (0, 1)]
     if not all(isinstance(n, int) for n in (rank, *sides)):
         return False
     return rank * _VERY_LOW <= min(sides) if union(operands) & ACTIVATION else rank < min(sides)
@@ -99,7 +96,7 @@ def has_update(body: Body, inputs: Bits) -> bool:
         return False
     for op in body.ops:
         operands = read(facts, op.inputs)
-        if is_product(op) and union(operands) & UPDATED:
+        if is_matmul(op) and union(operands) & UPDATED:
             return True
         if _has_matmuls(op):
             settled = ANALYSIS.through(op, operands)[0]
@@ -109,4 +106,4 @@ def has_update(body: Body, inputs: Bits) -> bool:
 
 
 def _has_matmuls(op: Op) -> bool:
-    return op.kind in primitives.OPEN and any(contents.of_body(x).products for x in op.bodies)
+    return op.kind in primitives.OPEN and any(summary.of_body(x).matmuls for x in op.bodies)

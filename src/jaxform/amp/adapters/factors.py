@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Op
+from jaxform._analysis import dimensions
 
 from ..policy import has_precision, requested
 
@@ -106,15 +107,12 @@ class Factors:
 
     def multiplied(self, op: Op, side: int, other: Array) -> Array:
         """A `dot_general` with this as the operand on `side`."""
-        (summed, batch), rank = op.params["dimension_numbers"], op.in_types[0].ndim
-        shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
-        labels = [*range(rank)], [shared.get(d, rank + d) for d in range(op.in_types[1].ndim)]
-        result = [*batch[0], *(a for each in labels for a in each if a not in shared.values())]
+        *labels, result = dimensions.einsum(op)
         operands: list[Array | list[int]] = [other.astype(jnp.float32), labels[1 - side]]
         for x in (self.left, self.right):
             absent = [d for d, n in enumerate(op.in_types[side].shape) if x.shape[d] != n]
             present = [a for d, a in enumerate(labels[side]) if d not in absent]
-            operands += [x.squeeze(absent).astype(jnp.float32), [*present, rank + len(labels[1])]]
+            operands += [x.squeeze(absent).astype(jnp.float32), [*present, sum(map(len, labels))]]
         precision = op.params["precision"] if has_precision(op) else self.precision
         return jnp.einsum(*operands, result, precision=precision)  # type: ignore[call-overload]
 

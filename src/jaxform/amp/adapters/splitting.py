@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxform import Body, Box, Op, Transform, materialize, stage
-from jaxform._common import primitives
+from jaxform._analysis import primitives
+from jaxform._analysis.matmuls import is_matmul
 from jaxform._common.functions import unchanged
-from jaxform._common.products import is_product
 
-from .. import contents
-from ..decide.dataflow import Bits, read, union
+from ..analysis import summary
+from ..analysis.dataflow import Bits, read, union
 from . import analysis
 from .analysis import ANALYSIS, LOW_RANK, UPDATED
 from .factors import Factors
@@ -28,7 +28,7 @@ Results = Operand | Sequence[Operand]
 
 def split_updates(body: Body, args: Sequence[Operand]) -> Body:
     """A whole program, with no matmul that reads a merged weight."""
-    transform = _Split((0,) * len(body.inputs), (0,) * len(body.outputs))
+    transform = _SplitUpdates((0,) * len(body.inputs), (0,) * len(body.outputs))
     if not analysis.has_update(body, transform.facts):
         return body
     run = lambda *xs: [*map(materialize, transform.evaluate(body, *xs))]
@@ -59,7 +59,7 @@ class _Updated(Box):
         return jax.tree.map(whole, self)
 
 
-class _Split(Transform):
+class _SplitUpdates(Transform):
     """`facts` and `demands` are those at the edges of the operation that holds a body."""
 
     traces_floats: ClassVar[bool] = False
@@ -78,11 +78,13 @@ class _Split(Transform):
         for op in body.ops:
             operands, results = read(facts, op.inputs), read(demands, op.outputs)
             is_wanted = union(results) and union(read(facts, op.outputs)) & (LOW_RANK | UPDATED)
-            if is_product(op) and (is_wanted or union(operands) & UPDATED):
+            if is_matmul(op) and (is_wanted or union(operands) & UPDATED):
                 rules[op] = _low_rank if is_wanted else _matmul
             elif op.kind in primitives.OPEN and (is_wanted or _has_matmuls(op)):
                 settled = ANALYSIS.through(op, operands)[0]
-                inside = _Split(settled, ANALYSIS.back_through(op, settled, results)[1], True)
+                inside = _SplitUpdates(
+                    settled, ANALYSIS.back_through(op, settled, results)[1], True
+                )
                 rules[op] = functools.partial(_enter, inside)
             elif op.bodies or op.has_lazy_rules:
                 rules[op] = unchanged
@@ -93,7 +95,7 @@ class _Split(Transform):
 
 
 def _has_matmuls(op: Op) -> bool:
-    return any(contents.of_body(body).products for body in op.bodies)
+    return any(summary.of_body(body).matmuls for body in op.bodies)
 
 
 def _enter(transform: Transform, op: Op, *args: Operand) -> Results:

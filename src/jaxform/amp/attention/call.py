@@ -37,8 +37,8 @@ class Roles(NamedTuple):
         return *((axis,) for axis in self.batch), self.heads, self.groups, self.queries, self.keys
 
 
-class Guess(NamedTuple):
-    """A form that a mask may turn out to have when the program runs: a band, and lengths."""
+class Candidate(NamedTuple):
+    """A form that a mask may turn out to have when the program runs."""
 
     causal: bool
     window: int | None
@@ -55,7 +55,7 @@ class Masks(NamedTuple):
         empty: A row that sees no key gives the mean of the values times this.
         largest_score: The kernel hides keys in its own ways, which give what the user's code does
             only while no score has a larger magnitude than this, or is NaN.
-        guesses: The forms that are worth testing for, since they need no mask array.
+        candidates: The forms that are worth testing for, since they need no mask array.
     """
 
     causal: bool
@@ -65,7 +65,7 @@ class Masks(NamedTuple):
     fill: float = -math.inf
     empty: float = 0.0
     largest_score: float = math.inf
-    guesses: tuple[Guess, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
 
     @property
     def arrays(self) -> list[Term]:

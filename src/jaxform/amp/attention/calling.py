@@ -1,4 +1,4 @@
-"""Running a `Call` along a `Route`: the first way that fits the mask, and the rows around it."""
+"""Running attention in the first kernel that fits its mask, and mending rows that see no key."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SAMPLES = 65
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Caller:
-    """`args` are a region's operands, of which the first three have been padded."""
+    """Calls the kernels of a `Route`. The first three of `args` have been padded."""
 
     operands: Operands
     route: Route
@@ -138,8 +138,8 @@ def _carrying(out: Array, cotangent: Array, d_lse: Array) -> Array:
     The kernel reads the result only to subtract `dot(out, cotangent)` from each weight's cotangent,
     and the log-sum-exp's own cotangent is added in that same place.
     """
-    wide = cotangent.astype(jnp.float32)
-    size = jnp.abs(wide).max(-1, keepdims=True)
-    unit = wide / jnp.where(size == 0, 1, size)
-    along = dense.by_query(d_lse[..., None]) / jnp.sum(wide * unit, -1, keepdims=True)
+    d_out = cotangent.astype(jnp.float32)
+    size = jnp.abs(d_out).max(-1, keepdims=True)
+    unit = d_out / jnp.where(size == 0, 1, size)
+    along = dense.by_query(d_lse[..., None]) / jnp.sum(d_out * unit, -1, keepdims=True)
     return (out.astype(jnp.float32) - jnp.where(size == 0, 0, along * unit)).astype(out.dtype)

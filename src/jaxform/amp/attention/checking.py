@@ -62,11 +62,11 @@ def _difference(kernel: Kernel, device: jax.Device) -> str | None:
     plain = Kernel(
         **{field.name: getattr(kernel, field.name) for field in dataclasses.fields(kernel)}
     )
-    wide = jax.tree.map(
+    in_float32 = jax.tree.map(
         lambda y: y.astype(jnp.float32) if y.dtype == kernel.dtype else y, (x, cotangent)
     )
     with jax.default_matmul_precision("highest"):
-        wanted = jax.jit(functools.partial(_both_passes, plain))(*wide)
+        wanted = jax.jit(functools.partial(_both_passes, plain))(*in_float32)
     for name, ours, exact in zip(_NAMES, got, wanted, strict=False):
         ours, exact = np.asarray(ours, np.float64), np.asarray(exact, np.float64)
         error = np.linalg.norm(ours - exact) / np.linalg.norm(exact)

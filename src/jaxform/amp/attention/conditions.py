@@ -13,7 +13,7 @@ from jaxform._tiling import affine, terms
 from jaxform._tiling.affine import Diagonals
 from jaxform._tiling.terms import Kind, Term
 
-from .call import Guess, Masks, Roles
+from .call import Candidate, Masks, Roles
 
 
 def conjuncts(x: Term) -> Iterator[Term]:
@@ -66,7 +66,7 @@ class Band:
         is_window = width == length or self._between(x, width, length - 1) == 1 - inside
         return width if width and is_window else None
 
-    def guesses(self, masks: Masks) -> tuple[Guess, ...]:
+    def candidates(self, masks: Masks) -> tuple[Candidate, ...]:
         """The forms that the comparisons in a mask or a bias suggest. None need be right."""
         row, column, every = self._row, self._column, terms.in_order(masks.arrays)
         if not every or any(x.has(self._roles.heads + self._roles.groups) for x in masks.arrays):
@@ -95,7 +95,7 @@ class Band:
             if is_opaque and row.size <= column.size
             else [False]
         )
-        return tuple(Guess(kind, window if kind else None, is_packed) for kind in kinds)
+        return tuple(Candidate(kind, window if kind else None, is_packed) for kind in kinds)
 
     def _between(self, x: Term, low: int, high: int) -> float | None:
         return affine.constant(x, Diagonals(self._row, self._column, low, high))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxform._common.primitives import names
+from jaxform._analysis.primitives import names
 from jaxform._compat import kernels
 from jaxform._tiling import terms
 

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..kernels import fences
+from ..matmul import fences
 
 
-def _product(
+def _matmul(
     x: Array,
     y: Array,
     summed: tuple[list[int], list[int]],
@@ -31,23 +31,23 @@ def _product(
         ([x.ndim + d for d in summed[0]], [y.ndim + d for d in summed[1]]),
         ([*batch, x.ndim + heads[0]], [*batch, y.ndim + heads[1]]),
     )
-    product = functools.partial(lax.dot_general, preferred_element_type=dtype)
-    return fences.dot(product, x.astype(y.dtype), y, numbers)
+    matmul = functools.partial(lax.dot_general, preferred_element_type=dtype)
+    return fences.dot(matmul, x.astype(y.dtype), y, numbers)
 
 
 def pairs(q: Array, k: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """The product of each query with each key."""
-    return _product(jnp.swapaxes(q, -4, -2), k, ([-1], [-1]), (-3, -2), dtype)
+    return _matmul(jnp.swapaxes(q, -4, -2), k, ([-1], [-1]), (-3, -2), dtype)
 
 
 def over_keys(weights: Array, v: Array) -> Array:
     """The weighted sum of the values, for each query."""
-    return jnp.moveaxis(_product(weights, v, ([-1], [-3]), (-4, -2)), -2, -4)
+    return jnp.moveaxis(_matmul(weights, v, ([-1], [-3]), (-4, -2)), -2, -4)
 
 
 def over_queries(weights: Array, q: Array) -> Array:
     """The weighted sum of the queries, for each key."""
-    return jnp.swapaxes(_product(weights, q, ([-3, -2], [-2, -4]), (-4, -3)), -3, -2)
+    return jnp.swapaxes(_matmul(weights, q, ([-3, -2], [-2, -4]), (-4, -3)), -3, -2)
 
 
 def through_softmax(weights: Array, v: Array, out: Array, cotangent: Array) -> Array:

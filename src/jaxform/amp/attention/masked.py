@@ -63,7 +63,7 @@ class Masked:
         q, k, v, offsets, _ = self._read(tiles, blocks or self.operands.whole)
         top = jnp.max(offsets, -1, keepdims=True)
         prepared = self._prepared(offsets, top)
-        x = Inputs(masking.without(prepared.absorbed, q), k, v, prepared.bias)
+        x = Inputs(masking.without(prepared.saturated, q), k, v, prepared.bias)
         out, lse = sharding.forward(self.kernel, x)
         return Attended(
             masking.without(prepared.empty, out), jnp.broadcast_to(top[..., 0], lse.shape), lse
@@ -91,12 +91,12 @@ class Masked:
         x = Inputs(q, k, v, prepared.bias)
         results = saved.out, jnp.where(saved.top == -jnp.inf, 2.0**100, saved.lse), cotangent
         dq, dk, dv, *d_bias = sharding.backward(
-            self.kernel, x._replace(q=masking.without(prepared.absorbed, q)), *results
+            self.kernel, x._replace(q=masking.without(prepared.saturated, q)), *results
         )
-        if prepared.absorbed is not None:
-            grads = masking.without(prepared.absorbed, dq), dk
-            dq, dk = masking.add_absorbed_gradients(
-                grads, self.kernel, x, mask, prepared.absorbed, results
+        if prepared.saturated is not None:
+            grads = masking.without(prepared.saturated, dq), dk
+            dq, dk = masking.add_saturated_gradients(
+                grads, self.kernel, x, mask, prepared.saturated, results
             )
         return [*vjp([dq, dk, dv, *(x.astype(jnp.float32) for x in d_bias)])[0].values()]
 
@@ -111,9 +111,9 @@ class Masked:
             k = jnp.where(jnp.swapaxes(mask.any((-3, -2)), -1, -2)[..., None], k, 0)
         return q, k, v, offsets, mask
 
-    def _prepared(self, offsets: Array, top: Array) -> masking.Prepared:
-        may_absorb = self.operands.call.masks.bias is not None
-        return masking.prepare(offsets, top, self.kernel.dtype, may_absorb=may_absorb)
+    def _prepared(self, offsets: Array, top: Array) -> masking.HalfBias:
+        may_saturate = self.operands.call.masks.bias is not None
+        return masking.prepare(offsets, top, self.kernel.dtype, may_saturate=may_saturate)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,7 +172,7 @@ class InBlocks:
         lowest = bounds.over_blocks(
             jnp.min, lowest.min(range(lowest.ndim - 1))[: cuts[0].length], 0, cuts[0]
         )
-        live = _Known(~bounds.is_negligible(self._highest(), lowest[:, None]))
+        live = _LiveCells(~bounds.is_negligible(self._highest(), lowest[:, None]))
         rows = [
             (x.ndim + d, None) for x, d in zip((*saved, cotangent), (-4, -1, -1, -4), strict=True)
         ]
@@ -197,7 +197,7 @@ class InBlocks:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Known:
+class _LiveCells:
     """The live cells of a sweep, already worked out."""
 
     cells: Array

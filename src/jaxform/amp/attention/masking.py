@@ -1,4 +1,4 @@
-"""Turning any mask and float32 offsets into the half bias that a kernel gets right."""
+"""Turning any mask and float32 bias into a half-precision bias that a kernel gets right."""
 
 from __future__ import annotations
 
@@ -13,23 +13,24 @@ from . import dense
 from .kernel import Inputs, Kernel
 
 # In float32, adding an offset of this size to a score of ordinary size leaves only the offset.
-ABSORBING = 2.0**25
+SATURATING = 2.0**25
 _ROWS_AT_ONCE = 64
 
 
-class Prepared(NamedTuple):
+class HalfBias(NamedTuple):
     """A bias, and two kinds of rows that need more than the kernel does, as `[..., T, 1]`.
 
     Attributes:
         bias: Each row's largest entry is 0. So no row is wholly masked, which would make cuDNN's
             gradients wrong, and rounding spares the entries that have most of the weight.
         empty: The rows that see no key. Their result is 0.
-        absorbed: The rows whose offsets drown the scores, as `scores - 1e9` does.
+        saturated: Rows whose bias is so large that adding a score does not change it in float32,
+            as in `scores - 1e9`.
     """
 
     bias: Array
     empty: Array
-    absorbed: Array | None
+    saturated: Array | None
 
 
 def floor(dtype: DTypeLike) -> float:
@@ -37,11 +38,11 @@ def floor(dtype: DTypeLike) -> float:
     return -(2.0**15) if dtype == jnp.float16 else -(2.0**41)
 
 
-def prepare(offsets: Array, top: Array, dtype: DTypeLike, *, may_absorb: bool) -> Prepared:
+def prepare(offsets: Array, top: Array, dtype: DTypeLike, *, may_saturate: bool) -> HalfBias:
     """`top` is each row's largest offset."""
     empty = top == -jnp.inf
     bias = jnp.where(empty, 0.0, jnp.maximum(offsets - top, floor(dtype))).astype(dtype)
-    return Prepared(bias, empty, (jnp.abs(top) >= ABSORBING) & ~empty if may_absorb else None)
+    return HalfBias(bias, empty, (jnp.abs(top) >= SATURATING) & ~empty if may_saturate else None)
 
 
 def without(rows: Array | None, q: Array) -> Array:
@@ -49,22 +50,22 @@ def without(rows: Array | None, q: Array) -> Array:
     return q if rows is None else jnp.where(dense.by_query(rows), 0, q)
 
 
-def add_absorbed_gradients(
+def add_saturated_gradients(
     grads: tuple[Array, Array],
     kernel: Kernel,
     x: Inputs,
     mask: Array | None,
-    absorbed: Array,
+    saturated: Array,
     results: tuple[Array, Array, Array],
 ) -> tuple[Array, Array]:
-    """Add what the absorbed rows give to the cotangents of the queries and the keys.
+    """Add what the saturated rows give to the cotangents of the queries and the keys.
 
     Their scores do not change the result, so the kernel had zeros for their queries. But JAX
     differentiates a sum however it rounds. Such rows are padding, and their cotangent is nearly
     always zero, so this seldom runs. `results` are the result, its log-sum-exp and its cotangent.
     """
     (q, k, v, bias, *_), (out, lse, cotangent), length = x, results, x.q.shape[-4]
-    rows = absorbed if mask is None else absorbed & mask.any(-1, keepdims=True)
+    rows = saturated if mask is None else saturated & mask.any(-1, keepdims=True)
     assert bias is not None
     size = min(length, _ROWS_AT_ONCE)
 
@@ -76,21 +77,21 @@ def add_absorbed_gradients(
 
         zero = kernel.scores(jnp.zeros((), jnp.float32))
         weights = jnp.exp(block(bias, -2).astype(jnp.float32) + zero - block(lse[..., None], -2))
-        change = dense.through_softmax(weights, v, block(out, -4), block(cotangent, -4))
-        (change,) = jax.vjp(kernel.scores, dense.pairs(block(q, -4), k))[1](change)
+        d_scores = dense.through_softmax(weights, v, block(out, -4), block(cotangent, -4))
+        (d_scores,) = jax.vjp(kernel.scores, dense.pairs(block(q, -4), k))[1](d_scores)
         is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start
         counted = block(rows, -2) & is_new.reshape(*(1,) * (rows.ndim - 2), size, 1)
-        change = jnp.where(counted if mask is None else counted & block(mask, -2), change, 0.0)
-        dq = block(sums[0], -4) + dense.over_keys(change, k).astype(q.dtype)
+        d_scores = jnp.where(counted if mask is None else counted & block(mask, -2), d_scores, 0.0)
+        dq = block(sums[0], -4) + dense.over_keys(d_scores, k).astype(q.dtype)
         return (
             lax.dynamic_update_slice_in_dim(sums[0], dq, start, -4),
-            sums[1] + dense.over_queries(change, block(q, -4)),
+            sums[1] + dense.over_queries(d_scores, block(q, -4)),
         )
 
     def add(dq: Array, dk: Array) -> tuple[Array, Array]:
         steps = jnp.int32(-(-length // size))
-        dq, wide = lax.fori_loop(jnp.int32(0), steps, step, (dq, dk.astype(jnp.float32)))
-        return dq, wide.astype(dk.dtype)
+        dq, dk_total = lax.fori_loop(jnp.int32(0), steps, step, (dq, dk.astype(jnp.float32)))
+        return dq, dk_total.astype(dk.dtype)
 
     is_needed = jnp.any(dense.by_query(rows) & (cotangent != 0))
     return lax.cond(is_needed, add, lambda dq, dk: (dq, dk), *grads)

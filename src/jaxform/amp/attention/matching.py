@@ -1,4 +1,4 @@
-"""Reading a softmax as a `Call`."""
+"""Recognising a tiled softmax as attention that a kernel can run, and describing it as a `Call`."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from jax import lax
 from jaxform._analysis.axes import Axes, size
 from jaxform._tiling import affine, terms
 from jaxform._tiling.plans import Plan
-from jaxform._tiling.softmax import Softmax, Split
+from jaxform._tiling.softmax import Softmax, SoftmaxParts
 from jaxform._tiling.terms import Kind, Term
 
 from ..matmul.plans import may_round
 from . import sinks
 from .call import Call, Masks, Modifier, NoKernel, Roles
 from .conditions import Band, conjunction, conjuncts, is_flag
-from .masking import ABSORBING
+from .masking import SATURATING
 
 # A mask that puts less than this in the scores may be a causal one. Whether it hides a key from
-# the scores at hand is checked when the program runs, unless it is below `-2 * ABSORBING`.
+# the scores at hand is checked when the program runs, unless it is below `-2 * SATURATING`.
 _HIDING = -1e3
 
 
@@ -33,7 +33,7 @@ class _Mask(NamedTuple):
     fill: float
 
 
-def match(plan: Plan, parts: Split) -> Call:
+def match(plan: Plan, parts: SoftmaxParts) -> Call:
     """The kernel's call for a plan that has been split.
 
     Raises:
@@ -48,11 +48,11 @@ def match(plan: Plan, parts: Split) -> Call:
     is_zeroed = scores.repeats_masks(weights)
     if mixer.kind is not Kind.MATMUL or not (weights is softmax.weights or is_zeroed):
         raise NoKernel("the weights are changed after the softmax, as by dropout")
-    q, k = sorted(scores.product.inputs, key=lambda x: softmax.row not in x.axes)
+    q, k = sorted(scores.matmul.inputs, key=lambda x: softmax.row not in x.axes)
     are_plain = len({q, k, v}) == 3 and all(x.kind is Kind.OPERAND for x in (q, k, v))
-    if not (are_plain and may_round(scores.product) and may_round(mixer)):
+    if not (are_plain and may_round(scores.matmul) and may_round(mixer)):
         raise NoKernel("a matmul does not take half operands")
-    features = scores.product.over
+    features = scores.matmul.over
     channels = tuple(axis for axis in v.axes if axis not in softmax.scores.axes)
     if len(softmax.columns) > 1 or softmax.row in v.axes or softmax.column not in v.axes:
         raise NoKernel("the keys do not lie along one axis")
@@ -63,8 +63,8 @@ def match(plan: Plan, parts: Split) -> Call:
         0.0 if needs_lse else parts.means[0].empty,
     )
     masks = scores.masks(roles, empty, is_zeroed=is_zeroed)
-    masks = masks._replace(guesses=Band(roles).guesses(masks))
-    if scores.modifier and masks.largest_score < ABSORBING:
+    masks = masks._replace(candidates=Band(roles).candidates(masks))
+    if scores.modifier and masks.largest_score < SATURATING:
         raise NoKernel("the scores go through a function, and then a weak mask")
     if needs_lse and is_zeroed and masks.fill > -math.inf:
         raise NoKernel("the weights are masked again after the softmax")
@@ -78,15 +78,15 @@ class _Scores:
     def __init__(self, softmax: Softmax) -> None:
         self._softmax = softmax
         every = terms.in_order([softmax.scores])
-        products = [
+        matmuls = [
             x
             for x in every
             if x.kind is Kind.MATMUL and all(y.kind is Kind.OPERAND for y in x.inputs)
         ]
-        if len(products) != 1:
+        if len(matmuls) != 1:
             raise NoKernel("the scores do not come from one matmul")
-        (self.product,) = products
-        self._varying = terms.dependents(every, products, smooth=False)
+        (self.matmul,) = matmuls
+        self._varying = terms.dependents(every, matmuls, smooth=False)
         self.scale = 1.0
         self.factor: Term | None = None
         self._masks: list[_Mask] = []
@@ -94,7 +94,7 @@ class _Scores:
         self._biases: list[tuple[Term, float]] = []
         self.modifier: Modifier | None = None
         # The scores before any mask or bias.
-        self._root, x = self.product, softmax.scores
+        self._root, x = self.matmul, softmax.scores
         while x is not self._root:
             x = self._step(x)
 
@@ -121,7 +121,7 @@ class _Scores:
             and is_flag(flag := x.inputs[1 - index])
             and flag.has(self._softmax.columns)
         ):
-            self._masks.append(_Mask([*conjuncts(flag)], self._fill_by_product(flag)))
+            self._masks.append(_Mask([*conjuncts(flag)], self._fill_by_multiplying(flag)))
             return before
         elif x.name == "mul" or (x.name == "div" and not index):
             self._scale_by(x.inputs[1 - index], divides=x.name == "div")
@@ -129,10 +129,10 @@ class _Scores:
         self._modify(x)
         return x
 
-    def _fill_by_product(self, flag: Term) -> float:
+    def _fill_by_multiplying(self, flag: Term) -> float:
         """What `scores * flag - large * (1 - flag)` has where the flag is zero."""
         condition = flag.inputs[0] if flag.name == "convert_element_type" else flag
-        zeros = {y: terms.scalar(0, y.dtype) for y in (condition, self.product)}
+        zeros = {y: terms.scalar(0, y.dtype) for y in (condition, self.matmul)}
         fill = affine.constant(terms.substitute([self._softmax.scores], zeros)[0])
         if fill is None or not fill <= _HIDING:
             raise NoKernel("the scores are multiplied by an array that varies with the key")
@@ -140,21 +140,19 @@ class _Scores:
 
     def _modify(self, x: Term) -> None:
         """Read the rest of the steps to `x` as one function of each score."""
-        inner = terms.in_order([x], stop=lambda y: y is self.product)
+        inner = terms.in_order([x], stop=lambda y: y is self.matmul)
         constants = {y: affine.constant(y) for y in inner if y not in self._varying}
         is_pointwise = all(
-            y.kind is Kind.ELEMENTWISE
-            for y in inner
-            if y in self._varying and y is not self.product
+            y.kind is Kind.ELEMENTWISE for y in inner if y in self._varying and y is not self.matmul
         )
         if self.factor or None in constants.values() or not is_pointwise or x.dtype != jnp.float32:
             raise NoKernel(f"the scores go through {x.name or 'a function'}")
         new = {y: terms.scalar(value, y.dtype) for y, value in constants.items()}
         score, outer = terms.operand(0, (), jnp.float32), terms.scalar(self.scale, jnp.float32)
-        slope = _slope(x.inputs[0], self.product) if x.name == "tanh" else None
+        slope = _slope(x.inputs[0], self.matmul) if x.name == "tanh" else None
         if slope is None:
             (result,) = terms.substitute(
-                [x], new | {self.product: terms.cast(score, self.product.dtype)}
+                [x], new | {self.matmul: terms.cast(score, self.matmul.dtype)}
             )
             self.modifier, self.scale = Modifier(terms.multiply(result, outer)), 1.0
         else:
@@ -165,9 +163,9 @@ class _Scores:
         self._root = x
 
     def _scale_by(self, by: Term, *, divides: bool) -> None:
-        known = affine.constant(by)
-        if known is not None and 0 < known < math.inf:
-            self.scale *= 1 / known if divides else known
+        number = affine.constant(by)
+        if number is not None and 0 < number < math.inf:
+            self.scale *= 1 / number if divides else number
         elif by.has(self._softmax.columns):
             raise NoKernel("the scores are multiplied by an array that varies with the key")
         else:
@@ -190,14 +188,14 @@ class _Scores:
         triangles = [_hidden_by(band, *bias) for bias in self._biases]
         fills = {mask.fill for mask in self._masks if mask.conditions}
         weakest = max([*fills, *triangles], default=-math.inf)
-        limit = -weakest / 4 if -2 * ABSORBING < weakest <= _HIDING else math.inf
+        limit = -weakest / 4 if -2 * SATURATING < weakest <= _HIDING else math.inf
         if weakest <= _HIDING and not arrays:  # Each query sees its own key.
             return Masks(bool(conditions or triangles), window, largest_score=limit)
         # Keys that no query sees are made zero. Others are hidden by adding to their scores.
         leaks = lambda masks: any(x.has(roles.queries + roles.groups) for x in masks)
         if not self._biases and len(fills) == 1:
             empty = 0.0 if is_zeroed else empty if fills == {-math.inf} else 1.0
-            limit = min(limit, ABSORBING) if leaks(arrays) else limit
+            limit = min(limit, SATURATING) if leaks(arrays) else limit
             return Masks(causal, window, conjunction(arrays), None, weakest, empty, limit)
         if is_zeroed:
             raise NoKernel("the weights are masked again after the softmax")
@@ -206,20 +204,20 @@ class _Scores:
         hiding = [x for mask in final for x in mask.conditions]
         causal, window, rest = _in_band(band, hiding)
         conditions = [x for x in conditions if x in rest or x not in hiding]
-        if leaks(conditions) and max(fills) > -2 * ABSORBING:
+        if leaks(conditions) and max(fills) > -2 * SATURATING:
             raise NoKernel(f"a mask puts {max(fills):g} in the scores, which the bias might undo")
         is_causal = causal or (len(final) == len(self._masks) and -math.inf in triangles)
-        limit = ABSORBING if leaks(conditions) else math.inf
+        limit = SATURATING if leaks(conditions) else math.inf
         return Masks(
             is_causal,
             window,
             conjunction(conditions),
-            self._without_product(),
+            self._without_matmul(),
             empty=empty,
             largest_score=limit,
         )
 
-    def _without_product(self) -> Term:
+    def _without_matmul(self) -> Term:
         """What the scores would be if they started as zeros."""
 
         def replace(old: Term, x: Term) -> Term:
@@ -247,14 +245,14 @@ def _hidden_by(band: Band, bias: Term, later: float) -> float:
     return above * later if is_causal and above is not None else 0.0
 
 
-def _slope(x: Term, product: Term) -> float | None:
-    """The positive constant that a term is of the product, if it is one."""
-    if x is product:
+def _slope(x: Term, matmul: Term) -> float | None:
+    """The positive constant that a term is of the matmul, if it is one."""
+    if x is matmul:
         return 1.0
     if x.name == "convert_element_type" and x.is_float:
-        return _slope(x.inputs[0], product)
+        return _slope(x.inputs[0], matmul)
     for i in {"mul": (0, 1), "div": (0,)}.get(x.name, ()):
-        by, slope = affine.constant(x.inputs[1 - i]), _slope(x.inputs[i], product)
+        by, slope = affine.constant(x.inputs[1 - i]), _slope(x.inputs[i], matmul)
         if by is not None and 0 < by < math.inf and slope:
             return slope * by if x.name == "mul" else slope / by
     return None

@@ -80,15 +80,19 @@ class Native:
             low = lax.cummax(jnp.where(starts, rows, 0), axis)
             is_end = jnp.roll(starts, -1, axis)
             high = lax.cummin(jnp.where(is_end, rows, rows.shape[-1]), axis, reverse=True)
-            has_room = starts.sum(-1).max() <= kernel.documents
+            has_capacity = starts.sum(-1).max() <= kernel.documents
         else:
-            low, high, has_room = jnp.zeros_like(rows), self._lengths()[..., 1:] - 1, jnp.bool(True)
+            low, high, has_capacity = (
+                jnp.zeros_like(rows),
+                self._lengths()[..., 1:] - 1,
+                jnp.bool(True),
+            )
         low = jnp.maximum(low, rows - kernel.window + 1) if kernel.window else low
         high = jnp.minimum(high, rows) if kernel.causal else high
         fits = (first == low) & (last == high) & (count == high - low + 1)
         # A row in which a bias hides every key is not empty: its scores still count.
         may_be_empty = self.operands.call.masks.bias is None or rows >= self.operands.grid[0].size
-        return has_room & jnp.where(count == 0, may_be_empty & (last < 0), fits).all()
+        return has_capacity & jnp.where(count == 0, may_be_empty & (last < 0), fits).all()
 
     def forward(self, args: Sequence[Array]) -> Attended:
         x = self._inputs(*self.operands.qkv(args, self.operands.whole))

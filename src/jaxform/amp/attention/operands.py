@@ -67,7 +67,7 @@ class Operands:
         """Those of the queries and the keys, when they have been padded for a kernel."""
         row, column = self.grid
         rows, columns = padded_length(row.size), padded_length(column.size)
-        may_be_causal = self.call.masks.causal or any(x.causal for x in self.call.masks.guesses)
+        may_be_causal = self.call.masks.causal or any(x.causal for x in self.call.masks.candidates)
         return {row: rows, column: max(rows, columns) if may_be_causal else columns}
 
     @property

@@ -21,11 +21,11 @@ from jaxform._tiling import softmax, terms
 from jaxform._tiling.blocks import all_mapped, mapped
 from jaxform._tiling.policies import Attends
 from jaxform._tiling.running import TiledSoftmax, Totals
-from jaxform._tiling.softmax import Split
+from jaxform._tiling.softmax import SoftmaxParts
 from jaxform._tiling.sweeps import jvp_of
 
-from ..kernels.widening import HALVES
 from ..matmul.plans import in_precision
+from ..policy import HALVES
 from . import routes
 from .calling import Caller
 from .operands import Attended, Operands
@@ -138,8 +138,8 @@ class Problem(Operands):
     def row_layout(self) -> Layout:
         return self.call.roles.of_scores()[:-1]
 
-    def _tiles(self, dtype: jnp.dtype) -> tuple[TiledSoftmax, Split]:
-        parts = cast(Split, softmax.split(in_precision(self.plan, dtype)))
+    def _tiles(self, dtype: jnp.dtype) -> tuple[TiledSoftmax, SoftmaxParts]:
+        parts = cast(SoftmaxParts, softmax.split(in_precision(self.plan, dtype)))
         return TiledSoftmax(parts.softmax, dtype if dtype in HALVES else None, self.depth), parts
 
     def _operands(self, arrays: Some) -> list:
@@ -171,8 +171,8 @@ class Attention(Attends):
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
         out, _, *others = results = self(*primals)
         saved = map(lax.stop_gradient, (out, *others))
-        changes = AttentionTangent(self.problem)(*primals, *saved, *tangents)
-        return results, [*changes, *[None] * (len(results) - len(changes))]
+        d_results = AttentionTangent(self.problem)(*primals, *saved, *tangents)
+        return results, [*d_results, *[None] * (len(results) - len(d_results))]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return dataclasses.replace(self, problem=self.problem.deeper())(*all_mapped(args, axes))
@@ -195,13 +195,13 @@ class AttentionTangent(Attends):
         varied = tuple(
             i for i, x in enumerate(args[-count:]) if isinstance(x, jax.ShapeDtypeStruct)
         )
-        known = cast(Sequence[Array], args[:-count])
-        pairs = zip(cotangents, (known[count], known[-1]), strict=False)
+        primals = cast(Sequence[Array], args[:-count])
+        pairs = zip(cotangents, (primals[count], primals[-1]), strict=False)
         dense = (jnp.zeros_like(like) if x is None else x for x, like in pairs)
         by_index = dict(
-            zip(varied, AttentionBackward(self.problem, varied)(*known, *dense), strict=True)
+            zip(varied, AttentionBackward(self.problem, varied)(*primals, *dense), strict=True)
         )
-        return [*[None] * len(known), *map(by_index.get, range(count))]
+        return [*[None] * len(primals), *map(by_index.get, range(count))]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return AttentionTangent(self.problem.deeper())(*all_mapped(args, axes))

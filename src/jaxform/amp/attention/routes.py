@@ -13,7 +13,7 @@ from jax import Array
 from jaxform._analysis.axes import size
 from jaxform._tiling.blocks import device_count
 
-from ..kernels.widening import HALVES
+from ..policy import HALVES
 from . import checking, masked
 from .cudnn import Cudnn
 from .kernel import Kernel, Takes
@@ -26,7 +26,7 @@ def kernel_for(platform: str) -> type[Kernel] | None:
 
 
 class Route(NamedTuple):
-    """With no kernel at all, attention runs in tiles.
+    """The kernels that one attention may use. With none, it runs in tiles.
 
     Attributes:
         native: Those that need no mask array. With a mask, the first that fits it is used.
@@ -72,7 +72,7 @@ def choose(
         ):
             return Route((kernel,))
     documents = vendor.most_documents(math.prod(args[0].shape) // device_count(args))
-    for causal, window, is_packed in () if is_learned else masks.guesses:
+    for causal, window, is_packed in () if is_learned else masks.candidates:
         packed = is_packed and usable(kind(causal, window, Takes.DOCUMENTS, documents))
         native.append(packed or usable(kind(causal, window, Takes.LENGTHS)))
     general = kind(False, None, Takes.LEARNED_BIAS if is_learned else Takes.BIAS)

@@ -34,19 +34,21 @@ _INPUTS = _QUERIES, _KEYS, _VALUES, _SCORES, "n", "t"
 
 def forward(kernel: Kernel, x: Inputs) -> Sequence[Array]:
     run = lambda *arrays: kernel.forward(Inputs(*arrays))
-    return _Split.of(x, _INPUTS, [_OUT, _ROWS]).run(kernel, run, x)
+    return _Partitioning.of(x, _INPUTS, [_OUT, _ROWS]).run(kernel, run, x)
 
 
 def backward(kernel: Kernel, x: Inputs, out: Array, lse: Array, cotangent: Array) -> list[Array]:
     run = lambda *arrays: kernel.backward(Inputs(*arrays[:-3]), *arrays[-3:])
     args, count = (*x, out, lse, cotangent), 3 + (kernel.takes is Takes.LEARNED_BIAS)
     return list(
-        _Split.of(args, (*_INPUTS, _OUT, _ROWS, _OUT), _INPUTS[:count]).run(kernel, run, args)
+        _Partitioning.of(args, (*_INPUTS, _OUT, _ROWS, _OUT), _INPUTS[:count]).run(
+            kernel, run, args
+        )
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Split:
+class _Partitioning:
     """A name for each dimension of the operands that are present, and of the results.
 
     Attributes:
@@ -60,7 +62,7 @@ class _Split:
     @classmethod
     def of(
         cls, args: Sequence[Array | None], operands: Sequence[str], results: Sequence[str]
-    ) -> _Split:
+    ) -> _Partitioning:
         """A result is shaped like the operand of its kind, if there is one."""
         present = [(kind, x) for kind, x in zip(operands, args, strict=True) if x is not None]
         shape = present[0][1].shape
@@ -80,8 +82,10 @@ class _Split:
 
     def run(self, kernel: Kernel, fn: Flat, args: Sequence[Array | None]) -> Sequence[Array]:
         def flat(*arrays: Array) -> list[Array]:
-            given = iter(arrays)
-            return [vary(y, *arrays) for y in fn(*(x if x is None else next(given) for x in args))]
+            remaining = iter(arrays)
+            return [
+                vary(y, *arrays) for y in fn(*(x if x is None else next(remaining) for x in args))
+            ]
 
         arrays = [vary(x, args[0]) for x in args if x is not None]
         mesh = jax.typeof(arrays[0]).sharding.mesh

@@ -13,20 +13,20 @@ from jax import lax
 
 from jaxform._tiling import terms
 from jaxform._tiling.plans import Plan
-from jaxform._tiling.softmax import Split
+from jaxform._tiling.softmax import SoftmaxParts
 from jaxform._tiling.terms import Kind, Term
 
 _COPIES = "convert_element_type", "stop_gradient"
 
 
-class _Change(NamedTuple):
+class _Response(NamedTuple):
     """When the shift grows by c, a value is multiplied by exp(power * c), or gains slope * c."""
 
     power: int = 0
     slope: int = 0
 
 
-def needs_only_lse(plan: Plan, parts: Split) -> bool:
+def needs_only_lse(plan: Plan, parts: SoftmaxParts) -> bool:
     means = {x for mean in parts.means for x in (mean.raw, mean.plain)}
     is_rescaled = len(parts.means) == 1 and all(_is_multiple(x, means) for x in parts.results)
     return is_rescaled and _ignores_shift(plan)
@@ -34,9 +34,9 @@ def needs_only_lse(plan: Plan, parts: Split) -> bool:
 
 def _is_multiple(x: Term, means: set[Term]) -> bool:
     """Then the log-sum-exp has a cotangent only where the mean has one."""
-    is_product = x.name in ("mul", "div") or x.detail in (lax.mul, lax.div)
+    is_matmul = x.name in ("mul", "div") or x.detail in (lax.mul, lax.div)
     factors = x.inputs if x.name == "mul" or x.detail is lax.mul else x.inputs[:1]
-    is_linear = is_product or x.name == "convert_element_type"
+    is_linear = is_matmul or x.name == "convert_element_type"
     return x in means or (is_linear and any(_is_multiple(y, means) for y in factors))
 
 
@@ -57,10 +57,10 @@ def _ignores_shift(plan: Plan) -> bool:
         return False
 
     def cancels(shift: Term) -> bool:
-        changes: dict[Term, _Change | None] = {x: _Change(slope=x is shift) for x in shifts}
+        responses: dict[Term, _Response | None] = {x: _Response(slope=x is shift) for x in shifts}
         for x in others:
-            changes.setdefault(x, _change(x, [changes.get(y) for y in x.inputs]))
-        return all(changes[x] == _Change() for x in plan.results)
+            responses.setdefault(x, _response(x, [responses.get(y) for y in x.inputs]))
+        return all(responses[x] == _Response() for x in plan.results)
 
     return all(map(cancels, shifts))
 
@@ -69,22 +69,22 @@ def _source(x: Term) -> Term:
     return _source(x.inputs[0]) if x.name in _COPIES else x
 
 
-def _change(x: Term, inputs: Sequence[_Change | None]) -> _Change | None:
+def _response(x: Term, inputs: Sequence[_Response | None]) -> _Response | None:
     """None if it changes in some other way."""
-    if any(change is None for change in inputs):
+    if any(response is None for response in inputs):
         return None
-    powers, slopes = ([change[i] for change in inputs if change] for i in (0, 1))
+    powers, slopes = ([response[i] for response in inputs if response] for i in (0, 1))
     sign = -1 if x.name in ("div", "sub") else 1
     if not any(powers + slopes) or x.name in _COPIES:
-        return inputs[0] if x.name in _COPIES else _Change()
+        return inputs[0] if x.name in _COPIES else _Response()
     if not any(powers):
         if x.name in ("add", "sub"):
-            return _Change(slope=slopes[0] + sign * slopes[1])
-        return _Change(power=slopes[0]) if x.name == "exp" else None
+            return _Response(slope=slopes[0] + sign * slopes[1])
+        return _Response(power=slopes[0]) if x.name == "exp" else None
     if any(slopes):
         return None
     if x.name in ("div", "mul") or x.kind is Kind.MATMUL:
-        return _Change(power=powers[0] + sign * powers[1])
+        return _Response(power=powers[0] + sign * powers[1])
     if x.name in ("abs", "add", "reduce_sum", "sub") and len(set(powers)) == 1:
         return inputs[0]
-    return _Change(slope=powers[0]) if x.name == "log" else None
+    return _Response(slope=powers[0]) if x.name == "log" else None

@@ -23,7 +23,10 @@ _SHRINK = 0.93
 
 
 class Chain:
-    """`plan` gives the `Piece` for a part of the body, and the indices of its varied inputs."""
+    """A body as a sequence of layers, each with its own options.
+
+    `plan` gives the `Piece` for one layer, from the indices of its differentiated inputs.
+    """
 
     def __init__(self, body: Body, varied: Indices, plan: Callable[[Body, Indices], Piece]) -> None:
         self._body, self._parts = body, [*map(body.part, layers.spans(body))]
@@ -40,20 +43,20 @@ class Chain:
         self._steps = steps([piece.options for piece in self._pieces])
         self.options = frontier([*self._in_steps(), *self._in_groups()])
 
-    def within(self, room: float) -> Option:
+    def within(self, budget: float) -> Option:
         """The cheapest option that fits, or else the smallest."""
         tally, taken = _Tally(self), []
         for index, k in self._steps:
-            if tally.size <= room:
+            if tally.size <= budget:
                 break
             tally.choose(index, k)
             taken.append((index, k))
-        if tally.size > room:
-            return next((x for x in self.options if x.size <= room), self.options[-1])
+        if tally.size > budget:
+            return next((x for x in self.options if x.size <= budget), self.options[-1])
         for index, k in reversed(taken):  # A large step may have made smaller ones needless.
             if tally.chosen[index] == k:
                 tally.choose(index, k - 1)
-                if tally.size > room:
+                if tally.size > budget:
                     tally.choose(index, k)
         return Option(*tally.totals(), functools.partial(self._run_each, tally.chosen))
 
@@ -85,14 +88,14 @@ class Chain:
 
     def _in_groups(self) -> Iterator[Option]:
         links = self._links
-        room, seen = sum(x.entry + x.least for x in links), list[list[range]]()
-        while room > 0:
-            room = int(_SHRINK * room)
-            spans = groups.arrange(links, room)
+        budget, seen = sum(x.entry + x.least for x in links), list[list[range]]()
+        while budget > 0:
+            budget = int(_SHRINK * budget)
+            spans = groups.arrange(links, budget)
             if spans not in seen:
                 seen.append(spans)
-                yield Option(*self._totals(spans), functools.partial(self._run_all, spans, room))
-            room = groups.kept(links, spans) if groups.kept(links, spans) <= room else 0
+                yield Option(*self._totals(spans), functools.partial(self._run_all, spans, budget))
+            budget = groups.kept(links, spans) if groups.kept(links, spans) <= budget else 0
 
     def _totals(self, spans: Sequence[range]) -> tuple[int, int, frozenset[int]]:
         least = [piece.options[-1] for piece in self._pieces]
@@ -113,11 +116,11 @@ class Chain:
         made = {v for part in parts for v in part.outputs}
         return [*dict.fromkeys(v for part in parts for v in part.inputs if v not in made)]
 
-    def _run_all(self, spans: Sequence[range], room: int, *args: Array) -> list[Array]:
-        values, peak, before = self._start(args), max(room, groups.lowest_peak(self._links)), 0
+    def _run_all(self, spans: Sequence[range], budget: int, *args: Array) -> list[Array]:
+        values, peak, before = self._start(args), max(budget, groups.lowest_peak(self._links)), 0
         for span in spans:
             before += groups.kept(self._links, [span])
-            inside = functools.partial(self._run_inside, room=room - before, peak=peak - before)
+            inside = functools.partial(self._run_inside, budget=budget - before, peak=peak - before)
             self._run_group(span, values, inside)
         return self._finish(values)
 
@@ -134,12 +137,12 @@ class Chain:
 
         values.update(zip(writes, group(*(values[v] for v in reads)), strict=True))
 
-    def _run_inside(self, span: range, values: Values, *, room: int, peak: int) -> None:
+    def _run_inside(self, span: range, values: Values, *, budget: int, peak: int) -> None:
         """The later groups have been freed by now, so their share of the budget is spare."""
         first, *others = self._links[span.start : span.stop]
         links = [first._replace(entry=0), *others]
         whole = sum(self._pieces[i].options[0].size + self._links[i + 1].entry for i in span[:-1])
-        if whole <= room:
+        if whole <= budget:
             return self._run_in_turn(span, values, 0)
         for inner in groups.arrange(links, max(peak, groups.lowest_peak(links))):
             self._run_group(span[inner.start : inner.stop], values, self._run_in_turn)

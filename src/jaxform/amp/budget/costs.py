@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
-from jaxform._common.products import is_product, product_flops, size
+from jaxform._analysis import families
+from jaxform._analysis.matmuls import is_matmul, matmul_flops, size
 
-from .. import contents, fusion, kinds
-from ..store import storage
+from ..analysis import summary
+from ..fusion import fused_ops
+from ..residuals import storage
 
 # The matmul FLOPs that an accelerator does in the time of one element of other work.
 _PER_ELEMENT, _PER_RANDOM_NUMBER = 100, 2000
@@ -26,14 +28,18 @@ def variables(atoms: Iterable[Var | Literal]) -> list[Var]:
 
 def work(op: Op) -> int:
     """The time that it takes, in matmul FLOPs. It is at least 1."""
-    if is_product(op):
-        return max(product_flops(op), 1)
-    if flops := fusion.attention_flops(op):
+    if is_matmul(op):
+        return max(matmul_flops(op), 1)
+    if flops := fused_ops.attention_flops(op):
         return 2 * flops  # A vendor's kernel keeps half the bytes that tiles do, so less is saved.
     if bodies := [body for body in op.bodies if body.role != "combiner"]:
         return max(sum((body.trips or 1) * total_work(body) for body in bodies), 1)
     name = op.primitive.name
-    rate = _PER_RANDOM_NUMBER if name in kinds.DRAWS else _PER_ELEMENT * (name not in kinds.MOVES)
+    rate = (
+        _PER_RANDOM_NUMBER
+        if name in families.DRAWS
+        else _PER_ELEMENT * (name not in families.MOVES)
+    )
     return max(rate * max(map(size, (*op.in_types, *op.out_types)), default=0), 1)
 
 
@@ -44,7 +50,7 @@ def total_work(body: Body) -> int:
 def with_nested(op: Op) -> Iterator[Op]:
     """The operation, and all those within it."""
     yield op
-    for body in contents.code_of(op):
+    for body in summary.code_of(op):
         for inner in body.ops:
             yield from with_nested(inner)
 

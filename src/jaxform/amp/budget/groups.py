@@ -31,15 +31,15 @@ def kept(links: Sequence[Link], groups: Sequence[range]) -> int:
     return sum(links[x.start].entry + links[x.start].least * (len(x) == 1) for x in groups)
 
 
-def arrange(links: Sequence[Link], room: int) -> list[range]:
-    """Groups that keep at most `room` bytes, if any do, with a low peak and little repeated work.
+def arrange(links: Sequence[Link], budget: int) -> list[range]:
+    """Groups that keep at most `budget` bytes, if any do, with a low peak and little repeated work.
 
     One group is never the whole chain, since that would not lower the peak at all.
     """
     peaks = range(max(sum(x.entry + x.least for x in links), 1))
-    peak = bisect.bisect(peaks, False, key=lambda p: kept(links, _below(links, p)) <= room)
+    peak = bisect.bisect(peaks, False, key=lambda p: kept(links, _below(links, p)) <= budget)
     groups = _below(links, min(peak, peaks[-1]))
-    starts, spare = {x.start for x in groups} | {len(links)}, room - kept(links, groups)
+    starts, spare = {x.start for x in groups} | {len(links)}, budget - kept(links, groups)
     # Keeping one more input spares the layer before it from running again.
     gain = lambda i: (links[i - 1].work / max(links[i].entry, 1), i)
     for i in sorted(set(range(len(links))) - starts, key=gain, reverse=True):

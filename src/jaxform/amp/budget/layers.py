@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 
 from jaxform import Body, Op
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._tiling.seeds import CROSS_ENTROPY
 
-from .. import contents, fusion
+from ..analysis import summary
+from ..fusion import fused_ops
 from . import costs
 
 # The backward pass rebuilds a layer's residuals all at once, so this bounds its working memory.
@@ -18,9 +19,9 @@ _MOST_MATMULS = 12
 
 
 def spans(body: Body) -> list[range]:
-    """They cover the body. Each operation that `stands_alone` has one to itself."""
+    """The range of operations in each layer. Together they cover the body."""
     ops, live = body.ops, _live_bytes(body)
-    counts = [each.products for each in contents.of_ops(body)[:-1]]
+    counts = [each.matmuls for each in summary.of_ops(body)[:-1]]
     alone = {i for i, op in enumerate(ops) if stands_alone(op)}
     edges = {0, len(ops), *alone, *(i + 1 for i in alone)}
     cuts = set(edges)
@@ -69,7 +70,7 @@ def _gap(live: Sequence[int], first: int, second: int, before_loss: bool) -> int
 
 
 def _is_loss(op: Op) -> bool:
-    signature = fusion.signature(op)
+    signature = fused_ops.signature(op)
     return signature is not None and signature.kind == CROSS_ENTROPY
 
 
@@ -84,7 +85,7 @@ def is_planned_inside(op: Op) -> bool:
     # A layer sees into a call, but would keep or repeat any other construct whole.
     most = _MOST_MATMULS if op.kind == "call" else 2
     return (
-        sum(contents.of_body(body).products for body in op.bodies) > most
+        sum(summary.of_body(body).matmuls for body in op.bodies) > most
         or any(each.kind == "loop" for each in costs.with_nested(op))
         or not costs.is_repeatable(op)
     )

@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op, Transform, stage
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.functions import (
     Flat,
     axis_first,
@@ -31,7 +31,7 @@ from jaxform._common.functions import (
 from jaxform._common.trees import structs
 
 from . import costs
-from .mincut import Cut, Dataflow
+from .mincut import Cut, ForwardGraph
 
 Tangents = Sequence[Array | SymbolicZero]
 Indices = tuple[int, ...]
@@ -60,7 +60,7 @@ class Linearized:
         self._forward = stage(forward, *structs(types))
         self._inlined = stage(_Inline()(lambda *xs: self._forward(*xs)), *structs(types)).pruned()
         self._residuals = self._inlined.outputs[self._count :]
-        self.ops, self.dataflow = self._inlined.ops, Dataflow(self._inlined.ops, self._residuals)
+        self.ops, self.graph = self._inlined.ops, ForwardGraph(self._inlined.ops, self._residuals)
         kept = set(costs.variables(self._residuals))
         self.kept_inputs = frozenset(i for i, v in enumerate(self._inlined.inputs) if v in kept)
         self.varied_outputs = _dependent_outputs(
@@ -69,7 +69,7 @@ class Linearized:
 
     @functools.cached_property
     def cuts(self) -> list[Cut]:
-        return self.dataflow.cuts()
+        return self.graph.cuts()
 
     def jvp(
         self, cut: Cut, primals: Sequence[Array], tangents: Tangents
@@ -81,10 +81,10 @@ class Linearized:
         outputs = self._inlined.outputs[: self._count]
         stored = [v for v in costs.variables(self._residuals) if v not in repeated]
         values |= self._differentiable([*costs.variables(outputs), *stored], values, primals)
-        changes = self._apply_linear(cut, values, primals, [tangents[i] for i in self._varied])
+        d_outputs = self._apply_linear(cut, values, primals, [tangents[i] for i in self._varied])
         outputs = _read(values, outputs)
         return outputs, [
-            axis_first(changes[i]) if i in self.varied_outputs else zero_from_primal(x, True)
+            axis_first(d_outputs[i]) if i in self.varied_outputs else zero_from_primal(x, True)
             for i, x in enumerate(outputs)
         ]
 
@@ -95,9 +95,9 @@ class Linearized:
         linear, repeated = self._linear, {v for op in cut.repeated for v in op.outputs}
         residuals = dict(zip(linear.inputs, self._residuals, strict=False))
         rebuilt = {v: x for v, x in residuals.items() if type(x) is Var and x in repeated}
-        known = {v: _read(values, [x])[0] for v, x in residuals.items() if v not in rebuilt}
-        known |= dict(zip(linear.inputs[len(residuals) :], tangents, strict=True))
-        known |= linear.constants
+        computed = {v: _read(values, [x])[0] for v, x in residuals.items() if v not in rebuilt}
+        computed |= dict(zip(linear.inputs[len(residuals) :], tangents, strict=True))
+        computed |= linear.constants
 
         def rebuilding(
             part: Body,
@@ -116,11 +116,11 @@ class Linearized:
         start = 0
         for stop, ops in [*_stages(linear, rebuilt, cut.repeated), (len(linear.ops), [])]:
             part, start = linear.part(range(start, stop)), stop
-            rest = [known[v] for v in part.inputs if v not in rebuilt]
+            rest = [computed[v] for v in part.inputs if v not in rebuilt]
             run = jax.checkpoint(functools.partial(rebuilding, part, ops))
             results = run(primals, _read(values, cut.kept), rest) if ops else part(*rest)
-            known.update(zip(part.outputs, results, strict=True))
-        return _read(known, linear.outputs)
+            computed.update(zip(part.outputs, results, strict=True))
+        return _read(computed, linear.outputs)
 
     def _differentiable(
         self, wanted: Iterable[Var], values: Values, primals: Sequence[Array]

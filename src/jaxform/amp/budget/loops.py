@@ -11,18 +11,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Op
+from jaxform._analysis import families
 from jaxform._common.functions import Flat
 
-from .. import kinds
 from .linearized import Indices, Linearized, with_cut
 from .mincut import Cut
 
 Arrays = list[Array]
-Step = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
+ScanBody = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
 def group_lengths(trips: int) -> list[int]:
-    """Those worth offering. One that leaves a remainder makes XLA copy the scanned weights."""
+    """The numbers of steps that are worth putting under one checkpoint.
+
+    Divisors are preferred, because a remainder makes XLA copy the scanned weights.
+    """
     divisors = [n for n in range(2, trips // 2 + 1) if trips % n == 0]
     doubling = [2**k for k in range(1, trips.bit_length()) if 2**k < trips]
     return sorted({*divisors, *(n for n in doubling if not any(n <= d < 2 * n for d in divisors))})
@@ -58,8 +61,8 @@ def in_groups(op: Op, body: Flat, length: int) -> Flat:
     def choose(varied: Indices) -> tuple[Linearized, Cut]:
         """The regrouped inputs are only views, and are made again."""
         linearized = Linearized(run, op.in_types, varied)
-        costly = (x for x in linearized.ops if x.primitive.name not in kinds.MOVES)
-        return linearized, linearized.dataflow.keeping({v for x in costly for v in x.outputs})
+        costly = (x for x in linearized.ops if x.primitive.name not in families.MOVES)
+        return linearized, linearized.graph.keeping({v for x in costly for v in x.outputs})
 
     return with_cut(run, choose)
 

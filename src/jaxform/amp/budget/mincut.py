@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     repeated: tuple[Op, ...]
 
 
-class Dataflow:
+class ForwardGraph:
     """The operations of a forward pass, and its residuals. Its inputs cost nothing to keep."""
 
     def __init__(self, ops: Sequence[Op], residuals: Iterable[Var]) -> None:

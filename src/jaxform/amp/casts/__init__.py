@@ -1,1 +1,1 @@
-"""Rounding an array once, where a program would round it again and again."""
+"""Inserting the casts that the analysis chose, and moving repeated casts out of loops."""

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from jaxform import stage, walk
-from jaxform._common import primitives
+from jaxform._analysis import families, primitives
 from jaxform._common.trees import PyTree
 
-from .. import kinds
-from ..kernels.widening import HALVES
+from ..policy import HALVES
 from . import reads
 
 Dtypes = dict[int, np.dtype]
@@ -76,7 +75,7 @@ def _most(
 
 def _arithmetic(fn: Callable[..., PyTree], args: Sequence[PyTree]) -> list[Hashable]:
     """The operations that compute new numbers, and the results' types."""
-    ignored = kinds.MOVES | primitives.IDENTITIES | {"select_n"}
+    ignored = families.MOVES | primitives.IDENTITIES | {"select_n"}
     each = (op for op in walk(fn, *args) if not op.bodies and op.primitive.name not in ignored)
     results = [v.aval.dtype for v in stage(fn, *args).outputs]
     return [*((op.primitive, op.in_types, op.out_types) for op in each), *results]

@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxform import Body, Box, Op, Transform, materialize
-from jaxform._common import primitives
+from jaxform._analysis import primitives
+from jaxform._analysis.matmuls import size
 from jaxform._common.functions import Flat, listed, unchanged, with_derivative_of
-from jaxform._common.products import size
 
 from . import reads
 

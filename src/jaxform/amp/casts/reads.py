@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
-from jaxform._common import primitives
-from jaxform._common.products import size
+from jaxform._analysis import primitives
+from jaxform._analysis.matmuls import size
 
 # These only choose among their operands' elements, so rounding before is the same as after.
 _SELECTIONS = (

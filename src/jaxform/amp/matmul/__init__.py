@@ -1,1 +1,1 @@
-"""Half-precision matmuls inside tiled regions."""
+"""Matmuls with half-precision or FP8 operands, and their derivatives."""

@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxform._analysis import families
 from jaxform._analysis.axes import Axes, Axis
 from jaxform._tiling import terms
 from jaxform._tiling.plans import Plan
 from jaxform._tiling.terms import Dot, Kind, Term
 
-from .. import kinds
-from .half import HalfMultiply
+from .in_tiles import HalfMultiply
 
 # Matmuls are fastest with a multiple of this many classes, and a multiple of 8 features.
 _CLASSES, _FEATURES = 128, 8
@@ -116,7 +116,7 @@ def _ranks_logits(plan: Plan) -> bool:
     logits = terms.dependents(plan.results, plan.matmuls, smooth=False)
     smooth = terms.in_order(plan.results, stop=lambda x: x.name == "stop_gradient")
     is_read = lambda x: any(plan.is_large(y) and y in logits for y in x.inputs)
-    ranks = (x for x in plan.terms if x.name in kinds.RANKINGS | kinds.COMPARISONS)
+    ranks = (x for x in plan.terms if x.name in families.RANKINGS | families.COMPARISONS)
     return any(
         map(is_read, (*ranks, *(x for x in smooth if x.name in ("reduce_max", "reduce_min"))))
     )

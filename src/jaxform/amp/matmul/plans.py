@@ -9,14 +9,13 @@ from typing import cast
 import jax.numpy as jnp
 import numpy as np
 
+from jaxform._analysis import families
 from jaxform._tiling import terms
 from jaxform._tiling.plans import Plan
 from jaxform._tiling.terms import Dot, Kind, Term
 
-from .. import kinds
-from ..kernels.widening import HALVES
-from ..policy import Reason, marked_reason
-from .half import HalfMultiply
+from ..policy import HALVES, Reason, marked_reason
+from .in_tiles import HalfMultiply
 
 _ROUNDABLE = (*HALVES, jnp.dtype(jnp.float32))
 
@@ -37,8 +36,8 @@ def with_exact_matmuls(plan: Plan) -> Plan:
     reasons: dict[Term, Reason] = {}
     for x in plan.terms:
         is_cast = x.name == "convert_element_type" and jnp.issubdtype(x.dtype, jnp.integer)
-        is_whole = x.name in kinds.ROUNDINGS or is_cast
-        if plan.is_large(x) and (x.name in kinds.WAVES or is_whole):
+        is_whole = x.name in families.ROUNDINGS or is_cast
+        if plan.is_large(x) and (x.name in families.WAVES or is_whole):
             sources = terms.in_order(
                 x.inputs, stop=lambda y: y.kind is Kind.MATMUL or not y.is_float
             )

@@ -1,1 +1,1 @@
-"""`tune`: finding, from real values, the products that must stay in float32."""
+"""`tune`: finding, from real values, the matmuls that must stay in float32."""

@@ -1,4 +1,4 @@
-"""A program in which each unit's rounding has a switch, so one compilation serves every `keep`."""
+"""A program with a switch for each matmul's rounding, so one compilation serves every `keep`."""
 
 from __future__ import annotations
 
@@ -13,30 +13,30 @@ import numpy as np
 from jax import Array, lax
 
 from jaxform import Body, Box, Op, Transform, materialize
+from jaxform._analysis.primitives import CUSTOM_DERIVATIVES
 from jaxform._common.functions import listed, unchanged
-from jaxform._common.primitives import CUSTOM_DERIVATIVES
 
-from .. import contents, units
-from ..decide.decisions import Decision, Decisions, Place
-from ..kernels import eight
-from ..kernels.widening import Wide, widened
+from ..analysis import matmul_ids, summary
+from ..analysis.decisions import Context, Decision, Decisions
+from ..casts.rules import CastRules, Operand, Results, Rule, kept
+from ..casts.widening import HeldInFloat32, widened
+from ..matmul import fp8
 from ..policy import Policy, Reason
-from ..rules import Operand, Results, Rule, Rules, kept
-from ..store import storage
-from ..store.plan import Plan
+from ..residuals import storage
+from ..residuals.plan import ResidualPlan
 
 
 class Probe(Transform):
-    """Every product runs in float32, on numbers that are rounded if its switch is on.
+    """Every matmul runs in float32, on numbers that are rounded if its switch is on.
 
     The derivative by a switch is the first-order effect of that rounding.
 
     Attributes:
-        switches: A 0 or a 1 for each unit.
-        numbers: The number of each unit, by its key.
+        switches: A 0 or a 1 for each matmul id.
+        numbers: The index of each matmul's switch, by its `Op.key`.
         is_differentiated: Whether cotangents are to be rounded too.
         paths: The names of the program's inputs.
-        owner: The unit that holds this body, if one does.
+        owner: The switch of the call that holds this body, if all its matmuls share one.
     """
 
     traces_floats: ClassVar[bool] = False
@@ -47,42 +47,42 @@ class Probe(Transform):
     numbers: tuple[tuple[str, int], ...]
     is_differentiated: bool
     paths: tuple[str, ...]
-    place: Place | None = None
+    context: Context | None = None
     owner: int | None = None
 
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
-        paths = self.paths if self.place is None else ()
-        decided = Decisions(body, self.policy, self.place, paths)
-        results = body.run(*args, rules=_Rules(self, decided).all())
-        is_call = decided.place.is_call
-        return [x if is_call and isinstance(x, Wide) else materialize(x) for x in results]
+        paths = self.paths if self.context is None else ()
+        decisions = Decisions(body, self.policy, self.context, paths)
+        results = body.run(*args, rules=_SwitchedRules(self, decisions).all())
+        is_call = decisions.context.is_call
+        return [x if is_call and isinstance(x, HeldInFloat32) else materialize(x) for x in results]
 
 
-class _Rules(Rules):
-    def __init__(self, probe: Probe, decided: Decisions) -> None:
-        nested = lambda place: dataclasses.replace(probe, place=place)
-        super().__init__(decided, Plan(decided), nested, may_widen=True)
+class _SwitchedRules(CastRules):
+    def __init__(self, probe: Probe, decisions: Decisions) -> None:
+        nested = lambda context: dataclasses.replace(probe, context=context)
+        super().__init__(decisions, ResidualPlan(decisions), nested, may_widen=True)
         self._probe, self._numbers = probe, dict(probe.numbers)
 
-    def _unit(self, index: int) -> int | None:
-        op = self._decided.body.ops[index]
-        is_new = self._probe.owner is None and units.is_unit(op)
+    def _switch_index(self, index: int) -> int | None:
+        op = self._decisions.body.ops[index]
+        is_new = self._probe.owner is None and matmul_ids.has_id(op)
         return self._numbers[op.key] if is_new else self._probe.owner
 
     def _rule(self, index: int, op: Op) -> Rule | None:
-        decision, unit = self._decided.products.get(index), self._unit(index)
-        if decision and decision.reason is None and unit is not None:
-            return functools.partial(_switched, self._probe, unit, decision)
+        decision, number = self._decisions.matmuls.get(index), self._switch_index(index)
+        if decision and decision.reason is None and number is not None:
+            return functools.partial(_switched, self._probe, number, decision)
         if decision:
             return functools.partial(kept, decision)
-        if not self._decided.contents[index].undecided:
+        if not self._decisions.summaries[index].has_undecided:
             return unchanged if op.bodies or op.has_lazy_rules else None
         is_opened = op.kind in CUSTOM_DERIVATIVES
         return functools.partial(self._open if is_opened else self._enter, index)
 
     def _inside(self, index: int, op: Op) -> Op:
-        place, owner = self._decided.place_of(op), self._unit(index)
-        return op.using(dataclasses.replace(self._probe, place=place, owner=owner))
+        context, owner = self._decisions.context_of(op), self._switch_index(index)
+        return op.using(dataclasses.replace(self._probe, context=context, owner=owner))
 
     def _open(self, index: int, op: Op, *args: Operand) -> Results:
         """A custom rule would know nothing of the switches, so JAX differentiates the body."""
@@ -90,24 +90,26 @@ class _Rules(Rules):
         return body(*(materialize(args[i]) for i in body.operands if i is not None))
 
 
-def _switched(probe: Probe, unit: int, decision: Decision, op: Op, *args: Operand) -> Results:
-    switch = probe.switches[unit]
+def _switched(probe: Probe, number: int, decision: Decision, op: Op, *args: Operand) -> Results:
+    switch = probe.switches[number]
 
     def rounded(side: int | None, x: Operand) -> Array | Box:
-        wide = widened(x)
-        if wide.dtype != jnp.float32:
+        exact = widened(x)
+        if exact.dtype != jnp.float32:
             return x
-        half = storage.rounded(lax.stop_gradient(wide), decision.dtype).astype(wide.dtype)
+        half = storage.rounded(lax.stop_gradient(exact), decision.dtype).astype(exact.dtype)
         if decision.fp8 and side is not None:
-            half = lax.optimization_barrier(
-                eight.quantise(wide, decision.fp8.rows(side))
-            ).restored()
-        chosen = _either(switch, wide, half) if side is not None or decision.is_narrow else wide
+            half = lax.optimization_barrier(fp8.quantise(exact, decision.fp8.rows(side))).restored()
+        chosen = (
+            _either(switch, exact, half)
+            if side is not None or decision.is_stored_in_half
+            else exact
+        )
         if probe.is_differentiated and not decision.is_tangent:
             chosen = _rounding_cotangent(decision.dtype, switch, chosen)
-        return Wide(chosen, x.dtype) if isinstance(x, Wide) else chosen
+        return HeldInFloat32(chosen, x.dtype) if isinstance(x, HeldInFloat32) else chosen
 
-    count = contents.factors(op)
+    count = summary.factors(op)
     operands = *map(rounded, range(count), args), *args[count:]
     results = listed(kept(decision._replace(reason=Reason.KEEP), op, *operands))
     return [rounded(None, x) for x in results]

@@ -1,4 +1,4 @@
-"""Running a function with some of its products rounded, and measuring what that changes."""
+"""Running a function with some of its matmuls rounded, and measuring what that changes."""
 
 from __future__ import annotations
 
@@ -17,15 +17,14 @@ from jaxform import Program, UnsupportedError, materialize
 from jaxform._common.functions import Flat
 from jaxform._common.trees import is_inexact
 
-from .. import units
-from ..autocasting import autocast
-from ..decide import routers
+from ..analysis import matmul_ids, routers
+from ..autocast import autocast
 from ..policy import ROUTER, Policy, full_precision
 from .gradients import Gradients, Measured, results
 from .probe import Probe
 from .trips import Trips
 
-# Each gives a random projection of every unit's effect on the results.
+# Each gives a random projection of every matmul's effect on the results.
 _COTANGENTS = 4
 # Loops may take this many times the steps that they take in float32, and two more.
 _MORE_STEPS = 1.25
@@ -47,10 +46,10 @@ class Trials:
     """`groups` numbers the argument that each of the program's inputs belongs to."""
 
     def __init__(self, program: Program, policy: Policy, groups: Sequence[int]) -> None:
-        self._program, self._policy, named = program, policy, units.by_name(program)
+        self._program, self._policy, named = program, policy, matmul_ids.by_name(program)
         self._count = len(named)
         self._numbers = tuple((op.key, i) for i, ops in enumerate(named.values()) for op in ops)
-        marked = units.in_scope(program, routers.find(program), ROUTER, program.arguments)
+        marked = matmul_ids.in_scope(program, routers.find(program), ROUTER, program.arguments)
         self._marked, self._paths = marked, program.paths
         self._gradients = Gradients.of(program, groups)
         self._scales = (
@@ -65,14 +64,14 @@ class Trials:
     @property
     def is_finite(self) -> bool:
         """Whether the float32 results hold no NaN."""
-        return not any(np.isnan(_wide(x)).any() for x in self._exact.results)
+        return not any(np.isnan(_in_float64(x)).any() for x in self._exact.results)
 
     @property
     def has_gradient(self) -> bool:
         return bool(self._exact.gradients)
 
     def emulated(self, rounded: Collection[int]) -> Outcome:
-        """The outcome with these units rounded. Nothing is compiled."""
+        """The outcome with these matmuls rounded. Nothing is compiled."""
         return self._outcome(self._switchable, self._on(rounded), *self._program.arguments)
 
     def real(self, program: Program) -> Outcome:
@@ -81,7 +80,7 @@ class Trials:
         return self._outcome(jax.jit(run), *program.arguments)
 
     def effects(self) -> list[float]:
-        """The error that each unit causes by itself."""
+        """The error that each matmul causes by itself."""
         try:
             effects = self._first_order() if all(map(is_inexact, self._exact.results)) else None
         except (ValueError, TypeError, NotImplementedError, UnsupportedError):
@@ -105,7 +104,7 @@ class Trials:
         is_scalar = sum(x.size for x in jax.tree.leaves(exact)) == 1
         for _ in range(1 if is_scalar else _COTANGENTS):
             cotangents = [signs([x])[0] for x in exact.results], [*map(signs, exact.gradients)]
-            slopes.append(_wide(pulled(Measured(*cotangents), *self._program.arguments)))
+            slopes.append(_in_float64(pulled(Measured(*cotangents), *self._program.arguments)))
         sizes = np.sqrt(np.mean(np.square(slopes), 0))
         return [math.inf if math.isnan(size) else float(size) for size in sizes]
 
@@ -143,18 +142,18 @@ def _like(x: Array, numbers: np.ndarray) -> Array:
     return jax.device_put(np.asarray(numbers).astype(x.dtype), x.sharding)
 
 
-def _wide(x: Array) -> np.ndarray:
+def _in_float64(x: Array) -> np.ndarray:
     return np.asarray(x, np.complex128 if jnp.iscomplexobj(x) else np.float64)
 
 
 def _norm(arrays: Sequence[Array]) -> float:
-    return math.hypot(*(np.linalg.norm(x[np.isfinite(x)]) for x in map(_wide, arrays)))
+    return math.hypot(*(np.linalg.norm(x[np.isfinite(x)]) for x in map(_in_float64, arrays)))
 
 
 def _error(got: Sequence[Array], exact: Sequence[Array]) -> float:
     """The relative L2 error of some arrays together, or for integers the share that differ."""
     distances = []
-    for ours, theirs in zip(map(_wide, got), map(_wide, exact), strict=True):
+    for ours, theirs in zip(map(_in_float64, got), map(_in_float64, exact), strict=True):
         differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
         if not is_inexact(exact[0]):
             return float(differs.mean())

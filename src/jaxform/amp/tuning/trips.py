@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Body, Op, Transform
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.functions import unchanged
 
 

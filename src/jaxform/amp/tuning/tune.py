@@ -19,20 +19,21 @@ from jaxform import Source, stage
 from jaxform._common.tables import Printable, Table, place
 from jaxform._common.trees import PyTree
 
-from .. import lineage, units
-from ..autocasting import autocast
+from ..analysis import matmul_ids
+from ..autocast import autocast
 from ..policy import Patterns, Policy, unmarked
+from ..report import lineage
 from .trials import Outcome, Trials
 
 # The emulation rounds a little differently from autocast, so a choice may fail and be made again.
 _ATTEMPTS = 3
-# How many runs may go into dropping products from a choice that is already good enough.
+# How many runs may go into dropping matmuls from a choice that is already good enough.
 _PRUNINGS = 12
 _SHOWN = 20
 
 
 class Share(NamedTuple):
-    """One product's part in the error.
+    """One matmul's part in the error.
 
     Attributes:
         name: What `keep` knows it by.
@@ -58,7 +59,7 @@ class Tuning(Printable):
         met: Whether autocast with `keep` is within the tolerance.
         error: The error of autocast with `keep`.
         untuned_error: Its error without.
-        products: Each product's share, largest first.
+        products: Each matmul's share, largest first.
         has_gradient: Whether the errors cover the gradient as well as the results.
     """
 
@@ -84,7 +85,7 @@ class Tuning(Printable):
             if (is_kept := p.name in self.keep) or i < _SHOWN
         ]
         table = Table(
-            ("Products", "weight or scope", "name", "error alone>", "share>", "kept"), rows
+            ("Matmuls", "weight or scope", "name", "error alone>", "share>", "kept"), rows
         )
         notes = ["Each error is the larger of the result's and the gradient's."] * self.has_gradient
         return [*([table] if rows else []), *notes, self._verdict()]
@@ -93,14 +94,14 @@ class Tuning(Printable):
         error, count = _size(self.error), len(self.products)
         if not self.met:
             return (
-                f"No keep meets the tolerance of {self.tolerance:g}: with every product in "
+                f"No keep meets the tolerance of {self.tolerance:g}: with every matmul in "
                 f"float32, the error is {error}."
             )
         if not self.keep:
             return f"The error is {error}, within {self.tolerance:g}. Nothing needs to be kept."
         lesson = " So autocast gains nothing at this tolerance." * (len(self.keep) == count)
         return (
-            f"Keeping {len(self.keep)} of {count} products takes the error from "
+            f"Keeping {len(self.keep)} of {count} matmuls takes the error from "
             f"{_size(self.untuned_error)} to {error}.{lesson}\nkeep={self.keep!r}"
         )
 
@@ -116,7 +117,7 @@ def tune(
     tolerance: float = 0.01,
     force: Patterns = (),
 ) -> Tuning:
-    """Find the few products that must stay in float32 for `fn(*args)` to be within a tolerance.
+    """Find the few matmuls that must stay in float32 for `fn(*args)` to be within a tolerance.
 
     It runs `fn` many times on these values, but compiles only a few programs. Its answer has been
     checked with `autocast` itself.
@@ -142,7 +143,7 @@ def tune(
         raise TypeError("tune needs real arrays, outside jit. With shapes alone, use explain.")
     owners = {id(x): k for k, arg in enumerate(args) for x in jax.tree.leaves(arg)}
     groups = [owners.get(id(x), -1) for x in program.arguments]
-    trials, named = Trials(program, policy, groups), units.by_name(program)
+    trials, named = Trials(program, policy, groups), matmul_ids.by_name(program)
     names, ops = list(named), [first for first, *_ in named.values()]
     if not trials.is_finite:
         raise ValueError(
@@ -158,7 +159,7 @@ def tune(
     effects = trials.effects()
     ranked = sorted(range(len(names)), key=lambda i: -effects[i])
     kept = _search(trials, real, ranked, tolerance)
-    supplied = {op.key: inputs for op, inputs in lineage.suppliers(program, units.is_unit)}
+    supplied = {op.key: inputs for op, inputs in lineage.suppliers(program, matmul_ids.has_id)}
     weights = [program.paths[inputs[0]] if (inputs := supplied[op.key]) else "" for op in ops]
     shares = _shares(effects)
     rows = (
@@ -208,13 +209,13 @@ def _few(ranked: list[int], suffices: Callable[[list[int]], bool]) -> list[int]:
 
 
 def _fewest(
-    ranked: list[int], given: list[int], suffices: Callable[[list[int]], bool]
+    ranked: list[int], chosen: list[int], suffices: Callable[[list[int]], bool]
 ) -> list[int]:
-    """Those of `ranked` to add to `given`, preferring the first. None of them can be spared."""
-    if not ranked or suffices(given):
+    """Those of `ranked` to add to `chosen`, preferring the first. None of them can be spared."""
+    if not ranked or suffices(chosen):
         return []
     if len(ranked) == 1:
         return ranked
     first, second = ranked[: len(ranked) // 2], ranked[len(ranked) // 2 :]
-    late = _fewest(second, given + first, suffices)
-    return _fewest(first, given + late, suffices) + late
+    late = _fewest(second, chosen + first, suffices)
+    return _fewest(first, chosen + late, suffices) + late

@@ -107,12 +107,12 @@ def _find_rule(extra: Mapping[Primitive, Rule], op: Op) -> Rule:
 
 
 def _keys_through(
-    change: Callable[[Graph, None, str], str],
+    convert: Callable[[Graph, None, str], str],
     g: Graph,
     xs: Sequence[str],
     types: Sequence[ShapedArray],
 ) -> list[str]:
-    return [change(g, None, x) if is_key(t.dtype) else x for x, t in zip(xs, types, strict=True)]
+    return [convert(g, None, x) if is_key(t.dtype) else x for x, t in zip(xs, types, strict=True)]
 
 
 def _edge(name: str, type_: ShapedArray) -> Any:
@@ -124,7 +124,7 @@ def _edge(name: str, type_: ShapedArray) -> Any:
 
 @promotion.standard()
 def _without_weights(
-    captured: Captured, known: Mapping[int, str], extra: Mapping[Primitive, Rule]
+    captured: Captured, weight_names: Mapping[int, str], extra: Mapping[Primitive, Rule]
 ) -> tuple[Any, dict[str, Any]]:
     """The checked model, less its large initialisers, which the checker would copy."""
     helper, body = onnx().helper, captured.program.pruned()
@@ -136,7 +136,9 @@ def _without_weights(
         if not isinstance(size, int)
     }
     free = {
-        i: x for i, x in known.items() if x not in captured.names and not x.startswith("result")
+        i: x
+        for i, x in weight_names.items()
+        if x not in captured.names and not x.startswith("result")
     }
     shared = Shared(functools.partial(_find_rule, extra), dimensions, free)
     g = Graph(shared)

@@ -17,9 +17,9 @@ from jax.extend.core import Literal, Var
 from jax.typing import DTypeLike
 
 from jaxform import Body, Op, stage
+from jaxform._analysis.matmuls import is_matmul
+from jaxform._analysis.primitives import names as _names
 from jaxform._common import extras
-from jaxform._common.primitives import names as _names
-from jaxform._common.products import is_product
 from jaxform._common.tables import place
 from jaxform._common.trees import PyTree
 
@@ -232,7 +232,7 @@ class Graph:
 
 def _narrowed(op: Op, readers: Mapping[int, list[Any]]) -> Op:
     """A product whose result is only rounded to its operands' dtype can run in that dtype."""
-    if not is_product(op) or len({type_.dtype for type_ in op.in_types}) > 1:
+    if not is_matmul(op) or len({type_.dtype for type_ in op.in_types}) > 1:
         return op
     dtype, uses = op.in_types[0].dtype, readers[id(op.outputs[0])]
     is_rounded = all(use and use.params.get("new_dtype") == dtype for use in uses)

@@ -88,12 +88,14 @@ def _gather(op: Op, x: Array, indices: Array) -> Array:
     rows = _rows(x.shape, indices, sizes, numbers)
     matrix = x.transpose(rows.order).reshape(rows.height, rows.width)
     like = jax.ShapeDtypeStruct((*rows.numbers.shape, rows.width), x.dtype)
-    found = emit("Gather", matrix, rows.numbers, like=like, indices=[1])
+    gathered = emit("Gather", matrix, rows.numbers, like=like, indices=[1])
     if op.params["mode"] == _Mode.FILL_OR_DROP:
-        fill = jnp.zeros_like(found) if is_key(x.dtype) else x.dtype.type(op.params["fill_value"])
-        found = jnp.where(rows.fits[..., None], found, fill)
+        fill = (
+            jnp.zeros_like(gathered) if is_key(x.dtype) else x.dtype.type(op.params["fill_value"])
+        )
+        gathered = jnp.where(rows.fits[..., None], gathered, fill)
     places = _places(type_.ndim, n.offset_dims, rows.window)
-    return found.reshape([type_.shape[axis] for axis in places]).transpose(np.argsort(places))
+    return gathered.reshape([type_.shape[axis] for axis in places]).transpose(np.argsort(places))
 
 
 _REDUCTIONS = {
@@ -155,11 +157,11 @@ def _dynamic_slice(g: Graph, op: Op, x: str, *starts: str) -> str:
     if not starts:
         return x
     sizes = op.out_types[0].shape
-    given = g.node(
+    requested = g.node(
         "Concat", *(reshape(g, g.cast(start, "int64"), (1,)) for start in starts), axis=0
     )
     last = g.shape([whole - size for whole, size in zip(op.in_types[0].shape, sizes, strict=True)])
-    first = g.node("Min", g.node("Max", given, g.constant(0)), last)
+    first = g.node("Min", g.node("Max", requested, g.constant(0)), last)
     return g.node("Slice", x, first, g.node("Add", first, g.shape(sizes)))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Op
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 
 from .graph import Graph, Rule
 from .tools import in_jax, widened

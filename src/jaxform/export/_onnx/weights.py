@@ -43,13 +43,13 @@ def paths(fn: Callable[..., PyTree]) -> dict[int, str]:
     if inspect.isfunction(inner):
         outer = inspect.getclosurevars(inner)
         held |= {**outer.globals, **outer.nonlocals}
-    found: dict[int, str] = {}
+    by_id: dict[int, str] = {}
     for name, tree in held.items():
         with contextlib.suppress(ValueError):  # JAX cannot flatten a dict with mixed keys.
             for path, x in jax.tree.leaves_with_path(tree):
                 text = jax.tree_util.keystr(path).replace(".__wrapped__", "")
-                found |= {id(x): name + text} if trees.is_array(x) else {}
-    return found
+                by_id |= {id(x): name + text} if trees.is_array(x) else {}
+    return by_id
 
 
 def narrowed(nodes: Iterable[NodeProto], arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -16,10 +16,10 @@ from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 
 from jaxform import Body, Op, Transform
-from jaxform._common import primitives
+from jaxform._analysis import primitives
 from jaxform._common.functions import unchanged
 
-from ..batches import Axes
+from ..batches import MeshAxes
 from .placement import without
 
 Specs = Sequence[PartitionSpec | None]
@@ -36,32 +36,32 @@ class Gather(Transform):
 
     traces_floats: ClassVar[bool] = False
 
-    axes: Axes
+    axes: MeshAxes
     operands: tuple[PartitionSpec | None, ...] = ()
     of_argument: Callable[[Array], PartitionSpec | None] | None = None
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         inherited = (None if i is None else self.operands[i] for i in body.operands)
-        given = map(self.of_argument, args) if self.of_argument else inherited
+        incoming = map(self.of_argument, args) if self.of_argument else inherited
         specs = {
             var: _trailing(spec, var.aval.ndim)
-            for i, (var, spec) in enumerate(zip(body.inputs, given, strict=True))
+            for i, (var, spec) in enumerate(zip(body.inputs, incoming, strict=True))
             if spec is not None and i not in body.carries
         }
         rules: dict[Op, Callable[..., Array | Sequence[Array]]] = {}
         for op in body.ops:
-            found = [None if type(v) is Literal else specs.get(v) for v in op.inputs]
-            found = [s if s and s != without(self.axes, s) else None for s in found]
-            if not any(found):
+            operands = [None if type(v) is Literal else specs.get(v) for v in op.inputs]
+            operands = [s if s and s != without(self.axes, s) else None for s in operands]
+            if not any(operands):
                 rules |= {op: unchanged} if op.bodies or op.has_lazy_rules else {}
             elif op.kind in primitives.OPEN - {"shard"}:
-                rules[op] = functools.partial(_inside, Gather(self.axes, tuple(found)))
-            elif (spec := _still_split(op, found)) is not None:
+                rules[op] = functools.partial(_inside, Gather(self.axes, tuple(operands)))
+            elif (spec := _still_split(op, operands)) is not None:
                 specs[op.outputs[0]] = spec
             elif op.primitive.name == "gather":
                 rules[op] = _looked_up
             else:
-                rules[op] = functools.partial(self._gathered, found)
+                rules[op] = functools.partial(self._gathered, operands)
         return body.run(*args, rules=rules)
 
     def _gathered(self, specs: Specs, op: Op, *args: Array) -> Array | Sequence[Array]:

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
 
-from ..batches import Axes
-from ..parameters import Layout, Role
+from ..batches import MeshAxes
+from ..parameters import ModelLayout, Role
 
 Sharding: TypeAlias = Literal["fsdp", "given"] | Callable[[str, Array], PartitionSpec]
 _VALUE = jax.tree_util.GetAttrKey("value")
@@ -31,7 +31,7 @@ class Placement:
     """With `sharding=None`, every device has a copy of everything."""
 
     mesh: Mesh
-    batch_axes: Axes
+    batch_axes: MeshAxes
     sharding: Sharding | None
 
     @property
@@ -39,7 +39,7 @@ class Placement:
         return self._size(self.batch_axes)
 
     def of_params(
-        self, layout: Layout, arrays: Sequence[Array], paths: Sequence[str]
+        self, layout: ModelLayout, arrays: Sequence[Array], paths: Sequence[str]
     ) -> list[PartitionSpec]:
         declared = layout.declared(arrays)
         specs = [self.of_array(x, spec) for x, spec in zip(arrays, declared, strict=True)]
@@ -54,12 +54,16 @@ class Placement:
         return specs
 
     def of_array(self, x: Array, declared: PartitionSpec | None = None) -> PartitionSpec:
-        given = spec_of(x)
-        spec = given if any(given) or declared is None else declared
+        current = spec_of(x)
+        spec = current if any(current) or declared is None else declared
         return self._split(spec, x) if self.sharding == "fsdp" else spec
 
     def of_optimiser(
-        self, state: PyTree, layout: Layout, arrays: Sequence[Array], specs: Sequence[PartitionSpec]
+        self,
+        state: PyTree,
+        layout: ModelLayout,
+        arrays: Sequence[Array],
+        specs: Sequence[PartitionSpec],
     ) -> PyTree:
         """An array that is stored under a parameter's path, and ends in its shape, follows it."""
         paths = [path for path, _ in jax.tree.leaves_with_path(layout.view.unflatten(arrays))]
@@ -68,13 +72,17 @@ class Placement:
         )
 
         # NNX's own optimiser leaves out the last key, which is that of a variable's value.
-        by_path |= {path[:-1]: own for path, own in by_path.items() if path[-1:] == (_VALUE,)}
+        by_path |= {
+            path[:-1]: parameter for path, parameter in by_path.items() if path[-1:] == (_VALUE,)
+        }
 
         def place(path: tuple, x: Array) -> PartitionSpec:
-            for own in (by_path[path[i:]] for i in range(len(path) + 1) if path[i:] in by_path):
-                extra = x.ndim - own[0].ndim
-                if extra >= 0 and x.shape[extra:] == own[0].shape:
-                    return PartitionSpec(*[None] * extra, *own[1])
+            for parameter in (
+                by_path[path[i:]] for i in range(len(path) + 1) if path[i:] in by_path
+            ):
+                extra = x.ndim - parameter[0].ndim
+                if extra >= 0 and x.shape[extra:] == parameter[0].shape:
+                    return PartitionSpec(*[None] * extra, *parameter[1])
             return self._split(PartitionSpec(), x) if self.sharding == "fsdp" else PartitionSpec()
 
         return jax.tree.map_with_path(place, state)
@@ -141,5 +149,5 @@ def spec_of(x: Array) -> PartitionSpec:
     return getattr(sharding, "spec", PartitionSpec())
 
 
-def _axes(entry: str | Sequence[str] | None) -> Axes:
+def _axes(entry: str | Sequence[str] | None) -> MeshAxes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())

@@ -21,15 +21,15 @@ from .placement import Placement, without
 
 
 @dataclasses.dataclass(frozen=True)
-class _Split(Setting):
+class _OnMesh(Setting):
     """`specs` is the state, with a `PartitionSpec` for each leaf."""
 
     placement: Placement
     specs: TrainState
 
 
-class Untyped(_Split):
-    """All the mesh's axes are Auto."""
+class OnAutoAxes(_OnMesh):
+    """Runs the loss with all the mesh's axes as Auto ones, so the compiler splits the work."""
 
     def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         split = batches.specs(inputs.batch, self.placement.batch_axes)
@@ -51,13 +51,13 @@ class Untyped(_Split):
 
         return gathering
 
-    def settle(self, grads: list[Array]) -> list[Array]:
+    def place_gradients(self, grads: list[Array]) -> list[Array]:
         wanted = self.specs._layout.pick(Role.TRAINED, self.specs._arrays)
         return lax.with_sharding_constraint(grads, wanted)
 
 
-class Typed(_Split):
-    """The loss names shardings in its types, so the Explicit axes stay so."""
+class OnExplicitAxes(_OnMesh):
+    """Runs the loss with the mesh's Explicit axes kept, for one that names shardings."""
 
     def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         placement, specs = self.placement, self.specs

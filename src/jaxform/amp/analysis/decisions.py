@@ -1,0 +1,219 @@
+"""Choosing the precision of each matmul in a body, from the analysis and the user's policy."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from jaxform import Body, Op
+from jaxform._analysis.matmuls import contracted_size, is_inner, is_matmul, size
+
+from ..matmul import fp8
+from ..matmul.einsum import EinsumSpec
+from ..policy import REQUESTS, Half, Policy, Reason, has_precision, is_router, requested
+from . import activations, fp8_choice, summary
+from .dataflow import Bits, read, union
+from .needs import DIFFERENCED, EXACT, EXPONENT, INTEGER, LOGIT, PHASE
+from .origins import FACTORED, PATTERNS_SHIFT, TANGENT, TRIANGULAR, VARIES
+from .precision import ANALYSIS
+from .uses import Uses
+
+_TOTAL = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the surrounding program tells the analysis of the bodies of one operation."""
+
+    facts: Bits
+    demands: Bits
+    # Why the matmuls here stay in float32, if they all do.
+    reason: Reason | None = None
+    # Whether checkpoints may be put here, and whether one of autocast's is already around it.
+    may_checkpoint: bool = True
+    checkpointed: bool = False
+    # Whether it is a `jit`, whose results may be held in float32 though their types are half.
+    is_call: bool = False
+    # Whether it has matmuls and a custom derivative, whose rules may be changed in other ways.
+    has_rules: bool = False
+
+
+class Decision(NamedTuple):
+    """How one matmul runs. Without a `reason` to stay in float32, its operands have `dtype`."""
+
+    dtype: np.dtype
+    reason: Reason | None
+    is_logit: bool
+    is_tangent: bool
+    # Whether its result is stored in `dtype`.
+    is_stored_in_half: bool
+    # Whether its author wrote it in `dtype`. Then only a request changes it.
+    is_written_in_half: bool
+    # If it runs in FP8, how. Or else why not, though that was asked for.
+    fp8: fp8.Fp8Matmul | None = None
+    stays_half: Half | None = None
+
+
+class Decisions:
+    """The results of the analysis for one body.
+
+    For the function that autocast was given, `context` is None and `paths` names the inputs.
+    """
+
+    def __init__(
+        self, body: Body, policy: Policy, context: Context | None, paths: Sequence[str] = ()
+    ) -> None:
+        if context is None:
+            inputs = tuple(VARIES | m << PATTERNS_SHIFT for m in map(policy.matching_path, paths))
+            outputs = (LOGIT,) * len(body.outputs)
+        else:
+            inputs = ANALYSIS.input_facts(body, context.facts)
+            outputs = ANALYSIS.output_demands(body, context.demands)
+        self.body, self.policy, self.context = body, policy, context or Context((), ())
+        self.summaries = summary.of_ops(body)
+        self.facts = ANALYSIS.facts(body, inputs)
+        self.demands = ANALYSIS.demands(body, inputs, outputs)
+
+    @functools.cached_property
+    def matmuls(self) -> dict[int, Decision]:
+        """The decision for each of the body's own matmuls, by its index."""
+        ops = enumerate(self.body.ops)
+        return {
+            i: self._with_fp8(op, self._decide(op)) for i, op in ops if summary.is_undecided(op)
+        }
+
+    @functools.cached_property
+    def uses(self) -> Uses:
+        return Uses(self.body)
+
+    @functools.cached_property
+    def activations(self) -> set[int]:
+        """The indices of the other operations whose results are stored in half."""
+        rounding = [
+            i for i, d in self.matmuls.items() if d.reason is None and not d.is_written_in_half
+        ]
+        return activations.find(self.body, rounding, self.facts, self.demands)
+
+    @functools.cached_property
+    def in_half(self) -> set[Var]:
+        """The variables that are stored in half."""
+        matmuls = (i for i, decision in self.matmuls.items() if decision.is_stored_in_half)
+        return {self.body.ops[i].outputs[0] for i in (*matmuls, *self.activations)}
+
+    def facts_of(self, atoms: Sequence[Var | Literal]) -> Bits:
+        return ANALYSIS.facts_of(self.facts, atoms)
+
+    def rounds(self, index: int, var: Var) -> bool:
+        """Whether an operation reads a variable only as a factor that autocast rounds."""
+        decision = self.matmuls.get(index)
+        if decision is None or decision.reason is not None or decision.is_written_in_half:
+            return False
+        op = self.body.ops[index]
+        return all(v is not var for v in op.inputs[summary.factors(op) :])
+
+    def is_logit(self, var: Var) -> bool:
+        return bool(self.demands.get(var, 0) & LOGIT)
+
+    def matches(self, op: Op) -> int:
+        """The bit mask of the `keep` and `force` patterns that match a matmul.
+
+        A fused operation is matched only by its operands' paths. Its scope was tested when it was
+        fused.
+        """
+        by_path = union(self.facts_of(op.inputs[: summary.factors(op)])) >> PATTERNS_SHIFT
+        return by_path | self.policy.matching_op(op) if is_matmul(op) else by_path
+
+    def context_of(self, op: Op, *, checkpointed: bool = False) -> Context:
+        facts = ANALYSIS.through(op, self.facts_of(op.inputs))[0]
+        demands = ANALYSIS.back_through(op, facts, read(self.demands, op.outputs))[1]
+        # JAX differentiates these bodies itself, and they have no checkpoint policy of their own.
+        is_plain = op.kind in ("branch", "call", "loop", "shard") and op.bodies[0].trips is not None
+        may_checkpoint = self.context.may_checkpoint and not checkpointed and is_plain
+        reason, is_call = self._inherited(op), op.kind == "call"
+        is_custom = op.kind in ("custom_jvp", "custom_vjp")
+        has_rules = is_custom and summary.of_body(op.bodies[0]).matmuls > 0
+        return Context(facts, demands, reason, may_checkpoint, checkpointed, is_call, has_rules)
+
+    def inside(self, op: Op) -> Iterator[Decisions]:
+        """The decisions for each body of an operation."""
+        context = self.context_of(op)
+        return (Decisions(body, self.policy, context) for body in summary.code_of(op))
+
+    def _inherited(self, op: Op) -> Reason | None:
+        """The reason for float32 that comes from a scope or a construct around the matmuls."""
+        if reason := requested(op.local_scope):
+            return reason
+        if op.kind == "solver":
+            return Reason.SOLVER
+        return Reason.KERNEL if op.kind == "kernel" else self.context.reason
+
+    def _with_fp8(self, op: Op, half: Decision) -> Decision:
+        """A decision for bfloat16, changed to FP8 if that was asked for and would pay."""
+        if not (self.policy.fp8 and is_matmul(op)) or half.reason or half.is_tangent:
+            return half
+        facts, is_forced = self.facts_of(op.inputs), bool(self.matches(op))
+        if why := fp8_choice.objection(
+            op, facts, self.uses, is_logit=half.is_logit, is_forced=is_forced
+        ):
+            return half._replace(stays_half=why)
+        side, is_unsure = fp8_choice.activation(op, facts, self.uses)
+        dtype = fp8.HALF if half.is_stored_in_half else np.float32
+        return half._replace(fp8=fp8.Fp8Matmul(EinsumSpec.of(op), side, dtype, is_unsure=is_unsure))
+
+    def _decide(self, op: Op) -> Decision:
+        facts, demand = union(self.facts_of(op.inputs)), union(read(self.demands, op.outputs))
+        reason, is_written_in_half = self._inherited(op), summary.is_half(op)
+        if is_written_in_half:
+            reason = reason if reason in REQUESTS else None
+        else:
+            reason = reason or _reason(op, self.facts_of(op.inputs), demand)
+        reason = self.policy.overrule(reason, self.matches(op))
+        # A solver may transpose its operator, as JAX does the tangents of a derivative rule.
+        is_tangent = self.context.reason is Reason.SOLVER or bool(facts & TANGENT)
+        is_logit, dtype = bool(demand & LOGIT), op.in_types[0].dtype
+        if is_written_in_half:
+            is_stored_in_half = reason is None and op.out_types[0].dtype == dtype
+            return Decision(
+                dtype, reason, is_logit, is_tangent, is_stored_in_half, is_written_in_half
+            )
+        # Rounding a result that is so small beside its operands would save nothing.
+        is_total = _TOTAL * size(op.out_types[0]) <= min(map(size, op.in_types[:2]))
+        is_stored_in_half = reason is None and not (is_logit or is_tangent or is_total)
+        return Decision(
+            self.policy.dtype, reason, is_logit, is_tangent, is_stored_in_half, is_written_in_half
+        )
+
+
+def _reason(op: Op, operands: Bits, demand: int) -> Reason | None:
+    """Why a float32 matmul should stay in float32, judging by its shape and its dataflow."""
+    if is_matmul(op):
+        terms = contracted_size(op)
+        if has_precision(op):
+            return Reason.PRECISION
+        if isinstance(terms, int) and terms <= 1:
+            return Reason.OUTER
+        if is_inner(op):
+            return Reason.INNER
+        if is_router(op):
+            return Reason.ROUTER
+        if demand & EXPONENT and (demand & DIFFERENCED or _sums_by_matrix(op, operands)):
+            return Reason.RUNNING_SUM
+    if demand & (EXACT | INTEGER):
+        return Reason.EXACT
+    if demand & PHASE:
+        return Reason.PHASE
+    return Reason.FACTOR if union(operands) & FACTORED else None
+
+
+def _sums_by_matrix(op: Op, operands: Bits) -> bool:
+    """Whether an operand is square, and is a constant or is triangular."""
+    terms = contracted_size(op)
+    return any(
+        type_.shape.count(terms) > 1 and (bits & TRIANGULAR or not bits & VARIES)
+        for type_, bits in zip(op.in_types, operands, strict=True)
+    )

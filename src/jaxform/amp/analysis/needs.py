@@ -1,0 +1,185 @@
+"""The backward analysis: bits that say how much precision the readers of each value need.
+
+A need passes from a result to the operands through every primitive, unless this module says that
+the primitive ends it. So if the analysis cannot tell whether a value needs float32, it keeps
+float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jaxform import Body, Op
+from jaxform._analysis import families
+from jaxform._analysis.matmuls import size
+
+from . import structure, summary
+from .dataflow import Bits
+from .origins import ACTIVATION, GATE, IS_NAN, SIGN, ZERO, has_kind
+
+EXACT = 1  # It is factorised, or is the matrix of a solve.
+PHASE = 2  # It is an angle that may grow far beyond one turn.
+LOGIT = 4  # Its differences count, however large it is.
+AMPLIFIED = 8  # It is a logit once it has been multiplied, perhaps by a large number.
+SUMMED = 16  # It is added up along an axis.
+ANGLE = 32  # A sine is taken of it, after linear steps at most.
+INTEGER = 64  # It is used as an integer.
+EXPONENT = 128  # It is exponentiated, after linear steps and bounds at most.
+DIFFERENCED = 256  # Its elements are subtracted from one another, and that is exponentiated.
+
+NEEDS_FLOAT32 = EXACT | INTEGER | PHASE
+_LOGITS = LOGIT | AMPLIFIED
+# A factor this large takes an angle of ordinary size beyond one turn.
+_TURN = 6
+
+
+def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
+    """The demands that `body.ops[index]` makes, given those on its results."""
+    op = body.ops[index]
+    name = op.primitive.name
+    if factors := summary.factors(op):  # Any other floats are added to its logits.
+        return [0] * factors + [
+            (LOGIT | EXPONENT) * has_kind(t, jnp.floating) for t in op.in_types[factors:]
+        ]
+    if exact := _exact_operands(op):
+        return [EXACT * (i in exact) | demand & LOGIT for i in range(len(facts))]
+    if _makes_integer(body, op):
+        return [INTEGER * (i == 0) | demand & LOGIT for i in range(len(facts))]
+    if name in families.BOUNDED and demand & INTEGER:  # Its results are not whole in any precision.
+        demand = demand & ~INTEGER | _LOGITS
+    if name in families.ENDS or not (demand or name in families.DEMANDING) or _is_wired(op):
+        return ()
+    if _tests_sign(op, facts):
+        return ()  # Rounding changes no sign, and makes no NaN.
+    common = demand & NEEDS_FLOAT32 | _of_any_operand(body, op, demand) | _exponent(op, demand)
+    logits = _logits(body, index, facts, demand) if demand & LOGIT else ()
+    demands = [
+        0 if has_kind(type_, jnp.integer) else common | (logits[i] if logits else 0)
+        for i, type_ in enumerate(op.in_types)
+    ]
+    if name == "div":  # A sum that normalises an angle does not make it grow.
+        demands[1] &= ~ANGLE
+    return demands
+
+
+def _tests_sign(op: Op, facts: Bits) -> bool:
+    if op.primitive.name in families.COMPARISONS:
+        return ZERO in facts or op.inputs[0] is op.inputs[1]
+    return op.primitive.name == "convert_element_type" and op.out_types[0].dtype == bool
+
+
+def _is_wired(op: Op) -> bool:
+    """Whether the solver can follow its operands into its bodies."""
+    return any(i is not None for body in summary.code_of(op) for i in body.operands)
+
+
+def _exact_operands(op: Op) -> Sequence[int]:
+    """The operands that an operation uses as exact numbers."""
+    name = op.primitive.name
+    if op.kind == "solver":  # The operator, but not the right-hand side.
+        return range(sum(op.params["const_lengths"]))
+    if name in families.LINEAR_ALGEBRA or op.name in ("det", "_det"):
+        return range(1 if name == "triangular_solve" else len(op.inputs))
+    return ()
+
+
+def _makes_integer(body: Body, op: Op) -> bool:
+    """Whether it makes a whole number of its first operand, other than to choose a branch."""
+    name = op.primitive.name
+    if name in families.ROUNDINGS:
+        return has_kind(op.in_types[0], jnp.floating)
+    return (
+        name in families.CASTS
+        and has_kind(op.out_types[0], jnp.integer)
+        and not has_kind(op.in_types[0], jnp.integer)
+        and op.outputs[0] not in structure.of(body).branch_indices
+    )
+
+
+def _of_any_operand(body: Body, op: Op, demand: int) -> int:
+    """The demands that an operation makes on all its operands alike."""
+    name = op.primitive.name
+    if name in families.RANKINGS or (name in families.EXPONENTIALS and demand & SUMMED):
+        return LOGIT
+    if name in families.WAVES or (name == "exp" and has_kind(op.in_types[0], jnp.complexfloating)):
+        return ANGLE
+    if name in families.SUMS:
+        return SUMMED | PHASE * bool(demand & ANGLE)
+    if name not in families.LINEAR:
+        return 0
+    grows = demand & ANGLE and (_magnifies(op) or _accumulates(body, op))
+    return demand & (ANGLE if name == "div" else ANGLE | SUMMED) | PHASE * bool(grows)
+
+
+def _exponent(op: Op, demand: int) -> int:
+    """The `EXPONENT` and `DIFFERENCED` demands on an operation's operands."""
+    name = op.primitive.name
+    if name in families.EXPONENTIALS:
+        return EXPONENT
+    if not demand & EXPONENT or name not in families.LINEAR | {"clamp", "max", "min"}:
+        return 0
+    is_table = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
+    return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_table
+
+
+def _magnifies(op: Op) -> bool:
+    """Whether it multiplies by a large constant, or makes a table of times and frequencies."""
+    if op.primitive.name != "mul":
+        return False
+    is_large = any(
+        type(v) is Literal and not v.aval.shape and abs(v.val) >= _TURN for v in op.inputs
+    )
+    return is_large or size(op.out_types[0]) > max(map(size, op.in_types))
+
+
+def _accumulates(body: Body, op: Op) -> bool:
+    """Whether it adds to a loop's carry."""
+    pairs = zip(body.outputs, body.carries, strict=True)
+    carries = [body.inputs[i] for v, i in pairs if i is not None and v is op.outputs[0]]
+    return op.primitive.name in families.ADDITIONS and any(
+        v is c for v in op.inputs for c in carries
+    )
+
+
+def _logits(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
+    """The `LOGIT` and `AMPLIFIED` demands on each operand, given that the result is a logit."""
+    op, passed = body.ops[index], demand & _LOGITS
+    name = op.primitive.name
+    if name == "select_n" and facts[0] & IS_NAN:
+        return [0, passed, 0]
+    if _is_activation(op, facts) or (name in families.SATURATIONS and not demand & AMPLIFIED):
+        return ()
+    if name in families.ADDITIONS and structure.of(body).is_residual(op, index):
+        return ()
+    if name in families.SCALINGS:
+        sizes = [*map(size, op.in_types)]
+        # A norm or a temperature that is computed from the logits needs no more than they do.
+        return [
+            0
+            if sizes[i] < sizes[1 - i] and facts[1 - i] & ACTIVATION
+            else passed | AMPLIFIED * _may_amplify(op, i)
+            for i in (0, 1)
+        ]
+    return [passed] * len(facts)
+
+
+def _is_activation(op: Op, facts: Bits) -> bool:
+    """Whether it is the last step of a ReLU, of a leaky one, or of a gated unit such as GELU."""
+    name = op.primitive.name
+    if name in ("max", "min"):
+        return ZERO in facts
+    if name == "select_n":
+        return bool(facts[0] & SIGN) and all(bits & ACTIVATION or bits == ZERO for bits in facts)
+    is_gated = name == "mul" and any(bits & GATE for bits in facts)
+    return is_gated and all(bits & ACTIVATION for bits in facts)
+
+
+def _may_amplify(op: Op, position: int) -> bool:
+    """Whether a multiplication or a division may enlarge the operand at `position`."""
+    other = op.inputs[1 - position]
+    if type(other) is not Literal or other.aval.shape:
+        return True
+    return abs(other.val) > 1 if op.primitive.name == "mul" or position else abs(other.val) < 1

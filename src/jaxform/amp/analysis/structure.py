@@ -1,0 +1,55 @@
+"""Properties of a body that follow from its equations alone, whatever its inputs are."""
+
+from __future__ import annotations
+
+import weakref
+
+from jax.extend.core import Literal, Var
+
+from jaxform import Body, Op
+
+from . import summary
+
+
+class Structure:
+    """They are cached for each jaxpr, and hold no `Op`, which would keep that jaxpr alive.
+
+    Attributes:
+        branch_indices: The variables that choose a branch of a `cond`.
+    """
+
+    def __init__(self, body: Body) -> None:
+        chosen = (op.inputs[0] for op in body.ops if op.kind == "branch")
+        self.branch_indices = {v for v in chosen if type(v) is not Literal}
+        # For each variable, the first matmul that it reaches other than through a softmax.
+        self._feeds: dict[Var, int] = {}
+        inner_summary = summary.of_ops(body)
+        for index, op in reversed(list(enumerate(body.ops))):
+            later = [self._feeds[v] for v in op.outputs if v in self._feeds]
+            if inner_summary[index].matmuls or (later and not inner_summary[index].has_exponential):
+                first = index if inner_summary[index].matmuls else min(later)
+                for v in op.inputs:
+                    if type(v) is not Literal:
+                        self._feeds[v] = min(first, self._feeds.get(v, first))
+
+    def has_fed_a_matmul(self, var: Var, index: int) -> bool:
+        """Whether a variable has gone into a matmul before the operation at `index`."""
+        return self._feeds.get(var, index) < index
+
+    def is_residual(self, op: Op, index: int) -> bool:
+        """Whether an addition updates a stream: a value that has already fed a matmul."""
+        return len(op.inputs) == 2 and any(
+            type(v) is not Literal
+            and v.aval.shape == op.out_types[0].shape
+            and self.has_fed_a_matmul(v, index)
+            for v in op.inputs
+        )
+
+
+_KNOWN: weakref.WeakKeyDictionary[object, Structure] = weakref.WeakKeyDictionary()
+
+
+def of(body: Body) -> Structure:
+    if body.jaxpr not in _KNOWN:
+        _KNOWN[body.jaxpr] = Structure(body)
+    return _KNOWN[body.jaxpr]

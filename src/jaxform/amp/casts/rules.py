@@ -1,0 +1,241 @@
+"""The rules that rewrite each operation of a body, as the analysis and the residual plan say."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxform import Box, Op, Transform, materialize
+from jaxform._analysis import families
+from jaxform._analysis.primitives import SCATTERS, names
+from jaxform._analysis.softmax import is_jaxs_softmax
+from jaxform._common.functions import is_jaxs, listed, unchanged
+
+from ..analysis import summary
+from ..analysis.decisions import Context, Decision, Decisions
+from ..fusion import fused_ops
+from ..matmul import fp8, half_matmul
+from ..policy import REQUESTS
+from ..residuals import fp8_copies, storage
+from ..residuals.fp8_copies import Mark
+from ..residuals.plan import ResidualPlan
+from . import widening
+from .widening import HeldInFloat32
+
+Operand = Array | Box
+Results = Operand | Sequence[Operand]
+Rule = Callable[..., Results]
+
+# The combiner of a scatter has its dtype built in, and the others are about bits.
+_RUN_IN_FLOAT32 = (
+    families.CHEAP - SCATTERS - names("bitcast_convert_type nextafter reduce_precision scatter")
+)
+
+
+class CastRules:
+    """Chooses a rule for each operation.
+
+    Args:
+        decided: The decisions about the body.
+        plan: What to store.
+        nested: Gives the transform for the bodies in a place.
+        may_widen: Whether some half values may be held in float32.
+    """
+
+    def __init__(
+        self,
+        decisions: Decisions,
+        plan: ResidualPlan,
+        nested: Callable[[Context], Transform],
+        may_widen: bool,
+    ) -> None:
+        self._decisions, self._plan, self._nested, self._may_widen = (
+            decisions,
+            plan,
+            nested,
+            may_widen,
+        )
+
+    def all(self) -> dict[Op, Rule]:
+        rules, plan = {}, self._plan
+        marks = {
+            v: functools.partial(_on_array, mark) for v, mark in plan.marks.items()
+        } | plan.copies
+        for i, op in enumerate(self._decisions.body.ops):
+            rule = self._rule(i, op)
+            if self._may_widen and i not in self._decisions.matmuls:
+                rule = functools.partial(self._perhaps_in_float32, rule, i)
+            if marks and any(v in marks for v in op.outputs):
+                rule = functools.partial(_marked, rule, [*map(marks.get, op.outputs)])
+            if rule is not None:
+                rules[op] = rule
+        return rules
+
+    def _rule(self, index: int, op: Op) -> Rule | None:
+        decisions, plan, dtype = self._decisions, self._plan, self._decisions.policy.dtype
+        inner_summary, decision = decisions.summaries[index], decisions.matmuls.get(index)
+        checkpointed = index in plan.checkpointed
+        if decision and decision.reason is not None:
+            return functools.partial(kept, decision)
+        if decision and fused_ops.is_opaque(op):
+            return functools.partial(_fused, decision, checkpointed)
+        if decision and decision.fp8:
+            return functools.partial(_in_fp8, decision.fp8)
+        if decision and not decision.is_written_in_half:
+            stored = plan.stored_operands.get(index, ())
+            rule = functools.partial(_matmul, decision, checkpointed, stored)
+            return (
+                functools.partial(_in_scope, why.mark, rule)
+                if (why := decision.stays_half)
+                else rule
+            )
+        if index in plan.early:
+            return functools.partial(_on_rounded, dtype)
+        if index in decisions.activations:
+            return functools.partial(_activation, dtype)
+        if index in plan.streams:
+            return functools.partial(_update, plan.streams[index])
+        if op in plan.norms:
+            return plan.norms[op]
+        if index in plan.upcasts:
+            return _upcast
+        if not decision and (inner_summary.has_undecided or inner_summary.has_lazy_rules):
+            return functools.partial(self._enter, index)
+        return unchanged if op.bodies or op.has_lazy_rules else None
+
+    def _inside(self, index: int, op: Op) -> Op:
+        checkpointed = index in self._plan.checkpointed and op.kind == "call"
+        return op.using(self._nested(self._decisions.context_of(op, checkpointed=checkpointed)))
+
+    def _enter(self, index: int, op: Op, *args: Operand) -> Results:
+        return self._inside(index, op)(*(_passed(op, k, x) for k, x in enumerate(args)))
+
+    def _perhaps_in_float32(self, rule: Rule | None, index: int, op: Op, *args: Operand) -> Results:
+        name = op.primitive.name
+        if any(isinstance(x, HeldInFloat32) for x in args):
+            if name in _RUN_IN_FLOAT32:
+                return widening.in_float32(op, *args)
+            if op.kind == "call":
+                return self._enter(index, op, *args)
+            if op.kind == "custom_jvp" and is_jaxs(op):
+                if op.name == "relu":
+                    return widening.boxed(op, [jax.nn.relu(*map(widening.widened, args))])
+                if is_jaxs_softmax(op):
+                    context = dataclasses.replace(self._decisions.context_of(op), is_call=True)
+                    return op.using(self._nested(context)).bodies[0](*args)
+        return rule(op, *args) if rule else op(*args)
+
+
+def _passed(op: Op, position: int, x: Operand) -> Operand:
+    """An operand for a construct. A box is materialised unless it still saves work inside."""
+    if isinstance(x, storage.Upcast) and op.kind == "loop" and op.bodies[0].trips is not None:
+        (body,) = op.bodies
+        is_sliced = body.inputs[body.operands.index(position)].aval.ndim < x.half.ndim
+        return storage.HeldInHalf(x.half) if is_sliced else x
+    if isinstance(x, storage.Upcast) and op.kind in ("branch", "call", "checkpoint"):
+        return x
+    return x if isinstance(x, HeldInFloat32) and op.kind == "call" else materialize(x)
+
+
+def _marked(
+    rule: Rule | None, marks: Sequence[Callable[[Operand], Operand] | None], op: Op, *args: Operand
+) -> list[Operand]:
+    pairs = zip(marks, listed(rule(op, *args) if rule else op(*args)), strict=True)
+    return [mark(x) if mark and not isinstance(x, HeldInFloat32) else x for mark, x in pairs]
+
+
+def _on_array(mark: Mark, x: Operand) -> Operand:
+    return mark(materialize(x))
+
+
+def kept(decision: Decision, op: Op, *args: Operand) -> Results:
+    """Run a matmul in float32, in a named scope that records the reason."""
+    widens = decision.reason in REQUESTS and any(t.dtype in widening.HALVES for t in op.in_types)
+    with jax.named_scope(decision.reason.mark if decision.reason else ""):
+        if not fused_ops.is_opaque(op):
+            return widening.in_float32(op, *args) if widens else op(*args)
+        arrays = map(widening.widened, args)
+        return widening.boxed(op, fused_ops.decided(op).bind(*arrays))
+
+
+def _matmul(
+    decision: Decision, checkpointed: bool, stored: Sequence[int], op: Op, *args: Operand
+) -> Operand:
+    dtype, arrays = decision.dtype, op.unbox(*args)
+    if decision.is_tangent:
+        return half_matmul.transposable(op, dtype, *arrays)
+    for k in stored:
+        arrays[k] = storage.stored_operand(arrays[k].astype(dtype))
+    if not decision.is_stored_in_half:
+        name = half_matmul.LOGITS if decision.is_logit else half_matmul.TOTAL
+        return half_matmul.accumulating(op, dtype, name, *arrays)
+    half = half_matmul.accumulating(op, dtype, half_matmul.IN_HALF, *arrays)
+    return _as_declared(half, op.out_types[0], checkpointed)
+
+
+def _in_scope(name: str, rule: Rule, op: Op, *args: Operand) -> Results:
+    with jax.named_scope(name):
+        return rule(op, *args)
+
+
+def _in_fp8(form: fp8.Fp8Matmul, op: Op, *args: Operand) -> Operand:
+    arrays, (type_,) = op.unbox(*args), op.out_types
+
+    form = form._replace(is_gathered=isinstance(args[1 - form.activation], storage.HeldInHalf))
+
+    def copy(side: int) -> fp8.Quantised:
+        x, axes = args[side], form.rows(side)
+        if isinstance(x, fp8_copies.WithFp8Copy) and x.axes == axes:
+            return x.copy
+        quantised = fp8.quantise(arrays[side], axes)
+        return quantised if axes is None and form.is_gathered else fp8_copies.kept(quantised)
+
+    result = fp8_copies.Scaled(*fp8.matmul(form, arrays, [copy(0), copy(1)]))
+    is_boxed = type_.dtype == jnp.float32 and not type_.weak_type
+    return result if is_boxed else materialize(result).astype(type_.dtype)
+
+
+def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> list[Operand]:
+    arrays = op.unbox(*args)
+    for k in range(summary.factors(op)):
+        arrays[k] = arrays[k].astype(decision.dtype)
+        if checkpointed:  # The kernel's backward pass reads them as they are.
+            arrays[k] = storage.stored_operand(arrays[k])
+    pairs = zip(fused_ops.decided(op).bind(*arrays), op.out_types, strict=True)
+    return [x if x.dtype == t.dtype else _as_declared(x, t, checkpointed) for x, t in pairs]
+
+
+def _as_declared(half: Array, type_: jax.core.ShapedArray, checkpointed: bool) -> Operand:
+    """A half result, as the float32 value that the program expects."""
+    is_boxed = checkpointed and not type_.weak_type
+    return storage.HeldInHalf(half) if is_boxed else half.astype(type_.dtype)
+
+
+def _on_rounded(dtype: DTypeLike, op: Op, x: Operand) -> list[Box]:
+    results = listed(op(storage.cast(materialize(x), dtype)))
+    return [storage.HeldInHalf(materialize(y)) for y in results]
+
+
+def _activation(dtype: DTypeLike, op: Op, *args: Operand) -> list[Box]:
+    if op.name == "relu":
+        return [storage.HeldInHalf(storage.half_relu(dtype, *op.unbox(*args)))]
+    return [storage.HeldInHalf(storage.rounded(op(*args), dtype))]
+
+
+def _update(stream: int, op: Op, *args: Operand) -> Array:
+    arrays = op.unbox(*args)
+    arrays[stream] = storage.written(arrays[stream])
+    return op(*arrays)
+
+
+def _upcast(op: Op, x: Operand, *indices: Operand) -> Operand:
+    if isinstance(x, storage.Upcast):
+        return storage.Upcast(op(x.half, *indices), op(x.exact, *indices))
+    is_cast = op.primitive.name == "convert_element_type"
+    return storage.Upcast(materialize(x), op(x)) if is_cast else op(x, *indices)

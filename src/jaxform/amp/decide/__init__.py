@@ -1,1 +1,0 @@
-"""Pass 2: dataflow and the policy give each product a precision."""

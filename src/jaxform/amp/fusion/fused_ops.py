@@ -1,0 +1,119 @@
+"""The operations that stand for fused regions, and what the later passes ask about them.
+
+Such an operation's first operands are its *factors*: the arrays that only its matmuls read. It runs
+those matmuls in the dtype that the factors arrive in, so a later pass has only to cast the factors.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxform import Op
+from jaxform._analysis.matmuls import size
+from jaxform._common.trees import structs
+from jaxform._tiling import running, softmax
+from jaxform._tiling.operation import Tiled
+from jaxform._tiling.policies import Attends
+from jaxform._tiling.rows import TiledRows
+from jaxform._tiling.seeds import ATTENTION
+from jaxform._tiling.sweeps import Some, jvp_of
+
+from ..attention import hardware, routes
+from ..attention.operations import Attention
+from ..matmul import logits, plans
+from ..matmul.in_tiles import HalfMatmul
+from ..policy import HALVES
+
+
+class MixedTiled(Tiled):
+    """A region that no vendor's kernel can run.
+
+    Attributes:
+        factors: How many of its operands are factors.
+        no_kernel: For attention, why no kernel can run it.
+        is_decided: Whether an autocast has cast its factors, so that an outer one leaves it alone.
+    """
+
+    factors: int
+    no_kernel: str = ""
+    is_decided: bool = False
+
+    def formula(self, *args: Array) -> Sequence[Array]:
+        return self._run(args, prepares=False)
+
+    def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        return self._run(args, prepares=platform != "cpu")
+
+    def jvp(self, primals: Some, tangents: Some) -> tuple[Sequence[Array], Some]:
+        """The platform is not known yet, and preparing the operands costs a CPU little."""
+        return jvp_of(lambda *args: self._run(args, prepares=True), primals, tangents)
+
+    def _run(self, args: Sequence[Array], *, prepares: bool) -> Sequence[Array]:
+        dtype = args[0].dtype
+        is_cast = self.factors and (dtype in HALVES or dtype != self.plan.operands[0].dtype)
+        plan = plans.in_precision(self.plan, dtype) if is_cast else self.plan
+        if parts := softmax.split(plan):
+            return running.run(parts, args, dtype if is_cast and dtype in HALVES else None)
+        if prepares and self.kind != ATTENTION:
+            plan, args = logits.prepared(plan, args, is_shared=TiledRows.of(plan, args).devices > 1)
+        return TiledRows.of(plan, args)(*args)
+
+    def describe(self) -> str:
+        vendor = routes.kernel_for(hardware.platform())
+        path = f"not in {vendor.name}" if vendor else "in tiles"
+        return super().describe() + (f"; {path}: {self.no_kernel}" if self.no_kernel else "")
+
+
+class Signature(NamedTuple):
+    """What the later passes need to know about the operation that stands for a region."""
+
+    kind: str
+    factors: int
+    matmuls: int
+
+
+def signature(op: Op) -> Signature | None:
+    operation = op.params.get("operation")
+    if isinstance(operation, Attention):
+        return Signature(ATTENTION, 3, 2)
+    if isinstance(operation, Tiled):
+        factors = operation.factors if isinstance(operation, MixedTiled) else 0
+        return Signature(operation.kind, factors, len(operation.plan.matmuls))
+    return None
+
+
+def attention_flops(op: Op) -> int:
+    """The work in attention's forward pass, or 0 for another operation."""
+    operation = op.params.get("operation")
+    if not isinstance(operation, Attention):
+        return 0
+    problem, (q, k, v) = operation.problem, op.in_types[:3]
+    keys = min(problem.grid[1].size, problem.call.masks.window or problem.grid[1].size)
+    return 2 * keys * size(q) * (size(k) + size(v)) // max(size(k), 1)
+
+
+def describe(op: Op) -> str:
+    operation = op.params["operation"]
+    if not isinstance(operation, Attention):
+        return operation.describe()
+    problem = operation.problem
+    route = routes.describe(hardware.platform(), problem, structs(op.in_types))
+    return f"{Tiled(ATTENTION, problem.plan).describe()}; {route}"
+
+
+def decided(op: Op) -> Op:
+    """The operation, marked so that an outer autocast leaves it as it is."""
+    return op.replace(operation=dataclasses.replace(op.params["operation"], is_decided=True))
+
+
+def is_decided(op: Op) -> bool:
+    return getattr(op.params.get("operation"), "is_decided", False)
+
+
+def is_opaque(op: Op) -> bool:
+    """Whether autocast must leave the formula of an operation alone."""
+    return isinstance(op.params.get("operation"), MixedTiled | Attends | HalfMatmul)

@@ -1,1 +1,0 @@
-"""Pass 4: narrow products and the fused operations, with their derivatives."""

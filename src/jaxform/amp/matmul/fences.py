@@ -1,0 +1,59 @@
+"""Optimisation barriers ("fences") around a bfloat16 matmul, so that a CPU can run it.
+
+Before JAX 0.12, XLA chooses a CPU kernel for a matmul from bfloat16 to float32, then may fold a
+transpose into it that the kernel does not take, and fails when the program runs. So the transposes
+are done here, and on a CPU barriers separate them from the matmul.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from jax import Array, lax
+
+from jaxform import Fused
+from jaxform._compat.kernels import CPU_TRANSPOSES_BFLOAT16
+from jaxform._tiling.blocks import all_mapped
+
+Numbers = tuple[Sequence[Sequence[int]], Sequence[Sequence[int]]]
+
+
+class Fence(Fused):
+    """The identity."""
+
+    def formula(self, *args: Array) -> Sequence[Array]:
+        return args
+
+    def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        return lax.optimization_barrier(args) if platform == "cpu" else args
+
+    def batch(self, args: Sequence[Array | None], axes: Sequence[int | None]) -> Sequence[Array]:
+        """Moving the mapped axis is a transpose too, and the matmul may be on either side."""
+        return self(*all_mapped(self(*args), axes))
+
+
+def are_needed(numbers: Numbers) -> bool:
+    _, (batch, _) = numbers
+    return bool(batch) or not CPU_TRANSPOSES_BFLOAT16
+
+
+def dot(
+    matmul: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, numbers: Numbers
+) -> Array:
+    """`matmul(x, y, numbers)`, which is a `dot_general`, with the summed axes of `x` last."""
+    summed, batch = numbers
+    x, of_x = _summed_last(x, summed[0], batch[0])
+    if batch[0]:
+        y, of_y = _summed_last(y, summed[1], batch[1])
+        x, y = Fence()(x, y)
+    else:  # With one fence for both, a `vmap` over examples would copy the weight for each.
+        (x,), (y,), of_y = Fence()(x), Fence()(y), summed[1]
+    leading = tuple(range(len(batch[0])))
+    return Fence()(matmul(x, y, ((of_x, of_y), (leading, leading))))[0]
+
+
+def _summed_last(
+    x: Array, summed: Sequence[int], batch: Sequence[int]
+) -> tuple[Array, Sequence[int]]:
+    free = [d for d in range(x.ndim) if d not in (*summed, *batch)]
+    return x.transpose(*batch, *free, *summed), tuple(range(x.ndim - len(summed), x.ndim))

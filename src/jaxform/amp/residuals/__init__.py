@@ -1,0 +1,1 @@
+"""Choosing what the backward pass keeps, and how it recomputes the rest."""

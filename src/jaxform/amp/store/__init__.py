@@ -1,1 +1,0 @@
-"""Pass 3: what the backward pass keeps, and how it recomputes the rest."""
