@@ -144,3 +144,12 @@ def test_fields_that_only_python_finds_equal_give_their_own_programs():
     assert [Scale(by)(jnp.int32(1))[0].dtype for by in (2, 2.0)] == [jnp.int32, jnp.float32]
     assert [bool(jnp.signbit(Scale(by)(1.0)[0])) for by in (0.0, -0.0)] == [False, True]
     assert Scale(2.0) == Scale(2.0) and hash(Scale(2.0)) == hash(Scale(2.0))
+
+
+def test_a_lowering_of_the_wrong_type_is_refused():
+    class Rounds(Wave):
+        def lower(self, platform, x, y):
+            return [x.astype(jnp.float16)]
+
+    with pytest.raises(TypeError, match=r"lower returned \['float16"):
+        Rounds(2.0)(jnp.ones(2), None)

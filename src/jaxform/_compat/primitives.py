@@ -42,8 +42,18 @@ def define(
         module = context.module_context
         first, *others = context.platforms or module.platforms
         platform = None if others or module.lowering_parameters.for_export else first
-        rule = mlir.lower_fun(lambda *xs: lower(platform, xs, **params), multiple_results=True)
-        return rule(context, *args)
+
+        def checked(*xs: jax.Array) -> Arrays:
+            results = lower(platform, xs, **params)
+            got, wanted = (
+                [f"{t.dtype}{list(t.shape)}" for t in each]
+                for each in (map(core.typeof, results), context.avals_out)
+            )
+            if got != wanted:
+                raise TypeError(f"On {platform}, lower returned {got}, but must return {wanted}.")
+            return results
+
+        return mlir.lower_fun(checked, multiple_results=True)(context, *args)
 
     def jvp_rule(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
         results, outputs = jvp(primals, _without_zeros(tangents), **params)

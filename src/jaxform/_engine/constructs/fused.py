@@ -20,6 +20,21 @@ from ..model.frozen import Frozen, make_dataclass
 from ..model.program import Body, Op
 
 
+def _are_equal(first: Fused, second: object) -> bool:
+    """Fields of 2 and 2.0, or of 0.0 and -0.0, are equal in Python but give other programs."""
+
+    def exactly(x: object) -> object:
+        if type(x) is tuple:
+            return tuple(map(exactly, x))
+        return repr(x) if isinstance(x, int | float | complex) else x
+
+    def fields(x: object) -> list[object]:
+        each = dataclasses.fields(x)  # type: ignore[arg-type]
+        return [exactly(getattr(x, field.name)) for field in each if field.compare]
+
+    return first is second or (type(first) is type(second) and fields(first) == fields(second))
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Fused(Frozen, abc.ABC):
     """An operation that is defined by a formula in plain JAX, and may have faster forms.
@@ -185,21 +200,6 @@ class _MappedKernel(Fused):
 
     def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         return _MappedKernel(self, tuple(axes))(*args)
-
-
-def _are_equal(first: Fused, second: object) -> bool:
-    """Fields of 2 and 2.0, or of 0.0 and -0.0, are equal in Python but give other programs."""
-
-    def exactly(x: object) -> object:
-        if type(x) is tuple:
-            return tuple(map(exactly, x))
-        return repr(x) if isinstance(x, int | float | complex) else x
-
-    def fields(x: object) -> list[object]:
-        each = dataclasses.fields(x)  # type: ignore[arg-type]
-        return [exactly(getattr(x, field.name)) for field in each if field.compare]
-
-    return first is second or (type(first) is type(second) and fields(first) == fields(second))
 
 
 def _is_inexact(x: jax.Array) -> bool:
