@@ -1,10 +1,10 @@
 import gc
 import os
 
-# Four devices, quick compiles, and every rounding that a program asks for.
+# Four devices and quick compiles. XLA may skip a rounding, as it may for users.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_allow_excess_precision=false"
+    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
 )
 # A GPU would otherwise run the float32 oracles in TensorFloat-32.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")

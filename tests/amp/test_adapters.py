@@ -33,6 +33,7 @@ def convolution(x, base, a, b):
     return lax.conv_general_dilated(x.reshape(8, 2, 16), kernel, (1,), "VALID", None, None, NUMBERS)
 
 
+MESH = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
 NUMBERS = "NHC", "HIO", "NHC"
 FACTORED = {
     "plain": lambda x, base, a, b: x @ (base + a @ b),
@@ -41,6 +42,7 @@ FACTORED = {
     "transposed": lambda x, base, a, b: ((base.T + (a @ b).T) @ x.T).T,
     "factors transposed": lambda x, base, a, b: x @ (base.T + b.T @ a.T).T,
     "two adapters": lambda x, base, a, b: x @ (base + a @ b + a[::-1] @ b),
+    "a sum of adapters": lambda x, base, a, b: x @ (base + sum([a @ b, a[::-1] @ b])),
     "three factors": lambda x, base, a, b: x @ (base + a @ jnp.tri(2) @ b),
     "a half base": lambda x, base, a, b: x @ (base.astype(jnp.bfloat16) + a @ b),
     "split": lambda x, base, a, b: jnp.hstack([x @ w for w in jnp.split(base + a @ b, 3, 1)]),
@@ -53,6 +55,16 @@ FACTORED = {
 DENSE = {
     "masked": lambda x, base, a, b: x @ (base + (a @ b) * (base > 0)),
     "convolution": convolution,
+    "selected": lambda x, base, a, b: x @ (base + jnp.where(base > 0, a @ b, 0)),
+    "switched": lambda x, base, a, b: x @ jnp.where(x[0, 0] > -9, base + a @ b, base),
+    "branch": lambda x, base, a, b: x @ lax.cond(x[0, 0] > -9, lambda: base + a @ b, lambda: base),
+    "joined": lambda x, base, a, b: x @ jnp.hstack([base + a @ b, base]),
+    "some columns": lambda x, base, a, b: x @ base.at[:, :16].add(a @ b[:, :16]),
+    "summed": lambda x, base, a, b: x @ (base + (jnp.stack([a, a]) @ jnp.stack([b, b])).sum(0)),
+    "shared": lambda x, base, a, b: lax.map(lambda w: x @ w, jnp.stack([base, base[::-1]]) + a @ b),
+    "sharded": lambda x, base, a, b: jax.shard_map(
+        jnp.matmul, mesh=MESH, in_specs=(jax.P(), jax.P(None, "i")), out_specs=jax.P(None, "i")
+    )(x, base + a @ b),
 }
 SPELLINGS = FACTORED | DENSE
 
@@ -76,6 +88,15 @@ def test_the_update_is_never_formed(name):
     report = jf.amp.explain(jf.autocast(FACTORED[name]), X, BASE, A, B)
     base_alone = 2 * 8 * 32 * 48 * (1 + (name == "stacked"))
     assert sum(x.flops for x in report.products) <= 1.25 * base_alone
+
+
+def test_masked_scores_and_a_cache_are_not_adapters():
+    def fn(x, w, cache):
+        keys = lax.dynamic_update_slice(cache, x @ w, (0, 0))
+        return jnp.tril(x @ x.T) @ keys
+
+    report = jf.amp.explain(jf.autocast(fn), A, B, jnp.zeros((32, 48)))
+    assert sum(x.calls for x in report.products) == 3
 
 
 def test_a_residual_stream_is_not_an_adapter():

@@ -42,14 +42,14 @@ def unrolled(depth=4, layer=block):
     return loss, (layers, normal(9, 256, WIDTH))
 
 
-def scanned(depth=6, reverse=False):
+def scanned(depth=6, reverse=False, rows=256):
     def loss(stacked, x):
         keys = jax.random.split(jax.random.key(0), depth)
         step = lambda x, each: (y := block(each[0], x, each[1]), y.mean())
         x, means = lax.scan(step, x, (stacked, keys), reverse=reverse)
         return jnp.sum(jnp.sin(x)) + means @ jnp.arange(float(depth))
 
-    return loss, (weights(depth), normal(9, 256, WIDTH))
+    return loss, (weights(depth), normal(9, rows, WIDTH))
 
 
 def transformer():
@@ -100,7 +100,7 @@ CASES = {
     "unrolled in groups": (lambda: unrolled(6), 0.08, {}),
     "scanned": (scanned, 0.5, {}),
     "scanned in groups": (scanned, 0.1, {}),
-    "a remainder, in reverse": (lambda: scanned(7, reverse=True), 0.1, {}),
+    "a remainder, in reverse": (lambda: scanned(7, reverse=True, rows=512), 0.1, {}),
     "dropout": (lambda: unrolled(3, lambda p, x: block(p, x, jax.random.key(1))), 0.2, {}),
     "attention": (transformer, 0.25, {}),
     "fp8": (lambda: unrolled(3), 0.3, {"dtype": jnp.float8_e4m3fn, "force": "*"}),
@@ -215,3 +215,23 @@ def test_sizes(text, size):
 def test_bad_sizes(memory):
     with pytest.raises(ValueError, match="bytes"):
         jf.autocast(jnp.sin, memory=memory)
+
+
+def test_an_argument_that_has_no_derivative_does_not_spoil_the_count():
+    loss, (layers, x) = unrolled()
+    prepared = lambda layers, x: loss(layers, jax.pure_callback(np.sin, jax.typeof(x), x))
+    stored = lambda memory: (
+        jf.amp.explain(
+            jf.autocast(prepared, memory=memory), layers, x, trainable="layers*"
+        ).stored_bytes
+    )
+    assert stored(budget := stored(None) // 3) <= budget
+
+
+def test_steps_are_not_grouped_if_copying_their_weights_would_cost_more():
+    def loss(stacked, x):
+        return lax.scan(lambda x, p: (block(p, x), None), x, stacked)[0].sum()
+
+    x = normal(0, 2, WIDTH)
+    with pytest.raises(ValueError, match=f"memory={12 * x.nbytes} "):
+        jf.amp.explain(jf.autocast(loss, memory=1), weights(12), x)

@@ -33,6 +33,11 @@ def sorted_tokens(router, experts, x):
     return lax.ragged_dot(x[order], jnp.tile(experts, 4), sizes)[jnp.argsort(order)]
 
 
+def straight_through(router, experts, x):
+    p = jax.nn.softmax(x @ router)
+    return mixed(p + lax.stop_gradient(jax.nn.one_hot(p.argmax(-1), 8) - p), x, experts)
+
+
 def nearest_code(router, experts, x):
     distances = jnp.sum(x**2, 1)[:, None] - 2 * x @ router + jnp.sum(router**2, 0)
     return router.T[distances.argmin(-1)] @ jnp.hstack(experts)
@@ -52,7 +57,9 @@ def kept(fn, *args, **options):
     return [x.reason for x in products if x.dtype == "float32"]
 
 
-@pytest.mark.parametrize("fn", [top_two, by_threshold, sorted_tokens, nearest_code, gate, scanned])
+@pytest.mark.parametrize(
+    "fn", [top_two, by_threshold, sorted_tokens, straight_through, nearest_code, gate, scanned]
+)
 def test_tokens_choose_as_in_float32(fn):
     assert kept(fn, ROUTER, EXPERTS, X) == ["is small, and chooses what happens next"]
     got, want = (jax.jit(f)(ROUTER, EXPERTS, X) for f in (jf.autocast(fn), fn))

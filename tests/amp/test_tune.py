@@ -174,3 +174,15 @@ def test_each_row_names_its_weight():
     assert [row.weight for row in rows] == ["layers[0]", "layers[1]"]
     (row,) = jf.amp.explain(jf.autocast(fn), *args).products
     assert row.weights == ("layers[0]", "layers[1]", "x", "gain")
+
+
+def test_the_result_that_is_named_loss_is_the_one_differentiated():
+    w, x = normal(0, 16, 16), normal(1, 32, 16)
+    target = x @ w + 0.01 * normal(2, 32, 16)
+
+    def metrics(w):
+        return {"activity": jnp.mean((x @ w) ** 2), "loss": 1 + jnp.mean((x @ w - target) ** 2)}
+
+    gradient = lambda fn: jax.grad(lambda w: fn(w)["loss"])(w)
+    tuned = jf.autocast(metrics, keep=jf.amp.tune(metrics, w).keep)
+    assert relative_error(gradient(tuned), gradient(metrics)) < 0.01

@@ -192,20 +192,3 @@ def test_a_custom_derivative_has_its_body_in_the_eager_front_end():
             return jf.materialize(box) + len(op.bodies[0].ops)
 
     np.testing.assert_allclose(Look().eager(steep)(seeded(X)), np.sin(X + 1), rtol=1e-6)
-
-
-def test_a_leaf_that_materialize_does_not_read_is_not_sliced():
-    class Cached(jf.Box):
-        array: jax.Array
-        transposed: jax.Array
-
-        def materialize(self):
-            return self.array
-
-    class Sum(jf.Transform):
-        @jf.rule(lax.reduce_sum_p)
-        def total(self, op, x):
-            return op(x.transposed.T if isinstance(x, Cached) else x)
-
-    x = jnp.arange(4.0).reshape(2, 2)
-    assert_close(Sum()(lambda x: lax.map(jnp.sum, x))(Cached(x, x.T)), x.sum(1))

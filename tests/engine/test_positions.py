@@ -126,6 +126,6 @@ def test_paths_reach_the_rule_that_replaces_a_function_under_grad(kind, wrap):
     else:
         apply = jax.custom_vjp(lambda x, w: x @ w)
         apply.defvjp(lambda x, w: (x @ w, w), lambda w, ct: (ct @ w.T, None))
-    apply, (a, b) = wrap(apply), PARAMS.values()
+    apply, a, b = wrap(apply), PARAMS["a"], PARAMS["b"]
     fn = Double()(lambda x, a, b: apply(apply(x, a), b).sum())
     assert_close([fn(X, a, b), jax.value_and_grad(fn)(X, a, b)[0]], [2 * (X @ a @ b).sum()] * 2)

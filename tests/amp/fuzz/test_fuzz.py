@@ -6,6 +6,5 @@ from tests.amp.fuzz.run import check
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_programs(seed):
-    """The first few are run, and the rest only traced."""
-    verdict, text, _ = check(case := generate(seed), trace_only=seed >= 8)
+    verdict, text, _ = check(case := generate(seed))
     assert verdict == "ok", f"{text}\n{source(case)}"

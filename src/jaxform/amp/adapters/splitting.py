@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -60,13 +60,18 @@ class _Updated(Box):
 
 
 class _SplitUpdates(Transform):
-    """`facts` and `demands` are those at the edges of the operation that holds a body."""
+    """`facts` and `demands` are those at the edges of the operation that holds a body.
+
+    Attributes:
+        merged: For a `cond`, whether each result is an updated weight in some branch.
+    """
 
     traces_floats: ClassVar[bool] = False
 
     facts: Bits
     demands: Bits
     is_nested: bool = False
+    merged: tuple[bool, ...] = ()
 
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
         inputs, outputs = self.facts, self.demands
@@ -76,22 +81,46 @@ class _SplitUpdates(Transform):
         facts, demands = ANALYSIS.facts(body, inputs), ANALYSIS.demands(body, inputs, outputs)
         rules: dict[Op, Callable[..., Results]] = {}
         for op in body.ops:
-            operands, results = read(facts, op.inputs), read(demands, op.outputs)
+            operands, results = ANALYSIS.facts_of(facts, op.inputs), read(demands, op.outputs)
             is_wanted = union(results) and union(read(facts, op.outputs)) & (LOW_RANK | UPDATED)
             if is_matmul(op) and (is_wanted or union(operands) & UPDATED):
                 rules[op] = _low_rank if is_wanted else _matmul
             elif op.kind in primitives.OPEN and (is_wanted or _has_matmuls(op)):
                 settled = ANALYSIS.through(op, operands)[0]
-                inside = _SplitUpdates(
-                    settled, ANALYSIS.back_through(op, settled, results)[1], True
-                )
+                wanted = ANALYSIS.back_through(op, settled, results)[1]
+                pairs = zip(read(facts, op.outputs), wanted, strict=True)
+                merged = tuple(bool(bits & UPDATED and demand) for bits, demand in pairs)
+                inside = _SplitUpdates(settled, wanted, True, merged * (op.kind == "branch"))
                 rules[op] = functools.partial(_enter, inside)
-            elif op.bodies or op.has_lazy_rules:
+            elif (op.bodies and not is_wanted) or summary.code_of(op) or op.has_lazy_rules:
                 rules[op] = unchanged
             elif is_wanted:
                 name = op.primitive.name
-                rules[op] = _add if name in analysis.SUMS else _linear
-        return body.run(*args, rules=rules)
+                is_sum, is_join = name in analysis.SUMS, name in analysis.JOINS
+                rules[op] = _add if is_sum else _join if is_join else _linear
+        values = body.run(*args, rules=rules)
+        flags = self.merged or [False] * len(values)
+        return [_dense(x) if flag else x for x, flag in zip(values, flags, strict=True)]
+
+
+def _dense(x: Operand) -> _Updated:
+    """Any operand as a base and an update of one shape, without factors."""
+    if not isinstance(x, _Updated):
+        return _Updated(array := materialize(x), array, jnp.zeros_like(array), None)
+    return _Updated(x.value, jnp.zeros_like(x.value) if x.base is None else x.base, x.update, None)
+
+
+def _join(op: Op, *args: Operand) -> Results:
+    """An operation that is linear in all its float operands together."""
+    if not any(isinstance(x, _Updated) for x in args):
+        return op(*args)
+    pairs = zip(args, op.in_types, strict=True)
+    boxes = [_dense(x) if type_.dtype == jnp.float32 else x for x, type_ in pairs]
+    on = lambda name: unchanged(
+        op, *(getattr(x, name) if isinstance(x, _Updated) else x for x in boxes)
+    )
+    value, base, update = (cast(Array, on(name)) for name in ("value", "base", "update"))
+    return _Updated(value, base, update, None)
 
 
 def _has_matmuls(op: Op) -> bool:
@@ -102,7 +131,7 @@ def _enter(transform: Transform, op: Op, *args: Operand) -> Results:
     operands, body = list(args), op.bodies[-1]
     for var, i in zip(body.inputs, body.operands, strict=True):
         if i is not None and isinstance(x := args[i], _Updated) and var.aval != op.in_types[i]:
-            operands[i] = x.stackable() if op.kind == "loop" else x.value
+            operands[i] = x.stackable() if op.kind == "loop" else _dense(x)
     return op.using(transform)(*operands)
 
 
@@ -129,8 +158,11 @@ def _add(op: Op, *args: Operand) -> Operand:
     if first is not None and second is not None:
         factors = *first, *(Factors(x.left, sign(x.right), x.precision) for x in second)
     assert update is not None
-    base = None if base is None else jnp.broadcast_to(base, update.shape)
-    return _Updated(op(*args), base, update, factors)
+    shape = op.out_types[0].shape
+    if any(box.value.shape != shape for box in boxes if box):
+        factors = None
+    base = None if base is None else jnp.broadcast_to(base, shape)
+    return _Updated(op(*args), base, jnp.broadcast_to(update, shape), factors)
 
 
 def _linear(op: Op, *args: Operand) -> Results:

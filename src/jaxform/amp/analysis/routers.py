@@ -32,6 +32,7 @@ _EXTREMES = primitives.names("approx_top_k reduce_max reduce_min sort top_k")
 _INDEXED = primitives.SCATTERS | primitives.names(
     "cond dynamic_slice dynamic_update_slice gather ragged_all_to_all scatter select_n"
 )
+_KEEPS_A_SELECTION = families.MOVES | families.SUMS | families.ADDITIONS | {"select_n"}
 # The share of all the work that routers may have. A choice among more options than any codebook
 # has is a language model's head, whose weights take much of the time to decode a token.
 _SHARE, _SHARE_OF_A_HEAD, _MOST_CODES = 1 / 8, 1 / 50, 2**14
@@ -62,7 +63,7 @@ class _Choices(Dataflow):
         if demand & _SELECTS and is_discrete and any(is_float):
             is_ranking = name in families.RANKINGS or union(facts) & _EXTREME
             passed |= _RANKED if is_ranking else _THRESHOLDED * (name in families.COMPARISONS)
-        is_kept = is_discrete or name in families.MOVES | families.SUMS or name == "select_n"
+        is_kept = is_discrete or name in _KEEPS_A_SELECTION
         selects = demand & _SELECTS if is_kept or name == "mul" else 0
         demands = [passed | selects if x else selects for x in is_float]
         if name == "mul":  # A mask may select by multiplying an activation.

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxform import Body, stage
 from jaxform._common.functions import Flat, of_some
+from jaxform._common.subsets import largest_subset
 from jaxform._common.tables import place, quantity
 from jaxform._common.trees import is_inexact
 
@@ -43,12 +44,14 @@ def run_within(total: int, copies: int, program: Body, *args: Array) -> Sequence
     arrays = [values[v] for v in whole.inputs]
     is_input = [v not in program.constants or _is_traced(values[v]) for v in whole.inputs]
     varied = tuple(i for i, x in enumerate(arrays) if is_input[i] and is_inexact(x))
-    size = _kept_bytes(whole, arrays, varied)
-    if size is not None and size <= budget:
+    if (size := _kept_bytes(whole, arrays, varied)) is None:
+        has_gradient = lambda some: _kept_bytes(whole, arrays, some) is not None
+        varied = tuple(largest_subset(varied, has_gradient))
+        size = _kept_bytes(whole, arrays, varied)
+    if size is None or size <= budget:
         return program(*args)
     chain = Planner().chain(whole, varied)
     option = chain.options[0]
-    size = option.size if size is None else size
     while size > budget:
         if option.size <= chain.options[-1].size:
             raise BudgetError(_refusal(total, copies * size, program), copies * size)
@@ -81,7 +84,7 @@ def _kept_bytes(fn: Flat, args: Sequence[Array], varied: Sequence[int]) -> int |
 def _refusal(budget: int, least: int, program: Body) -> str:
     text = (
         f"A memory budget of {budget} bytes cannot be met. The least that can is memory={least} "
-        f"({quantity(least, 'B')})."
+        f"(about {quantity(least, 'B')})."
     )
     nested = (each for op in program.ops for each in costs.with_nested(op))
     for op in nested:

@@ -120,8 +120,12 @@ class Nested:
             return
         carried = sum(costs.nbytes(body.inputs[i]) for i in loops.carries(op))
         inputs = frozenset(range(len(self._part.inputs)))
+        rows = sum(map(costs.nbytes, body.inputs[loops.carries(op)[-1] + 1 :]))
         for length in loops.group_lengths(self._copies):
             count = -(-self._copies // length)
+            # XLA copies a group's rows of the scanned inputs, and those of their gradient.
+            if count * carried + 2 * length * rows >= self._copies * carried:
+                continue
             # The work hardly differs, so the shortest groups that fit come first.
             work = self._copies * (least.work + costs.total_work(body)) + length
             run = self._applying(loops.in_groups(op, least.run, length))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxform import stage, walk
 from jaxform._analysis import families, primitives
+from jaxform._common.subsets import largest_subset
 from jaxform._common.trees import PyTree
 
 from ..policy import HALVES
@@ -59,18 +60,8 @@ def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, .
             return False
 
     before = _arithmetic(fn, args)
-    return rounded(_most(list(candidates.items()), {}, is_harmless), _cast)
-
-
-def _most(
-    candidates: Sequence[tuple[int, np.dtype]], chosen: Dtypes, accepts: Callable[[Dtypes], bool]
-) -> Dtypes:
-    """`chosen`, and as many of the candidates as can be added."""
-    if not candidates or accepts(chosen | dict(candidates)):
-        return chosen | dict(candidates)
-    if (middle := len(candidates) // 2) == 0:
-        return chosen
-    return _most(candidates[middle:], _most(candidates[:middle], chosen, accepts), accepts)
+    chosen = largest_subset([*candidates.items()], lambda some: is_harmless(dict(some)))
+    return rounded(dict(chosen), _cast)
 
 
 def _arithmetic(fn: Callable[..., PyTree], args: Sequence[PyTree]) -> list[Hashable]:

@@ -23,8 +23,10 @@ class Measured(NamedTuple):
 
 
 def results(program: Program, outputs: Sequence[Array]) -> list[Array]:
-    leaves = jax.tree.leaves(program.unflatten(outputs))
-    return [x for x in leaves if is_array(x) and not is_key(x) and x.size]
+    """The arrays among a program's results. One that is named "loss" comes first."""
+    pairs = jax.tree.leaves_with_path(program.unflatten(outputs))
+    is_other = lambda pair: jax.tree_util.keystr(pair[0][-1:], simple=True).lower() != "loss"
+    return [x for _, x in sorted(pairs, key=is_other) if is_array(x) and not is_key(x) and x.size]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
 
     error: float
     slow: bool
+    loss_scale: float = 1.0
 
     def meets(self, tolerance: float) -> bool:
         return self.error <= tolerance and not self.slow
@@ -91,9 +92,13 @@ class Trials:
         return [math.inf if each.slow else each.error for each in outcomes]
 
     def _first_order(self) -> list[float]:
+        scale = self._scales[0]
+        if len(self._scales) > 1:  # If rounding overflows at every scale, a modest one serves.
+            scale = max(self.emulated(range(self._count)).loss_scale, self._scales[-2])
+
         @jax.jit
         def pulled(cotangents: Measured, *xs: Array) -> Array:
-            probed = lambda on: self._probed(jnp.float32(self._scales[-2:][0]), on, *xs)
+            probed = lambda on: self._probed(jnp.float32(scale), on, *xs)
             return jax.vjp(probed, self._on(()))[1](cotangents)[0]
 
         def signs(arrays: list[Array]) -> list[Array]:
@@ -135,7 +140,7 @@ class Trials:
             if math.inf not in errors:
                 break
         errors += [_error([x], [y]) for x, y in zip(got.results, self._exact.results, strict=True)]
-        return Outcome(max(errors, default=0.0), int(left) <= 0)
+        return Outcome(max(errors, default=0.0), int(left) <= 0, scale)
 
 
 def _like(x: Array, numbers: np.ndarray) -> Array:

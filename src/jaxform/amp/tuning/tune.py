@@ -87,7 +87,10 @@ class Tuning(Printable):
         table = Table(
             ("Matmuls", "weight or scope", "name", "error alone>", "share>", "kept"), rows
         )
-        notes = ["Each error is the larger of the result's and the gradient's."] * self.has_gradient
+        notes = [
+            "Each error is the larger of the result's and the gradient's. A float16 gradient is "
+            "taken with a loss scale."
+        ] * self.has_gradient
         return [*([table] if rows else []), *notes, self._verdict()]
 
     def _verdict(self) -> str:
@@ -127,9 +130,9 @@ def tune(
         *args: Typical arguments.
         dtype: As for `autocast`.
         tolerance: The largest relative L2 error of any array in the results. For an array of
-            integers, the share that may differ. If the first result is a scalar, as a loss is, it
-            also bounds the error of the gradient in each argument. `while` loops may take a
-            quarter more steps.
+            integers, the share that may differ. If the first result, or one named "loss", is a
+            scalar, it also bounds the error of its gradient in each argument, which in float16 is
+            taken with a loss scale. `while` loops may take a quarter more steps.
         force: As for `autocast`.
 
     Raises:
