@@ -14,7 +14,7 @@ import networks
 import roofline
 from measure import print_table
 
-POLICIES = {"every matmul": ("narrow", "wide"), "narrow matmuls": ("narrow",), "nothing": ()}
+POLICIES = {"every matmul": ("narrow", "wide"), "the smaller matmuls": ("narrow",), "nothing": ()}
 SHARES = 1, 0.82, 0.5, 0.3, 0.15, 0.08
 SIZES = {
     "llama": {"batch": 8, "depth": 12, "vocabulary": 32000},
@@ -49,12 +49,11 @@ def chart(path, results):
     )
     for panel, (name, (by_hand, budgets)) in zip(panels[0], results.items(), strict=True):
         panel.plot(*zip(*budgets.values(), strict=True), "o-", color="#e8710a", label="memory=")
-        panel.plot(*zip(*by_hand.values(), strict=True), "s", color="#55606e", label="by hand")
-        for label, point in by_hand.items():
-            panel.annotate(label, point, (5, 3), textcoords="offset points", fontsize=8)
+        for (label, point), marker in zip(by_hand.items(), "s^D", strict=True):
+            panel.plot(*point, marker, color="#55606e", label=f"by hand: {label}")
         panel.set(title=name, xlabel="Compiled peak (GB)", ylabel="Estimated time (ms)", xlim=0)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0, 0].legend(frameon=False)
+    panels[0, 0].legend(frameon=False, fontsize=8)
     figure.savefig(path, dpi=110)
 
 

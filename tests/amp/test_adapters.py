@@ -33,6 +33,8 @@ def convolution(x, base, a, b):
     return lax.conv_general_dilated(x.reshape(8, 2, 16), kernel, (1,), "VALID", None, None, NUMBERS)
 
 
+custom = jax.custom_vjp(lambda x, w: x @ w)
+custom.defvjp(lambda x, w: (x @ w, (x, w)), lambda xs, ct: (ct @ xs[1].T, xs[0].T @ ct))
 MESH = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
 NUMBERS = "NHC", "HIO", "NHC"
 FACTORED = {
@@ -58,6 +60,7 @@ DENSE = {
     "selected": lambda x, base, a, b: x @ (base + jnp.where(base > 0, a @ b, 0)),
     "switched": lambda x, base, a, b: x @ jnp.where(x[0, 0] > -9, base + a @ b, base),
     "branch": lambda x, base, a, b: x @ lax.cond(x[0, 0] > -9, lambda: base + a @ b, lambda: base),
+    "custom derivative": lambda x, base, a, b: custom(x, base + a @ b),
     "joined": lambda x, base, a, b: x @ jnp.hstack([base + a @ b, base]),
     "some columns": lambda x, base, a, b: x @ base.at[:, :16].add(a @ b[:, :16]),
     "summed": lambda x, base, a, b: x @ (base + (jnp.stack([a, a]) @ jnp.stack([b, b])).sum(0)),

@@ -70,6 +70,7 @@ class Reason(enum.Enum):
     PHASE = "is a phase"
     ROUTER = "is small, and chooses what happens next"
     RUNNING_SUM = "is a running sum that is exponentiated"
+    ADAPTER = "has a custom derivative, and reads a weight with a low-rank update"
     FACTOR = "has a factor from linear algebra"
     EXACT = "is cast to an integer or factorised"
     SOLVER = "inside a linear solver"

@@ -116,13 +116,18 @@ def has_update(body: Body, inputs: Bits) -> bool:
         return False
     for op in body.ops:
         operands = ANALYSIS.facts_of(facts, op.inputs)
-        if is_matmul(op) and union(operands) & UPDATED:
+        if (is_matmul(op) or hides_matmuls(op)) and union(operands) & UPDATED:
             return True
         if _has_matmuls(op):
             settled = ANALYSIS.through(op, operands)[0]
             if any(has_update(x, ANALYSIS.input_facts(x, settled)) for x in op.bodies):
                 return True
     return False
+
+
+def hides_matmuls(op: Op) -> bool:
+    """Whether it has matmuls and a custom derivative, whose rule needs the merged weight."""
+    return op.kind in primitives.CUSTOM_DERIVATIVES and summary.of_body(op.bodies[0]).matmuls > 0
 
 
 def _has_matmuls(op: Op) -> bool:

@@ -18,6 +18,7 @@ from jaxform._common.functions import unchanged
 
 from ..analysis import summary
 from ..analysis.dataflow import Bits, read, union
+from ..policy import Reason
 from . import analysis
 from .analysis import ANALYSIS, LOW_RANK, UPDATED
 from .factors import Factors
@@ -85,6 +86,8 @@ class _SplitUpdates(Transform):
             is_wanted = union(results) and union(read(facts, op.outputs)) & (LOW_RANK | UPDATED)
             if is_matmul(op) and (is_wanted or union(operands) & UPDATED):
                 rules[op] = _low_rank if is_wanted else _matmul
+            elif union(operands) & UPDATED and analysis.hides_matmuls(op):
+                rules[op] = _in_float32
             elif op.kind in primitives.OPEN and (is_wanted or _has_matmuls(op)):
                 settled = ANALYSIS.through(op, operands)[0]
                 wanted = ANALYSIS.back_through(op, settled, results)[1]
@@ -101,6 +104,11 @@ class _SplitUpdates(Transform):
         values = body.run(*args, rules=rules)
         flags = self.merged or [False] * len(values)
         return [_dense(x) if flag else x for x, flag in zip(values, flags, strict=True)]
+
+
+def _in_float32(op: Op, *args: Operand) -> Results:
+    with jax.named_scope(Reason.ADAPTER.mark):
+        return unchanged(op, *args)
 
 
 def _dense(x: Operand) -> _Updated:

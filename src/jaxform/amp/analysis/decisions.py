@@ -15,7 +15,16 @@ from jaxform._analysis.matmuls import contracted_size, is_inner, is_matmul, size
 
 from ..matmul import fp8
 from ..matmul.einsum import EinsumSpec
-from ..policy import REQUESTS, Half, Policy, Reason, has_precision, is_router, requested
+from ..policy import (
+    REQUESTS,
+    Half,
+    Policy,
+    Reason,
+    has_precision,
+    is_router,
+    marked_reason,
+    requested,
+)
 from . import activations, fp8_choice, summary
 from .dataflow import Bits, read, union
 from .needs import DIFFERENCED, EXACT, EXPONENT, INTEGER, LOGIT, PHASE
@@ -146,7 +155,7 @@ class Decisions:
 
     def _inherited(self, op: Op) -> Reason | None:
         """The reason for float32 that comes from a scope or a construct around the matmuls."""
-        if reason := requested(op.local_scope):
+        if reason := requested(op.local_scope) or marked_reason(op.local_scope):
             return reason
         if op.kind == "solver":
             return Reason.SOLVER
