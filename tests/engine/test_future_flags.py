@@ -1,5 +1,6 @@
-"""JAX's opt-in hijax forms of its constructs: each case is right or refused."""
+"""JAX's opt-in hijax forms of its constructs."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -20,16 +21,28 @@ CASES = {
 }
 
 
-@pytest.fixture(
-    params=[(flag, n) for flag, names in CASES.items() if flag in jax.config.values for n in names],
-    ids="-".join,
-)
-def name(request):
-    flag, name = request.param
+# In the others, the sine is inside a hijax primitive, which cannot return a state.
+COUNTED = [
+    ("jax_custom_jvp3", "library_activations"),
+    *(("jax_remat3", n) for n in CASES["jax_remat3"]),
+]
+PAIRS = [(flag, n) for flag, names in CASES.items() if flag in jax.config.values for n in names]
+
+
+@contextlib.contextmanager
+def turned_on(flag):
     before = jax.config.values[flag]
     jax.config.update(flag, True)
-    yield name
-    jax.config.update(flag, before)
+    try:
+        yield
+    finally:
+        jax.config.update(flag, before)
+
+
+@pytest.fixture(params=PAIRS, ids="-".join)
+def name(request):
+    with turned_on(request.param[0]):
+        yield request.param[1]
 
 
 def test_transforms_stay_right(name):
@@ -45,10 +58,19 @@ def test_transforms_stay_right(name):
     assert_close(inexact(cast), inexact(plain), 0.05)
 
 
-def test_state_is_counted_or_refused(name):
+def count(name):
     program = PROGRAMS[name]()
-    try:
-        outcome = Count().with_state(program.fn)(0, *program.args)[1] > 0
-    except jf.UnsupportedError as error:
-        outcome = "no room" in str(error)
-    assert outcome
+    return Count().with_state(program.fn)(0, *program.args)[1]
+
+
+@pytest.mark.parametrize(("flag", "program"), [pair for pair in PAIRS if pair in COUNTED])
+def test_state_is_counted_as_it_is_without_the_flag(flag, program):
+    with turned_on(flag):
+        counted = count(program)
+    assert counted == count(program) > 0
+
+
+@pytest.mark.parametrize(("flag", "program"), [pair for pair in PAIRS if pair not in COUNTED])
+def test_state_is_refused_inside_a_hijax_primitive(flag, program):
+    with turned_on(flag), pytest.raises(jf.UnsupportedError, match="cannot take extra operands"):
+        count(program)
