@@ -33,10 +33,10 @@ LINEAR_ALGEBRA = primitives.FACTORISATIONS | names(
     "householder_product linear_solve ormqr triangular_solve tridiagonal_solve"
 )
 # These need something of their operands, even if nothing is needed of their results.
-DEMANDING = RANKINGS | SUMS | WAVES | EXPONENTIALS
+CREATES_DEMANDS = RANKINGS | SUMS | WAVES | EXPONENTIALS
 
 # Nothing that is needed of their results is needed of their operands.
-ENDS = MATMULS | names(
+STOPS_DEMANDS = MATMULS | names(
     "dim_as_value dimension_size dot_product_attention_bwd dot_product_attention_bwd_wrapper "
     "dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper "
     "dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd "

@@ -1,9 +1,9 @@
 """`autocast`, which runs the passes of mixed precision in order.
 
-It traces the function, and marks the matmuls that only the whole program can identify. `fusion`
-tiles attention and losses. Then, for each body in turn, `analysis` chooses a precision for each
-matmul, `residuals` chooses what the backward pass keeps, and `casts` builds the new program. Last,
-casts are moved out of loops, and `budget` fits the result into a memory budget.
+It traces the function, and tags routers and the matmuls that `keep` names. `fusion` tiles attention
+and losses. Then, for each body in turn, `analysis` chooses a precision for each matmul, `residuals`
+chooses what the backward pass keeps, and `casts` builds the new program. Last, casts are moved out
+of loops, and `budget` fits the result into a memory budget.
 """
 
 from __future__ import annotations
@@ -45,8 +45,9 @@ class Autocast(Transform):
 
     Attributes:
         context: For a nested body, what the analysis found around it. None for the whole function.
-        paths: The names of the inputs, if the function is a piece of a program that was `marked`.
-        copies: How many devices each run the function, and so share the memory budget.
+        paths: The names of the inputs, if the function is a piece of a program whose matmuls
+            have been tagged already. Otherwise None.
+        device_count: How many devices each run the function, and so share the memory budget.
     """
 
     traces_floats: ClassVar[bool] = False
@@ -55,7 +56,7 @@ class Autocast(Transform):
     policy: Policy
     context: Context | None = None
     paths: tuple[str, ...] | None = None
-    copies: int = 1
+    device_count: int = 1
 
     def evaluate(self, body: Body, *args: Array | Box) -> Sequence[Array | Box]:
         policy = self.policy
@@ -67,23 +68,26 @@ class Autocast(Transform):
         if policy.memory is None:
             return [*map(materialize, run(*args))]
         program = stage(lambda *xs: [*map(materialize, run(*xs))], *args).pruned()
-        return run_within(policy.memory, self.copies, program, *map(materialize, args))
+        return run_within(policy.memory, self.device_count, program, *map(materialize, args))
 
     def _cast(self, body: Body, args: Sequence[Array | Box]) -> Sequence[Array | Box]:
         """Analyse one body, and run it with its casts and checkpoints."""
-        paths = self.paths or body.paths if self.context is None else ()
-        body = self._prepared(body, args) if self.context is None else body
+        paths = (self.paths or body.paths) if self.context is None else ()
+        body = self._tag_and_fuse(body, args) if self.context is None else body
         decisions = Decisions(body, self.policy, self.context, paths)
         plan, inner_summary = ResidualPlan(decisions), summary.of_body(body)
-        is_asked = bool(self.policy.keep or inner_summary.has_request or decisions.context.reason)
-        may_widen = (inner_summary.has_half_matmul and is_asked) or any(
+        wants_float32 = bool(
+            self.policy.keep or inner_summary.asks_for_float32 or decisions.context.reason
+        )
+        # Only a request for float32 changes a matmul that was written in half.
+        may_promote = (inner_summary.has_half_matmul and wants_float32) or any(
             isinstance(x, HeldInFloat32) for x in args
         )
         rules = CastRules(
-            decisions, plan, functools.partial(Autocast, self.policy), may_widen
+            decisions, plan, functools.partial(Autocast, self.policy), may_promote
         ).all()
         results = body.run(*args, rules=rules, regions=plan.regions, share=True)
-        if decisions.context.has_rules:
+        if decisions.context.is_custom_rule:  # Under `vmap`, its rules must agree on the axes.
             pairs = zip(map(materialize, results), body.results, strict=True)
             return [x if index is None else axis_first(x) for x, index in pairs]
         return [
@@ -94,7 +98,7 @@ class Autocast(Transform):
     def with_budget(self, memory: int | None) -> Autocast:
         return dataclasses.replace(self, policy=dataclasses.replace(self.policy, memory=memory))
 
-    def marked(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
+    def tag_matmuls(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
         """Prepare a whole program for analysis, and warn of patterns that match nothing.
 
         Routers, and the matmuls that `keep` names by id, are put in named scopes. A low-rank update
@@ -108,15 +112,15 @@ class Autocast(Transform):
             warn_of_unused_patterns(Decisions(body, policy, None, paths), paths, chosen)
             keys = [op.key for ops in chosen.values() for op in ops]
             body = matmul_ids.in_scope(body, keys, CHOSEN, args)
-        if policy.dtype == jnp.float32 or not summary.of_body(body).has_undecided:
+        if policy.dtype == jnp.float32 or not summary.of_body(body).has_undecided_matmul:
             return body
         return split_updates(matmul_ids.in_scope(body, routers.find(body), ROUTER, args), args)
 
-    def _prepared(self, body: Body, args: Sequence[Array | Box]) -> Body:
-        """The whole function, marked and then fused."""
+    def _tag_and_fuse(self, body: Body, args: Sequence[Array | Box]) -> Body:
+        """The whole function, with its matmuls tagged and its attention and losses fused."""
         if self.paths is None:
-            body = self.marked(body, args, body.paths)
-        if self.policy.fuse and summary.of_body(body).has_undecided and may_fuse(body):
+            body = self.tag_matmuls(body, args, body.paths)
+        if self.policy.fuse and summary.of_body(body).has_undecided_matmul and may_fuse(body):
             body = stage(functools.partial(MixedFuse(self.policy).evaluate, body), *args)
         return body
 
@@ -168,8 +172,8 @@ def autocast(
     """Run the matmuls and convolutions of a float32 function in half precision.
 
     Their operands are rounded and their sums are accumulated in float32, in the backward pass
-    too. Everything else runs as it was written, and the dtypes of arguments, results and
-    gradients do not change. `jaxform.amp.explain` shows each decision.
+    too. Other arithmetic keeps its dtype, and so do the arguments, the results and the
+    gradients. `jaxform.amp.explain` shows each decision.
 
     Args:
         fn: Any JAX function or callable module. Leave it out to get a decorator.
@@ -181,7 +185,8 @@ def autocast(
             `"*layers[2].weight"`, or a name from `jaxform.amp.tune`. Only `*` and `?` are special.
         force: Matmuls to run in `dtype` although autocast would not. `keep` takes priority.
         recompute: Keep only half-precision results for the backward pass, and repeat the cheap
-            work between them. This changes no result of the function.
+            work between them. The function's values do not change, and its gradients change only
+            by rounding.
         fuse: Run attention and losses on blocks, as `jaxform.fuse` does. On an NVIDIA GPU,
             attention runs in cuDNN where it can, and on a TPU in splash attention.
         memory: The most that the backward pass may keep, as bytes or as text such as `"20 GB"`.

@@ -100,7 +100,7 @@ class _Shares:
     def outcome(self, differentiate: bool) -> Outcome:
         first, place_gradients = (
             jax.tree.map(lambda x: x[0, 0], self._all),
-            self._loss.setting.place_gradients,
+            self._loss.context.place_gradients,
         )
         self._refuse_tables(first)
 
@@ -111,11 +111,13 @@ class _Shares:
                 sums = jax.tree.map(jnp.add, sums, place_gradients(grads))
             else:
                 each = self._scaled(self._trained, mutable, shares)[1]
-            mutable = jax.tree.map(_agreed, mutable, (each.changed, each.model_state))
+            mutable = jax.tree.map(_merge_copies, mutable, (each.changed, each.model_state))
             return (sums, mutable), (widened(each.loss), each.aux)
 
         def agreed(old: Array, new: Array) -> Array:
-            return new if trees.is_key(new) else _agreed(old, lax.all_gather(new, self._manual))
+            return (
+                new if trees.is_key(new) else _merge_copies(old, lax.all_gather(new, self._manual))
+            )
 
         zeros = (
             place_gradients([widened(jnp.zeros_like(x)) for x in self._trained])
@@ -125,8 +127,10 @@ class _Shares:
         (grads, mutable), (losses, auxes) = lax.scan(step, (zeros, self._before), self._all)
         mutable = jax.tree.map(agreed, self._before, mutable) if self._manual else mutable
         leaves, structure = jax.tree.flatten(auxes)
-        aux = structure.unflatten(map(self._combined, leaves, self._example_axes(leaves, first)))
-        return Outputs(self._combined(losses, None), aux, *mutable), self._total(grads)
+        aux = structure.unflatten(
+            map(self._combine_shares, leaves, self._example_axes(leaves, first))
+        )
+        return Outputs(self._combine_shares(losses, None), aux, *mutable), self._total(grads)
 
     def _scaled(
         self, trained: list[Array], mutable: _Mutable, shares: _Share
@@ -176,7 +180,7 @@ class _Shares:
         )
         inputs = Inputs(for_share, self._rebuild(share.examples), mutable[1], key, inputs.scale)
         call = functools.partial(self._loss, cast=cast)
-        outputs = call(inputs) if self._lanes > 1 else self._loss.setting.run(call, inputs)
+        outputs = call(inputs) if self._lanes > 1 else self._loss.context.run(call, inputs)
         # A stream's key was changed only for this call.
         kept = zip(outputs.changed, mutable[0], layout.pick(Role.STATE, for_share), strict=True)
         return outputs._replace(
@@ -235,7 +239,7 @@ class _Shares:
             for shape, x in zip(shapes, grown, strict=True)
         ]
 
-    def _combined(self, each: Array, axis: int | None) -> Array:
+    def _combine_shares(self, each: Array, axis: int | None) -> Array:
         """The value for the whole batch, from those of this device's shares."""
         if axis is not None:
             tiles = lax.collapse(jnp.moveaxis(each, 1, axis + 1), axis + 1, axis + 3)
@@ -253,7 +257,7 @@ class _Shares:
         return self._total(terms.sum((0, 1))).astype(each.dtype)
 
 
-def _agreed(old: Array, copies: Array) -> Array:
+def _merge_copies(old: Array, copies: Array) -> Array:
     """One value for the devices' copies of some state. One that none has changed keeps its bits."""
     if len(copies) == 1 or trees.is_key(copies):
         return copies[0]

@@ -50,7 +50,7 @@ class Outputs(NamedTuple):
 Outcome = tuple[Outputs, list[Array]]
 
 
-class Setting:
+class ShardingContext:
     """How the loss is adapted to a mesh. This base class, for one device, changes nothing."""
 
     def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
@@ -77,7 +77,7 @@ class Loss:
     has_aux: bool
     autocast: Autocast
     layout: ModelLayout
-    setting: Setting = dataclasses.field(default_factory=Setting)
+    context: ShardingContext = dataclasses.field(default_factory=ShardingContext)
     names: tuple[str, ...] = ()
 
     def __call__(self, inputs: Inputs, *, cast: bool = True) -> Outputs:
@@ -89,14 +89,14 @@ class Loss:
 
     def of_whole_batch(self, inputs: Inputs, differentiate: bool) -> Outcome:
         def scaled(trained: list[Array]) -> tuple[Array, Outputs]:
-            outputs = self.setting.run(self, self.with_trained(inputs, trained))
+            outputs = self.context.run(self, self.with_trained(inputs, trained))
             return inputs.scaled(outputs.loss), outputs
 
         trained = self.layout.pick(Role.TRAINED, inputs.arrays)
         if not differentiate:
             return scaled(trained)[1], []
         grads, outputs = jax.grad(scaled, has_aux=True)(trained)
-        return outputs, self.setting.place_gradients([*map(trees.widened, grads)])
+        return outputs, self.context.place_gradients([*map(trees.widened, grads)])
 
     def with_trained(self, inputs: Inputs, trained: Sequence[Array]) -> Inputs:
         return inputs._replace(arrays=self.layout.put(Role.TRAINED, trained, inputs.arrays))
@@ -131,7 +131,7 @@ class Loss:
         }
 
     def _call(self, inputs: Inputs, cast: bool) -> Outputs:
-        (model, options), fn = self._arguments(inputs), self.setting.wrap(self.fn)
+        (model, options), fn = self._arguments(inputs), self.context.wrap(self.fn)
         result = (self.cast(fn, inputs.scale) if cast else fn)(model, inputs.batch, **options)
         loss, aux, model_state = self._unpacked(result, "model_state" in options)
         changed = self.layout.pick(Role.STATE, self.layout.after_call(model, inputs.arrays))

@@ -44,7 +44,7 @@ class Microbatches:
             return _outcome(passes, structure, inputs, differentiate)
 
         try:
-            return loss.setting.run(run, inputs)
+            return loss.context.run(run, inputs)
         except UnsupportedError as error:
             raise UnsupportedError(f"{str(error).splitlines()[0]} {_WAY_OUT}") from error
 
@@ -122,14 +122,14 @@ def _passes(
         return loss.cast(fn, inputs.scale, tuple("" if i is None else paths[i] for i in origins))
 
     paths = loss.paths(inputs)
-    program = loss.autocast.marked(stage(flat, *leaves), leaves, paths).pruned()
+    program = loss.autocast.tag_matmuls(stage(flat, *leaves), leaves, paths).pruned()
     trained = set(loss.layout.pick(Role.TRAINED, range(len(inputs.arrays))))
     if axes and _names_shardings(program):
         raise UnsupportedError("The loss says itself how its arrays are split.")
     is_weight = lambda x: not trees.is_key(x) and x is not inputs.key
     facts = [Facts(is_weight=is_weight(x), is_trained=i in trained) for i, x in enumerate(leaves)]
     facts = seeded(program, facts, _batch(inputs), grid)
-    wrappers = Wrappers(cast, loss.setting.place_gradients)
+    wrappers = Wrappers(cast, loss.context.place_gradients)
     return Passes(program, facts, grid, leaves, tiles, axes, wrappers), structures[-1]
 
 

@@ -25,7 +25,7 @@ optax = extras.require("optax", "train")
 Objective = Callable[[list[Array]], tuple[Array, list[Array]]]
 # The keywords that Optax's optimisers take. Some refuse all but their own.
 _REQUESTS = ("value", "grad", "value_fn"), ("grad_fn",), ("value", "obj_fn"), ("value",), ()
-_MISFITS = TypeError, ValueError, AttributeError, KeyError
+_MISMATCH_ERRORS = TypeError, ValueError, AttributeError, KeyError
 _COPYING = IDENTITIES | {"convert_element_type"}
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def start(optimizer: Optimizer, layout: ModelLayout, trained: list[Array], maste
         if _parts(state, optax.LookaheadState) and not _parts(params, optax.LookaheadParams):
             state = Lookahead(params, state)
         if len(shapes) > 1:  # Some masks are first applied by an update.
-            _fitting(optimizer, [shape], state, precise)
+            _accepted_call(optimizer, [shape], state, precise)
         pairs = zip(precise, trained, strict=True)
         copies = shape.unflatten([None if copy is x else copy for copy, x in pairs])
         return Mastered(copies, state) if master else state
@@ -105,7 +105,7 @@ def with_master(state: PyTree, fresh: Mastered) -> Mastered:
 def for_evaluation(state: PyTree, layout: ModelLayout, trained: list[Array]) -> list[Array]:
     """A schedule-free optimiser takes its gradients at one point, and is evaluated at another."""
     numbered = jax.tree.structure(state).unflatten(range(len(leaves := jax.tree.leaves(state))))
-    points, arrays = _precise(state, trained), dict(layout.copies)
+    points, arrays = _master_or_trained(state, trained), dict(layout.copies)
     for part in _parts(numbered, optax.contrib.ScheduleFreeState):
         for i in jax.tree.leaves(part.z):
             if i not in arrays:
@@ -129,9 +129,9 @@ def advance(
     objective: Objective,
 ) -> tuple[list[Array], PyTree]:
     """The new trained arrays and state. `loss_and_grads` is `objective(trained)`."""
-    has_master, params = isinstance(state, Mastered), _precise(state, trained)
+    has_master, params = isinstance(state, Mastered), _master_or_trained(state, trained)
     inner = state.inner if has_master else state
-    shape, request = _fitting(optimizer, layout.shapes_for_optimiser(), inner, params)
+    shape, request = _accepted_call(optimizer, layout.shapes_for_optimiser(), inner, params)
 
     def at(point: list[Array]) -> tuple[Array, list[Array]]:
         return objective(_like(point, trained))
@@ -155,7 +155,7 @@ def _fast(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.fast if is_pair(x) else x, tree, is_leaf=is_pair)
 
 
-def _precise(state: PyTree, trained: Sequence[Array]) -> list[Array]:
+def _master_or_trained(state: PyTree, trained: Sequence[Array]) -> list[Array]:
     """The trained arrays, or their master copies where the state has them."""
     if not isinstance(state, Mastered):
         return list(trained)
@@ -178,12 +178,12 @@ def _first(attempt: Callable[[PyTree], PyTree], options: Sequence[PyTree]) -> Py
     for option in options:
         try:
             return attempt(option)
-        except _MISFITS as error:
+        except _MISMATCH_ERRORS as error:
             errors.append(error)
     raise errors[0]
 
 
-def _fitting(
+def _accepted_call(
     optimizer: Optimizer, shapes: Iterable[PyTreeDef], state: PyTree, params: list[Array]
 ) -> tuple[PyTreeDef, Sequence[str]]:
     """The tree and the keywords that an update accepts. They are tried without the real loss."""
@@ -197,7 +197,7 @@ def _fitting(
 
     try:
         return _first(attempt, list(itertools.product(dict.fromkeys(shapes), _REQUESTS)))
-    except _MISFITS as error:
+    except _MISMATCH_ERRORS as error:
         raise TypeError(
             "The optimiser cannot take a step. TrainStep gives it the whole batch's gradients and "
             "the trained parameters, and value, grad, value_fn, grad_fn or obj_fn if it takes "

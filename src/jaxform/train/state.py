@@ -79,13 +79,15 @@ class TrainState:
             new, arrays = parameters.of(changes.pop("params"))
             if new.view == self._layout.view:
                 new = dataclasses.replace(new, roles=self._layout.roles, copies=self._layout.copies)
-                changes.setdefault("opt_state", self._following(new.pick(Role.TRAINED, arrays)))
+                changes.setdefault(
+                    "opt_state", self._optimiser_state_for(new.pick(Role.TRAINED, arrays))
+                )
             elif Role.FROZEN in self._layout.roles:
                 raise ValueError("Some parameters are frozen, so new ones need the same tree.")
             changes.update(_layout=new, _view=new.view.unflatten(arrays))
         return self._but(**changes)
 
-    def _following(self, trained: Sequence[jax.Array]) -> PyTree:
+    def _optimiser_state_for(self, trained: Sequence[jax.Array]) -> PyTree:
         """The optimiser's state, for these trained arrays."""
         (leaves, structure), before = (
             jax.tree.flatten(self.opt_state),

@@ -143,7 +143,7 @@ class TrainStep:
         """
         register_with_flax()
         static, arrays = parameters.of(params)
-        static = self._checked(static, arrays)
+        static = self._checked_layout(static, arrays)
         for path, leaf in jax.tree.leaves_with_path(model_state):
             if not (trees.is_array_or_type(leaf) or isinstance(leaf, numbers.Number)):
                 raise TypeError(
@@ -154,7 +154,7 @@ class TrainStep:
         state = TrainState.tree_unflatten(static, (static.view.unflatten(arrays), None, *rest))
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays)
         state = jax.tree.map(_type_of if is_abstract else _strongly_typed, state)
-        return self._started(self._owned(state, self._specs(state)))
+        return self._with_optimiser_state(self._copy_for_donation(state, self._specs(state)))
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         """Take one step. The arrays of `state` are donated, so use only the new one.
@@ -163,8 +163,8 @@ class TrainStep:
             UnsupportedError: If microbatches cannot give the whole batch's answer.
             ValueError: If the batch cannot be shared out. After either, `state` is still valid.
         """
-        state = self._adopted(state)
-        changing, frozen, *rest = self._prepared(state, batch)
+        state = self._adopt(state)
+        changing, frozen, *rest = self._step_arguments(state, batch)
         state, metrics = self._jitted(state, batch)(changing, frozen, *rest)
         self._stalls.see(metrics)
         return state._with_frozen(frozen), metrics
@@ -174,19 +174,19 @@ class TrainStep:
 
         With a schedule-free optimiser, they are those of its evaluation point.
         """
-        return self._evaluate(*self._prepared(state, batch))
+        return self._evaluate(*self._step_arguments(state, batch))
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The step as `jax.jit` lowers it, for looking at the program or its memory."""
-        state = self._adopted(state)
-        return self._jitted(state, batch).lower(*self._prepared(state, batch))
+        state = self._adopt(state)
+        return self._jitted(state, batch).lower(*self._step_arguments(state, batch))
 
     def _jitted(self, state: TrainState, batch: PyTree) -> jax.stages.Wrapped:
         concrete = lambda x: _bare(x) if isinstance(x, jax.core.Tracer) else x
-        arguments = lambda: self._prepared(*jax.tree.map(concrete, (state, batch)))
+        arguments = lambda: self._step_arguments(*jax.tree.map(concrete, (state, batch)))
         return self._step.for_inputs((state, batch), arguments)
 
-    def _started(self, state: TrainState) -> TrainState:
+    def _with_optimiser_state(self, state: TrainState) -> TrainState:
         """The state, with the optimiser's initial state added."""
         static, trained = state._layout, state._layout.pick(Role.TRAINED, state._arrays)
         master = any(map(optimiser.is_half, trained)) if self._master is None else self._master
@@ -203,11 +203,11 @@ class TrainStep:
         )
         return state._but(opt_state=opt_state, _layout=dataclasses.replace(static, copies=copies))
 
-    def _checked(self, static: ModelLayout, arrays: Sequence[Array]) -> ModelLayout:
+    def _checked_layout(self, static: ModelLayout, arrays: Sequence[Array]) -> ModelLayout:
         """The layout, with frozen arrays marked. It warns if sharded arrays will be copied."""
         paths = functools.cache(lambda: static.paths(arrays, self._loss_fn))
         if self._trainable is not None:
-            static = self._chosen(static, arrays)
+            static = self._mark_trainable(static, arrays)
         if Role.TRAINED not in static.roles:
             raise ValueError(
                 "params holds no floating-point array to train. A Python number counts as a "
@@ -247,21 +247,21 @@ class TrainStep:
 
         return run
 
-    def _adopted(self, state: TrainState) -> TrainState:
+    def _adopt(self, state: TrainState) -> TrainState:
         """A state that may come from another step, checked and given any master copies."""
         _check_type(state)
         if self._trainable is not None and state._layout not in self._accepted:
-            if self._chosen(*parameters.of(state.params)).roles != state._layout.roles:
+            if self._mark_trainable(*parameters.of(state.params)).roles != state._layout.roles:
                 raise ValueError(f"This state was made with another trainable=. {_AFRESH}")
             self._accepted.add(state._layout)
         if self._master is False or isinstance(state.opt_state, optimiser.Mastered):
             return state
         if not any(map(optimiser.is_half, state._layout.pick(Role.TRAINED, state._arrays))):
             return state
-        fresh = self._started(state)
+        fresh = self._with_optimiser_state(state)
         return fresh.replace(opt_state=optimiser.with_master(state.opt_state, fresh.opt_state))
 
-    def _chosen(self, static: ModelLayout, arrays: Sequence[Array]) -> ModelLayout:
+    def _mark_trainable(self, static: ModelLayout, arrays: Sequence[Array]) -> ModelLayout:
         paths = static.paths(arrays, self._loss_fn)
         return static.training_only(self._trainable or (), arrays, paths)
 
@@ -277,7 +277,7 @@ class TrainStep:
             lambda x: _on_a_device(x) if isinstance(x, jax.ShapeDtypeStruct) else put(x), tree
         )
 
-    def _owned(self, state: TrainState, specs: TrainState) -> TrainState:
+    def _copy_for_donation(self, state: TrainState, specs: TrainState) -> TrainState:
         """The state on its devices. All but the frozen arrays are copied, so as to be donated."""
         (changing, frozen), (of_changing, of_frozen) = (
             state._without_frozen(),
@@ -286,7 +286,7 @@ class TrainStep:
         frozen = self._put(frozen, of_frozen, copy=False)
         return self._put(changing, of_changing, copy=True)._with_frozen(frozen)
 
-    def _prepared(
+    def _step_arguments(
         self, state: TrainState, batch: PyTree
     ) -> tuple[TrainState, list[Array], PyTree, Specs]:
         """The arguments of the jitted step, checked and placed on their devices."""

@@ -13,23 +13,23 @@ from jaxform._common.trees import PyTree
 from jaxform.amp.budget.fitting import BudgetError
 
 from .independent import Independent
-from .loss import Inputs, Loss, Outcome, Setting
+from .loss import Inputs, Loss, Outcome, ShardingContext
 from .microbatches import Microbatches, OnEachDevice
 from .sharding.placement import Placement
 from .sharding.settings import OnAutoAxes, OnExplicitAxes
 from .state import TrainState
 
 Method = Callable[[Loss, Inputs, bool], Outcome]
-# What JAX raises when a loss names shardings that the setting does not have.
-_MISFITS = ValueError, TypeError, NotImplementedError
+# What JAX raises when a loss names shardings that its `ShardingContext` does not have.
+_MISMATCH_ERRORS = ValueError, TypeError, NotImplementedError
 
 
 class _Attempt(NamedTuple):
-    """`copies` is how many devices each run the loss on their own examples."""
+    """`device_count` is how many devices each run the loss on their own examples."""
 
     method: Method
-    setting: Setting
-    copies: int = 1
+    context: ShardingContext
+    device_count: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +43,11 @@ class Strategy:
 
     @property
     def shares(self) -> int:
+        """Into how many parts the microbatches and the devices together cut a batch."""
         return self.microbatches * (self.placement.shards if self.placement else 1)
 
     def method(self, specs: TrainState | None) -> Method:
-        """A function that computes the loss in the first way that its code allows.
+        """A function that tries each way of computing the loss, and remembers those that failed.
 
         `specs` says how the state is split.
         """
@@ -54,17 +55,18 @@ class Strategy:
         names = self.placement.mesh.axis_names if self.placement else ()
 
         def compute(loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
-            method, setting, copies = attempts[0]
+            method, context, device_count = attempts[0]
             autocast = loss.autocast if differentiate else loss.autocast.with_budget(None)
-            autocast = dataclasses.replace(autocast, copies=copies)
-            attempted = dataclasses.replace(loss, setting=setting, autocast=autocast)
+            autocast = dataclasses.replace(autocast, device_count=device_count)
+            attempted = dataclasses.replace(loss, context=context, autocast=autocast)
             try:
-                return _binding(names, method, attempted, inputs, differentiate)
-            except (UnsupportedError, *_MISFITS) as error:
-                is_refusal = isinstance(error, BudgetError) or (
+                return _retry_with_axis_names(names, method, attempted, inputs, differentiate)
+            except (UnsupportedError, *_MISMATCH_ERRORS) as error:
+                # XLA's partitioner may support a loss that cannot run on each device by itself.
+                is_final = isinstance(error, BudgetError) or (
                     isinstance(error, UnsupportedError) and not isinstance(method, OnEachDevice)
                 )
-                if is_refusal or len(attempts) == 1:
+                if is_final or len(attempts) == 1:
                     raise
             del attempts[0]
             return compute(loss, inputs, differentiate)
@@ -82,20 +84,29 @@ class Strategy:
                 else Microbatches(count, shards)
             )
         if placement is None or specs is None:
-            return [_Attempt(method, Setting())]
+            return [_Attempt(method, ShardingContext())]
         kinds = (OnAutoAxes, OnExplicitAxes) if placement.mesh.explicit_axes else (OnAutoAxes,)
-        compiled = [_Attempt(method, kind(placement, specs)) for kind in kinds]
+        xla_partitioned = [_Attempt(method, kind(placement, specs)) for kind in kinds]
         if shards == 1:
-            return compiled
+            return xla_partitioned
         if placement.sharding is None and self.independent:
-            return [_Attempt(Independent(count, self.weight, axes, "shard_map"), Setting(), shards)]
+            return [
+                _Attempt(
+                    Independent(count, self.weight, axes, "shard_map"), ShardingContext(), shards
+                )
+            ]
         if placement.sharding is None:
-            return [_Attempt(OnEachDevice(count, axes), Setting(), shards), *compiled]
-        lanes = _Attempt(Independent(count, self.weight, axes, "vmap"), compiled[0].setting, shards)
-        return [lanes, *compiled] if self.independent else compiled
+            return [
+                _Attempt(OnEachDevice(count, axes), ShardingContext(), shards),
+                *xla_partitioned,
+            ]
+        mapped_over_shards = _Attempt(
+            Independent(count, self.weight, axes, "vmap"), xla_partitioned[0].context, shards
+        )
+        return [mapped_over_shards, *xla_partitioned] if self.independent else xla_partitioned
 
 
-def _binding(
+def _retry_with_axis_names(
     names: tuple[str, ...], method: Method, loss: Loss, inputs: Inputs, differentiate: bool
 ) -> Outcome:
     """Run `method`, and bind the mesh's axis names only if the loss turns out to use them.
@@ -104,7 +115,7 @@ def _binding(
     """
     try:
         return method(loss, inputs, differentiate)
-    except NameError:
+    except NameError:  # This is how JAX reports an unbound axis name.
         if not names:
             raise
     return method(dataclasses.replace(loss, names=names), inputs, differentiate)

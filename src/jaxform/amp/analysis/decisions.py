@@ -49,7 +49,7 @@ class Context:
     # Whether it is a `jit`, whose results may be held in float32 though their types are half.
     is_call: bool = False
     # Whether it has matmuls and a custom derivative, whose rules may be changed in other ways.
-    has_rules: bool = False
+    is_custom_rule: bool = False
 
 
 class Decision(NamedTuple):
@@ -65,7 +65,7 @@ class Decision(NamedTuple):
     is_written_in_half: bool
     # If it runs in FP8, how. Or else why not, though that was asked for.
     fp8: fp8.Fp8Matmul | None = None
-    stays_half: Half | None = None
+    why_not_fp8: Half | None = None
 
 
 class Decisions:
@@ -145,8 +145,10 @@ class Decisions:
         may_checkpoint = self.context.may_checkpoint and not checkpointed and is_plain
         reason, is_call = self._inherited(op), op.kind == "call"
         is_custom = op.kind in ("custom_jvp", "custom_vjp")
-        has_rules = is_custom and summary.of_body(op.bodies[0]).matmuls > 0
-        return Context(facts, demands, reason, may_checkpoint, checkpointed, is_call, has_rules)
+        is_custom_rule = is_custom and summary.of_body(op.bodies[0]).matmuls > 0
+        return Context(
+            facts, demands, reason, may_checkpoint, checkpointed, is_call, is_custom_rule
+        )
 
     def inside(self, op: Op) -> Iterator[Decisions]:
         """The decisions for each body of an operation."""
@@ -169,7 +171,7 @@ class Decisions:
         if why := fp8_choice.objection(
             op, facts, self.uses, is_logit=half.is_logit, is_forced=is_forced
         ):
-            return half._replace(stays_half=why)
+            return half._replace(why_not_fp8=why)
         side, is_unsure = fp8_choice.activation(op, facts, self.uses)
         dtype = fp8.HALF if half.is_stored_in_half else np.float32
         return half._replace(fp8=fp8.Fp8Matmul(EinsumSpec.of(op), side, dtype, is_unsure=is_unsure))

@@ -1,7 +1,7 @@
-"""The backward analysis: bits that say how much precision the readers of each value need.
+"""The backward analysis: *demands*, which are bits that say how much precision a value needs.
 
-A need passes from a result to the operands through every primitive, unless this module says that
-the primitive ends it. So if the analysis cannot tell whether a value needs float32, it keeps
+A demand passes from a result to the operands through every primitive, unless this module says that
+the primitive stops it. So if the analysis cannot tell whether a value needs float32, it keeps
 float32.
 """
 
@@ -22,7 +22,7 @@ from .origins import ACTIVATION, GATE, IS_NAN, SIGN, ZERO, has_kind
 
 EXACT = 1  # It is factorised, or is the matrix of a solve.
 PHASE = 2  # It is an angle that may grow far beyond one turn.
-LOGIT = 4  # Its differences count, however large it is.
+LOGIT = 4  # It reaches a softmax, a ranking or a result, so its absolute error matters.
 AMPLIFIED = 8  # It is a logit once it has been multiplied, perhaps by a large number.
 SUMMED = 16  # It is added up along an axis.
 ANGLE = 32  # A sine is taken of it, after linear steps at most.
@@ -37,10 +37,13 @@ _TURN = 6
 
 
 def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
-    """The demands that `body.ops[index]` makes, given those on its results."""
+    """The demands on each operand of `body.ops[index]`, or `()` if there are none.
+
+    `demand` is the union of those on its results. `facts` has each operand's bits from `origins`.
+    """
     op = body.ops[index]
     name = op.primitive.name
-    if factors := summary.factors(op):  # Any other floats are added to its logits.
+    if factors := summary.factors(op):  # Fused attention's other floats are biases.
         return [0] * factors + [
             (LOGIT | EXPONENT) * has_kind(t, jnp.floating) for t in op.in_types[factors:]
         ]
@@ -48,9 +51,15 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
         return [EXACT * (i in exact) | demand & LOGIT for i in range(len(facts))]
     if _makes_integer(body, op):
         return [INTEGER * (i == 0) | demand & LOGIT for i in range(len(facts))]
-    if name in families.BOUNDED and demand & INTEGER:  # Its results are not whole in any precision.
+    if (
+        name in families.BOUNDED and demand & INTEGER
+    ):  # Rounding a tanh or the like is quantisation.
         demand = demand & ~INTEGER | _LOGITS
-    if name in families.ENDS or not (demand or name in families.DEMANDING) or _is_wired(op):
+    if (
+        name in families.STOPS_DEMANDS
+        or not (demand or name in families.CREATES_DEMANDS)
+        or _passes_operands_to_bodies(op)
+    ):
         return ()
     if _tests_sign(op, facts):
         return ()  # Rounding changes no sign, and makes no NaN.
@@ -71,8 +80,8 @@ def _tests_sign(op: Op, facts: Bits) -> bool:
     return op.primitive.name == "convert_element_type" and op.out_types[0].dtype == bool
 
 
-def _is_wired(op: Op) -> bool:
-    """Whether the solver can follow its operands into its bodies."""
+def _passes_operands_to_bodies(op: Op) -> bool:
+    """Whether the dataflow analysis follows its operands into its bodies instead."""
     return any(i is not None for body in summary.code_of(op) for i in body.operands)
 
 
@@ -121,8 +130,8 @@ def _exponent(op: Op, demand: int) -> int:
         return EXPONENT
     if not demand & EXPONENT or name not in families.LINEAR | {"clamp", "max", "min"}:
         return 0
-    is_table = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
-    return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_table
+    is_pairwise = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
+    return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_pairwise
 
 
 def _magnifies(op: Op) -> bool:

@@ -27,7 +27,7 @@ _ORDERINGS = families.RANKINGS | families.COMPARISONS
 class Summary(NamedTuple):
     matmuls: int = 0
     # Some matmul is in float32 or half, and no autocast has decided about it yet.
-    has_undecided: bool = False
+    has_undecided_matmul: bool = False
     # Some derivative or batching rule has yet to be traced, and may hold matmuls.
     has_lazy_rules: bool = False
     has_random_draws: bool = False
@@ -37,7 +37,7 @@ class Summary(NamedTuple):
     # Some undecided matmul is in half already.
     has_half_matmul: bool = False
     # Some undecided matmul is in a scope that asks for float32.
-    has_request: bool = False
+    asks_for_float32: bool = False
     # It ranks or compares floats.
     has_ranking: bool = False
     # Some undecided matmul is in a loop.
@@ -139,19 +139,22 @@ def _of_op(op: Op) -> Summary:
     name = op.primitive.name
     if op.kind == "custom_jvp" and op.name in half_matmul.NAMES:  # Another autocast has made it.
         return Summary(matmuls=1, is_barrier=True)
-    has_undecided, inner = is_undecided(op), _total(map(of_body, code_of(op)))
+    has_undecided_matmul, inner = is_undecided(op), _total(map(of_body, code_of(op)))
     signature = fused_ops.signature(op)
     return Summary(
         signature.matmuls if signature else inner.matmuls + is_matmul(op),
-        inner.has_undecided or has_undecided,
+        inner.has_undecided_matmul or has_undecided_matmul,
         inner.has_lazy_rules or op.has_lazy_rules,
         inner.has_random_draws or name in families.DRAWS,
         inner.has_exponential or name in families.EXPONENTIALS,
         _is_barrier(op, inner),
-        inner.has_half_matmul or (has_undecided and is_half(op)),
-        inner.has_request
-        or bool((has_undecided or inner.has_undecided) and policy.requested(op.local_scope)),
+        inner.has_half_matmul or (has_undecided_matmul and is_half(op)),
+        inner.asks_for_float32
+        or bool(
+            (has_undecided_matmul or inner.has_undecided_matmul)
+            and policy.requested(op.local_scope)
+        ),
         inner.has_ranking
         or (name in _ORDERINGS and jnp.issubdtype(op.in_types[0].dtype, jnp.floating)),
-        inner.has_matmul_in_loop or (op.kind == "loop" and inner.has_undecided),
+        inner.has_matmul_in_loop or (op.kind == "loop" and inner.has_undecided_matmul),
     )

@@ -72,7 +72,7 @@ class Caller:
             out, cotangent = (jnp.where(saved.is_empty, 0, x) for x in (saved.out, cotangent))
             saved = saved._replace(out=out)
         if d_lse is not None:
-            saved = saved._replace(out=_carrying(saved.out, cotangent, d_lse))
+            saved = saved._replace(out=_result_carrying_d_lse(saved.out, cotangent, d_lse))
         grads = self._first_that_fits(lambda way: way.backward(args, varied, saved, cotangent))
         if of_empty_rows is not None:
             grads[varied.index(2)] += of_empty_rows
@@ -132,7 +132,7 @@ class Caller:
         )
 
 
-def _carrying(out: Array, cotangent: Array, d_lse: Array) -> Array:
+def _result_carrying_d_lse(out: Array, cotangent: Array, d_lse: Array) -> Array:
     """A stand-in for the result that makes the backward kernel apply `d_lse` too.
 
     The kernel reads the result only to subtract `dot(out, cotangent)` from each weight's cotangent,

@@ -29,12 +29,12 @@ class BudgetError(ValueError):
         self.least = least
 
 
-def run_within(total: int, copies: int, program: Body, *args: Array) -> Sequence[Array]:
-    """Run a program so that `copies` of it keep at most `total` bytes together.
+def run_within(total: int, device_count: int, program: Body, *args: Array) -> Sequence[Array]:
+    """Run a program so that `device_count` of it keep at most `total` bytes together.
 
     The plan's sizes are estimates, so each choice is checked by tracing its forward pass.
     """
-    budget = total // copies
+    budget = total // device_count
     if not program.ops:
         return program(*args)
     if not all(isinstance(n, int) for v in program.inputs for n in getattr(v.aval, "shape", ())):
@@ -54,7 +54,7 @@ def run_within(total: int, copies: int, program: Body, *args: Array) -> Sequence
     option = chain.options[0]
     while size > budget:
         if option.size <= chain.options[-1].size:
-            raise BudgetError(_refusal(total, copies * size, program), copies * size)
+            raise BudgetError(_refusal(total, device_count * size, program), device_count * size)
         option = chain.within(min(option.size * budget / size, option.size - 1))
         measured = _kept_bytes(option.run, arrays, varied)
         size = option.size if measured is None else measured

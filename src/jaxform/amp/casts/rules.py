@@ -1,4 +1,9 @@
-"""The rules that rewrite each operation of a body, as the analysis and the residual plan say."""
+"""The rules that rewrite each operation of a body, as the analysis and the residual plan say.
+
+Three boxes pass between them. `HeldInHalf` is a value that the program declares as float32, but
+that is held in half. `HeldInFloat32` is the reverse. `Upcast` is a half array together with the
+float32 copy that the user's code made of it.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ Operand = Array | Box
 Results = Operand | Sequence[Operand]
 Rule = Callable[..., Results]
 
-# The combiner of a scatter has its dtype built in, and the others are about bits.
+# The cheap operations that can be promoted. Scatters and bit-level ones depend on their dtype.
 _RUN_IN_FLOAT32 = (
     families.CHEAP - SCATTERS - names("bitcast_convert_type nextafter reduce_precision scatter")
 )
@@ -42,10 +47,10 @@ class CastRules:
     """Chooses a rule for each operation.
 
     Args:
-        decided: The decisions about the body.
+        decisions: The decisions about the body.
         plan: What to store.
-        nested: Gives the transform for the bodies in a place.
-        may_widen: Whether some half values may be held in float32.
+        nested: Gives the transform for the nested bodies in a `Context`.
+        may_promote: Whether some half values may be held in float32.
     """
 
     def __init__(
@@ -53,13 +58,13 @@ class CastRules:
         decisions: Decisions,
         plan: ResidualPlan,
         nested: Callable[[Context], Transform],
-        may_widen: bool,
+        may_promote: bool,
     ) -> None:
-        self._decisions, self._plan, self._nested, self._may_widen = (
+        self._decisions, self._plan, self._nested, self._may_promote = (
             decisions,
             plan,
             nested,
-            may_widen,
+            may_promote,
         )
 
     def all(self) -> dict[Op, Rule]:
@@ -69,10 +74,10 @@ class CastRules:
         } | plan.copies
         for i, op in enumerate(self._decisions.body.ops):
             rule = self._rule(i, op)
-            if self._may_widen and i not in self._decisions.matmuls:
+            if self._may_promote and i not in self._decisions.matmuls:
                 rule = functools.partial(self._perhaps_in_float32, rule, i)
             if marks and any(v in marks for v in op.outputs):
-                rule = functools.partial(_marked, rule, [*map(marks.get, op.outputs)])
+                rule = functools.partial(_with_marks, rule, [*map(marks.get, op.outputs)])
             if rule is not None:
                 rules[op] = rule
         return rules
@@ -82,9 +87,9 @@ class CastRules:
         inner_summary, decision = decisions.summaries[index], decisions.matmuls.get(index)
         checkpointed = index in plan.checkpointed
         if decision and decision.reason is not None:
-            return functools.partial(kept, decision)
+            return functools.partial(float32_matmul, decision)
         if decision and fused_ops.is_opaque(op):
-            return functools.partial(_fused, decision, checkpointed)
+            return functools.partial(_fused_in_half, decision, checkpointed)
         if decision and decision.fp8:
             return functools.partial(_in_fp8, decision.fp8)
         if decision and not decision.is_written_in_half:
@@ -92,21 +97,22 @@ class CastRules:
             rule = functools.partial(_matmul, decision, checkpointed, stored)
             return (
                 functools.partial(_in_scope, why.mark, rule)
-                if (why := decision.stays_half)
+                if (why := decision.why_not_fp8)
                 else rule
             )
-        if index in plan.early:
-            return functools.partial(_on_rounded, dtype)
+        if index in plan.cast_first:
+            return functools.partial(_run_on_half_input, dtype)
         if index in decisions.activations:
             return functools.partial(_activation, dtype)
-        if index in plan.streams:
-            return functools.partial(_update, plan.streams[index])
+        if index in plan.residual_adds:
+            return functools.partial(_residual_add, plan.residual_adds[index])
         if op in plan.norms:
             return plan.norms[op]
         if index in plan.upcasts:
             return _upcast
-        if not decision and (inner_summary.has_undecided or inner_summary.has_lazy_rules):
+        if not decision and (inner_summary.has_undecided_matmul or inner_summary.has_lazy_rules):
             return functools.partial(self._enter, index)
+        # With no rule at all, the engine would apply this transform to the bodies again.
         return unchanged if op.bodies or op.has_lazy_rules else None
 
     def _inside(self, index: int, op: Op) -> Op:
@@ -114,7 +120,7 @@ class CastRules:
         return op.using(self._nested(self._decisions.context_of(op, checkpointed=checkpointed)))
 
     def _enter(self, index: int, op: Op, *args: Operand) -> Results:
-        return self._inside(index, op)(*(_passed(op, k, x) for k, x in enumerate(args)))
+        return self._inside(index, op)(*(_operand_for_body(op, k, x) for k, x in enumerate(args)))
 
     def _perhaps_in_float32(self, rule: Rule | None, index: int, op: Op, *args: Operand) -> Results:
         name = op.primitive.name
@@ -132,7 +138,7 @@ class CastRules:
         return rule(op, *args) if rule else op(*args)
 
 
-def _passed(op: Op, position: int, x: Operand) -> Operand:
+def _operand_for_body(op: Op, position: int, x: Operand) -> Operand:
     """An operand for a construct. A box is materialised unless it still saves work inside."""
     if isinstance(x, storage.Upcast) and op.kind == "loop" and op.bodies[0].trips is not None:
         (body,) = op.bodies
@@ -143,7 +149,7 @@ def _passed(op: Op, position: int, x: Operand) -> Operand:
     return x if isinstance(x, HeldInFloat32) and op.kind == "call" else materialize(x)
 
 
-def _marked(
+def _with_marks(
     rule: Rule | None, marks: Sequence[Callable[[Operand], Operand] | None], op: Op, *args: Operand
 ) -> list[Operand]:
     pairs = zip(marks, listed(rule(op, *args) if rule else op(*args)), strict=True)
@@ -154,7 +160,7 @@ def _on_array(mark: Mark, x: Operand) -> Operand:
     return mark(materialize(x))
 
 
-def kept(decision: Decision, op: Op, *args: Operand) -> Results:
+def float32_matmul(decision: Decision, op: Op, *args: Operand) -> Results:
     """Run a matmul in float32, in a named scope that records the reason."""
     widens = decision.reason in REQUESTS and any(t.dtype in widening.HALVES for t in op.in_types)
     with jax.named_scope(decision.reason.mark if decision.reason else ""):
@@ -201,7 +207,7 @@ def _in_fp8(form: fp8.Fp8Matmul, op: Op, *args: Operand) -> Operand:
     return result if is_boxed else materialize(result).astype(type_.dtype)
 
 
-def _fused(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> list[Operand]:
+def _fused_in_half(decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> list[Operand]:
     arrays = op.unbox(*args)
     for k in range(summary.factors(op)):
         arrays[k] = arrays[k].astype(decision.dtype)
@@ -217,24 +223,28 @@ def _as_declared(half: Array, type_: jax.core.ShapedArray, checkpointed: bool) -
     return storage.HeldInHalf(half) if is_boxed else half.astype(type_.dtype)
 
 
-def _on_rounded(dtype: DTypeLike, op: Op, x: Operand) -> list[Box]:
+def _run_on_half_input(dtype: DTypeLike, op: Op, x: Operand) -> list[Box]:
+    """Cast first, and then pool or send the half array. The result is the same."""
     results = listed(op(storage.cast(materialize(x), dtype)))
     return [storage.HeldInHalf(materialize(y)) for y in results]
 
 
 def _activation(dtype: DTypeLike, op: Op, *args: Operand) -> list[Box]:
+    """A ReLU or a pool in a convolutional net, whose result is stored in half."""
     if op.name == "relu":
         return [storage.HeldInHalf(storage.half_relu(dtype, *op.unbox(*args)))]
     return [storage.HeldInHalf(storage.rounded(op(*args), dtype))]
 
 
-def _update(stream: int, op: Op, *args: Operand) -> Array:
+def _residual_add(stream: int, op: Op, *args: Operand) -> Array:
+    """Add to a residual stream, which XLA must read from memory and not recompute."""
     arrays = op.unbox(*args)
     arrays[stream] = storage.written(arrays[stream])
     return op(*arrays)
 
 
 def _upcast(op: Op, x: Operand, *indices: Operand) -> Operand:
+    """The user's cast from half to float32, or a slice of it, with the half array kept beside."""
     if isinstance(x, storage.Upcast):
         return storage.Upcast(op(x.half, *indices), op(x.exact, *indices))
     is_cast = op.primitive.name == "convert_element_type"

@@ -19,8 +19,8 @@ class ResidualPlan:
         checkpointed: The operations that are in a checkpoint of autocast's, here or further out.
         marks: For some variables, a function that says how they are stored.
         stored_operands: For some matmuls, the operands whose half copies are to be stored.
-        early: The pools and transfers whose operand is rounded first, as their result would be.
-        streams: For some additions, the operand that must have been written to memory.
+        cast_first: The pools and transfers whose operand is cast first, as their result would be.
+        residual_adds: For some additions, the operand that must have been written to memory.
         upcasts: The casts to float32 whose half operands the backward pass is to keep.
         copies: What makes the FP8 copies of some variables. It applies their marks too.
         norms: Rules for the norms before FP8 matmuls, which make row maxima cheap to find.
@@ -36,7 +36,10 @@ class ResidualPlan:
             for span in new_spans
         }
         self.checkpointed = {i for span in spans for i in span}
-        self.early, self.streams = rounding.early(decisions), rounding.streams(decisions)
+        self.cast_first, self.residual_adds = (
+            rounding.cast_first(decisions),
+            rounding.residual_adds(decisions),
+        )
         self.upcasts = (
             rounding.upcasts(decisions, new_spans) if decisions.policy.recompute else set()
         )
@@ -61,6 +64,6 @@ class ResidualPlan:
             marks[var] = functools.partial(storage.held_in_half, dtype)
         for var in rounding.biased(decisions, span):
             marks[var] = functools.partial(storage.with_half_cotangent, dtype)
-        marks |= dict.fromkeys(regions.kept_whole(decisions, span), storage.stored)
+        marks |= dict.fromkeys(regions.always_saved(decisions, span), storage.stored)
         for var, axes in logits.find(decisions, span).items():
             marks[var] = functools.partial(storage.softmax_logits, axes, dtype)

@@ -30,10 +30,12 @@ _NEGLIGIBLE = 8
 
 def find(decisions: Decisions) -> list[range]:
     """The ranges of operations to checkpoint."""
-    inner_summary = decisions.summaries[:-1]
+    op_summaries = decisions.summaries[:-1]
     has_half = any(
-        decisions.matmuls[i].reason is None if i in decisions.matmuls else inner.has_undecided
-        for i, inner in enumerate(inner_summary)
+        decisions.matmuls[i].reason is None
+        if i in decisions.matmuls
+        else inner.has_undecided_matmul
+        for i, inner in enumerate(op_summaries)
     )
     policy = decisions.policy
     if policy.dtype == jnp.float32 or not (
@@ -41,21 +43,24 @@ def find(decisions: Decisions) -> list[range]:
     ):
         return []
     barriers = {
-        i for i, c in enumerate(inner_summary) if c.is_barrier or c.matmuls > _MATMULS_IN_A_LAYER
+        i for i, c in enumerate(op_summaries) if c.is_barrier or c.matmuls > _MATMULS_IN_A_LAYER
     }
-    edges = {0, len(inner_summary), *barriers, *(i + 1 for i in barriers)}
-    spans = itertools.pairwise(sorted(_shortened(decisions, edges | _cuts(decisions, barriers))))
-    return [_trimmed(decisions, range(a, b)) for a, b in spans if a not in barriers]
+    edges = {0, len(op_summaries), *barriers, *(i + 1 for i in barriers)}
+    spans = itertools.pairwise(
+        sorted(_split_long_spans(decisions, edges | _cuts(decisions, barriers)))
+    )
+    return [_trim_span(decisions, range(a, b)) for a, b in spans if a not in barriers]
 
 
-def _trimmed(decisions: Decisions, span: range) -> range:
-    """A checkpoint's span, without the additions after its last matmul.
+def _trim_span(decisions: Decisions, span: range) -> range:
+    """A checkpoint's span, without the additions and weight all-gathers at its end.
 
-    XLA fuses nothing across the end of a checkpoint in the backward pass. This way the cotangent
-    that crosses it is the matmul's, which is half, and is rounded by the kernel that makes it.
-    Nor does it end by gathering a weight, or XLA would sum its whole gradient on every device.
+    XLA fuses nothing across the end of a checkpoint in the backward pass. If the span ends at a
+    matmul, the cotangent that crosses it is half, and its cast fuses with the kernel that makes it.
+    If the span ended with the all-gather of a sharded weight, XLA would sum that weight's whole
+    gradient on every device.
     """
-    while len(span) > 1 and _only_prepares(decisions, span[-1]):
+    while len(span) > 1 and _is_weight_move_or_index(decisions, span[-1]):
         span = span[:-1]
     for i in reversed(span):
         if decisions.summaries[i].matmuls:
@@ -66,7 +71,7 @@ def _trimmed(decisions: Decisions, span: range) -> range:
     return span
 
 
-def _only_prepares(decisions: Decisions, index: int) -> bool:
+def _is_weight_move_or_index(decisions: Decisions, index: int) -> bool:
     op = decisions.body.ops[index]
     if decisions.summaries[index].matmuls or union(decisions.facts_of(op.inputs)) & ACTIVATION:
         return False
@@ -82,7 +87,7 @@ def _cuts(decisions: Decisions, barriers: set[int]) -> set[int]:
     readers = enumerate([*(op.inputs for op in ops), decisions.body.outputs])
     last_use = {v: i for i, atoms in readers for v in atoms if type(v) is not Literal}
 
-    def weight(v: Var) -> int:
+    def stored_bytes(v: Var) -> int:
         width = 2 if v in in_half else getattr(getattr(v.aval, "dtype", None), "itemsize", 0)
         return size(v.aval) * width
 
@@ -91,33 +96,37 @@ def _cuts(decisions: Decisions, barriers: set[int]) -> set[int]:
     dying: list[list[tuple[Any, int]]] = [[] for _ in range(len(ops) + 1)]
     for i, op in enumerate(ops):
         for v in filter(last_use.__contains__, op.outputs):
-            changes[i + 1] += weight(v)
-            changes[last_use[v] + 1] -= weight(v)
+            changes[i + 1] += stored_bytes(v)
+            changes[last_use[v] + 1] -= stored_bytes(v)
             dying[last_use[v]].append((v, i))
     live = list(itertools.accumulate(changes))
 
-    candidates = {
-        min(_linear_run(decisions, i, barriers), key=live.__getitem__): sum(map(weight, op.outputs))
+    result_bytes_by_cut = {
+        min(_linear_run(decisions, i, barriers), key=live.__getitem__): sum(
+            map(stored_bytes, op.outputs)
+        )
         for i, op in enumerate(ops)
         if decisions.summaries[i].matmuls
         and i not in barriers
         and not any(map(decisions.is_logit, op.outputs))
     }
-    levels = [0, *(live[i] for i in candidates), math.inf]
-    troughs = {i for k, i in enumerate(candidates) if levels[k] >= live[i] <= levels[k + 2]}
+    levels = [0, *(live[i] for i in result_bytes_by_cut), math.inf]
+    local_minima = {
+        i for k, i in enumerate(result_bytes_by_cut) if levels[k] >= live[i] <= levels[k + 2]
+    }
 
     cuts, start, extra = set(), 0, 0  # `extra` is what a cut would add to the stored values.
     for i, op in enumerate(ops):
-        extra += sum(weight(v) for v in op.outputs if v in last_use and v not in in_half)
-        extra -= sum(weight(v) for v, born in dying[i] if born >= start and v not in in_half)
-        is_free = extra * _NEGLIGIBLE <= candidates.get(i + 1, -1)
-        if is_free or i + 1 in troughs or i in barriers:
+        extra += sum(stored_bytes(v) for v in op.outputs if v in last_use and v not in in_half)
+        extra -= sum(stored_bytes(v) for v, born in dying[i] if born >= start and v not in in_half)
+        is_free = extra * _NEGLIGIBLE <= result_bytes_by_cut.get(i + 1, -1)
+        if is_free or i + 1 in local_minima or i in barriers:
             cuts.add(i + 1)
             start, extra = i + 1, 0
     return cuts
 
 
-def _shortened(decisions: Decisions, edges: set[int]) -> set[int]:
+def _split_long_spans(decisions: Decisions, edges: set[int]) -> set[int]:
     """The edges, with a cut before a matmul wherever a checkpoint would have too many.
 
     A chain of matmuls that all give logits offers no other place for a cut.
@@ -149,11 +158,11 @@ def _is_linear(decisions: Decisions, index: int) -> bool:
     return bool(is_shallow) and not decisions.summaries[index].matmuls
 
 
-def kept_whole(decisions: Decisions, span: range) -> list[Any]:
-    """The variables in a checkpoint that are stored as they are, although they are cheap.
+def always_saved(decisions: Decisions, span: range) -> list[Any]:
+    """The variables in a checkpoint that are saved, although they are cheap to recompute.
 
-    Random numbers, or a mask made straight from them, take less room than the bits behind them.
-    A comparison of two activations could come out differently if one of them were recomputed.
+    Random numbers, or a mask made straight from them, are smaller than the raw random bits. A
+    comparison of two activations could come out differently if one of them were recomputed.
     """
     drawn: set[Var] = set()
     kept: list[Any] = []
@@ -174,7 +183,7 @@ def kept_whole(decisions: Decisions, span: range) -> list[Any]:
 def half_inputs(decisions: Decisions, span: range) -> set[Var]:
     """The activations that come into a checkpoint only to be multiplied in half, or added to.
 
-    Their half copies are stored, so that they are not. A loop's carry is often one.
+    Their half copies are stored in place of the float32 originals. A loop's carry is often one.
     """
     ops = decisions.body.ops
     made = {v for i in span for v in ops[i].outputs}

@@ -28,7 +28,7 @@ _NEARBY = 6
 _KINDS = ACTIVATION | TANGENT
 
 
-def early(decisions: Decisions) -> set[int]:
+def cast_first(decisions: Decisions) -> set[int]:
     """The pools and transfers that can run in half, because their results will be rounded."""
     ops, choices = decisions.body.ops, set()
     for i, op in reversed(list(enumerate(ops))):
@@ -41,7 +41,7 @@ def early(decisions: Decisions) -> set[int]:
     return {i for i in costly if ops[i].in_types[0].dtype == "float32"}
 
 
-def streams(decisions: Decisions) -> dict[int, int]:
+def residual_adds(decisions: Decisions) -> dict[int, int]:
     """The additions of a half matmul to a residual stream, each with the stream's position.
 
     Left alone, XLA keeps the stream's last two terms in place of their sum, which takes more room.

@@ -18,7 +18,7 @@ from jaxform._common.functions import listed, unchanged
 
 from ..analysis import matmul_ids, summary
 from ..analysis.decisions import Context, Decision, Decisions
-from ..casts.rules import CastRules, Operand, Results, Rule, kept
+from ..casts.rules import CastRules, Operand, Results, Rule, float32_matmul
 from ..casts.widening import HeldInFloat32, widened
 from ..matmul import fp8
 from ..policy import Policy, Reason
@@ -61,7 +61,7 @@ class Probe(Transform):
 class _SwitchedRules(CastRules):
     def __init__(self, probe: Probe, decisions: Decisions) -> None:
         nested = lambda context: dataclasses.replace(probe, context=context)
-        super().__init__(decisions, ResidualPlan(decisions), nested, may_widen=True)
+        super().__init__(decisions, ResidualPlan(decisions), nested, may_promote=True)
         self._probe, self._numbers = probe, dict(probe.numbers)
 
     def _switch_index(self, index: int) -> int | None:
@@ -74,8 +74,8 @@ class _SwitchedRules(CastRules):
         if decision and decision.reason is None and number is not None:
             return functools.partial(_switched, self._probe, number, decision)
         if decision:
-            return functools.partial(kept, decision)
-        if not self._decisions.summaries[index].has_undecided:
+            return functools.partial(float32_matmul, decision)
+        if not self._decisions.summaries[index].has_undecided_matmul:
             return unchanged if op.bodies or op.has_lazy_rules else None
         is_opened = op.kind in CUSTOM_DERIVATIVES
         return functools.partial(self._open if is_opened else self._enter, index)
@@ -111,7 +111,7 @@ def _switched(probe: Probe, number: int, decision: Decision, op: Op, *args: Oper
 
     count = summary.factors(op)
     operands = *map(rounded, range(count), args), *args[count:]
-    results = listed(kept(decision._replace(reason=Reason.KEEP), op, *operands))
+    results = listed(float32_matmul(decision._replace(reason=Reason.KEEP), op, *operands))
     return [rounded(None, x) for x in results]
 
 

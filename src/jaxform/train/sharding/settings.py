@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxform._common.trees import PyTree
 
 from .. import batches, parameters
-from ..loss import Function, Inputs, Setting, T
+from ..loss import Function, Inputs, ShardingContext, T
 from ..parameters import Role
 from ..state import TrainState
 from .gathering import Gather
@@ -21,7 +21,7 @@ from .placement import Placement, without
 
 
 @dataclasses.dataclass(frozen=True)
-class _OnMesh(Setting):
+class _OnMesh(ShardingContext):
     """`specs` is the state, with a `PartitionSpec` for each leaf."""
 
     placement: Placement
