@@ -91,17 +91,6 @@ def python(script):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("later_by", "warns"), [("(0, 0, 1)", False), ("(0, 9, 0)", True)])
-def test_a_patch_release_of_jax_gives_no_warning(later_by, warns):
-    script = f"""
-import jax, jaxform
-jax.__version_info__ = tuple(map(sum, zip(jax.__version_info__, {later_by})))
-print(jaxform.Transform()(abs)(-1.0))
-"""
-    result = python(script)
-    assert (result.stdout, "jaxform is tested on" in result.stderr) == ("1.0\n", warns)
-
-
 def test_importing_needs_only_jax_and_patches_nothing():
     script = f"""
 import sys, jax, jax.numpy, jax.extend.core

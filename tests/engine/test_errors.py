@@ -64,10 +64,13 @@ def test_a_result_that_hides_a_tracer_is_refused():
         Swap()(lambda x: Result(x + 1))(X)
 
 
-def test_an_untested_release_warns_once_and_works():
-    script = """
+@pytest.mark.parametrize(
+    ("release", "warnings"), [("jax.__version_info__[1], 99", []), ("99, 0", [True])]
+)
+def test_an_untested_release_works_and_warns_once_unless_it_is_a_patch(release, warnings):
+    script = f"""
 import warnings, jax
-jax.__version_info__ = (*jax.__version_info__[:2], 99)
+jax.__version_info__ = (0, {release})
 from jax import lax
 import jaxform as jf
 class Swap(jf.Transform):
@@ -79,4 +82,4 @@ with warnings.catch_warnings(record=True, action="always") as caught:
 print(values, ["tested on" in str(w.message) for w in caught])
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert run.stdout.strip() == "[1.0, 1.0] [True]"
+    assert run.stdout.strip() == f"[1.0, 1.0] {warnings}"
