@@ -123,7 +123,9 @@ def test_a_layer_that_is_called_often_stays_one_function():
     assert len({op.bodies[0].jaxpr for op in program.ops}) == 1
 
 
-@pytest.mark.parametrize("transform", [jf.fuse, jf.autocast])
+@pytest.mark.parametrize(
+    ("transform", "forward"), [(jf.fuse, "TiledSoftmax"), (jf.autocast, "Attention")]
+)
 @pytest.mark.parametrize(
     "policy",
     [
@@ -132,10 +134,10 @@ def test_a_layer_that_is_called_often_stays_one_function():
     ],
     ids=["dots", "name"],
 )
-def test_a_checkpoint_policy_can_save_the_result_of_attention(transform, policy):
+def test_a_checkpoint_policy_can_save_the_result_of_attention(transform, forward, policy):
     def forward_passes(policy):
         fn = transform(lambda p: jax.checkpoint(layer, policy=policy)(p, X, mask_of(Y)).sum())
-        return sum(op.name == "TiledSoftmax" for op in jf.walk(jax.value_and_grad(fn), PARAMS))
+        return sum(op.name == forward for op in jf.walk(jax.value_and_grad(fn), PARAMS))
 
     assert (forward_passes(policy), forward_passes(None)) == (1, 2)
 
