@@ -157,3 +157,4 @@ def test_shared_calls_are_not_analysed_again():
     for _ in range(24):
         fn = jax.jit(lambda x, w, fn=fn: fn(fn(x, w), w))
     assert jax.eval_shape(jf.autocast(fn), X, W).shape == (8, 8)
+    assert jax.eval_shape(jf.autocast(lambda x, w: fn(x, w).argmax(-1)), X, W).shape == (8,)

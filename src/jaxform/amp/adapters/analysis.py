@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Literal
@@ -109,8 +109,11 @@ def _of_linear(op: Op, operands: Bits) -> int:
     return kinds[0] if name in MOVES and (is_float32 or kinds[0] == LOW_RANK) else 0
 
 
-def has_update(body: Body, inputs: Bits) -> bool:
-    """Whether a matmul here or further in reads an updated weight."""
+def has_update(body: Body, inputs: Bits, seen: set[Hashable]) -> bool:
+    """Whether a matmul here or further in reads an updated weight. `seen` is what was searched."""
+    if (key := (body.jaxpr, inputs)) in seen:
+        return False
+    seen.add(key)
     facts = ANALYSIS.facts(body, inputs)
     if not union(facts.values()) & UPDATED and not any(map(_has_matmuls, body.ops)):
         return False
@@ -120,7 +123,7 @@ def has_update(body: Body, inputs: Bits) -> bool:
             return True
         if _has_matmuls(op):
             settled = ANALYSIS.through(op, operands)[0]
-            if any(has_update(x, ANALYSIS.input_facts(x, settled)) for x in op.bodies):
+            if any(has_update(x, ANALYSIS.input_facts(x, settled), seen) for x in op.bodies):
                 return True
     return False
 

@@ -30,7 +30,7 @@ Results = Operand | Sequence[Operand]
 def split_updates(body: Body, args: Sequence[Operand]) -> Body:
     """A whole program, with no matmul that reads a merged weight."""
     transform = _SplitUpdates((0,) * len(body.inputs), (0,) * len(body.outputs))
-    if not analysis.has_update(body, transform.facts):
+    if not analysis.has_update(body, transform.facts, set()):
         return body
     run = lambda *xs: [*map(materialize, transform.evaluate(body, *xs))]
     return stage(run, *args).pruned()

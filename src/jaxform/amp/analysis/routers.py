@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import math
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 
 import jax.numpy as jnp
@@ -87,10 +88,10 @@ def find(program: Body) -> frozenset[str]:
     if not summary.of_body(program).has_ranking:
         return frozenset()
     edges = (0,) * len(program.inputs), (0,) * len(program.outputs)
-    total, choosers = 0, collections.defaultdict[Hashable, dict[str, int]](dict)
+    total, choosers = _total_work(program), collections.defaultdict[Hashable, dict[str, int]](dict)
     options: dict[Hashable, int] = {}
     for op, demand, trips in _matmuls(program, *edges, trips=1):
-        total += (work := trips * _work(op))
+        work = trips * _work(op)
         if is_matmul(op) and (demand & _RANKED or (demand & _THRESHOLDED and _is_gate(op))):
             choosers[op.in_types][op.key] = work
             options[op.in_types] = math.prod(
@@ -105,7 +106,7 @@ def find(program: Body) -> frozenset[str]:
 
 
 def _matmuls(body: Body, inputs: Bits, outputs: Bits, trips: int) -> Iterator[tuple[Op, int, int]]:
-    """Each matmul in order, with the demands on its result and how often it runs."""
+    """Each matmul that may be a router, with the demands on its result and how often it runs."""
     facts, demands = _ANALYSIS.facts(body, inputs), _ANALYSIS.demands(body, inputs, outputs)
     for op in body.ops:
         results = read(demands, op.outputs)
@@ -115,7 +116,8 @@ def _matmuls(body: Body, inputs: Bits, outputs: Bits, trips: int) -> Iterator[tu
             operands = _ANALYSIS.through(op, read(facts, op.inputs))[0]
             settled = _ANALYSIS.back_through(op, operands, results)[1]
             edges = _ANALYSIS.input_facts(inner, operands), _ANALYSIS.output_demands(inner, settled)
-            yield from _matmuls(inner, *edges, trips * _trips(inner))
+            if summary.of_body(inner).has_ranking or union(edges[1]) & (_RANKED | _THRESHOLDED):
+                yield from _matmuls(inner, *edges, trips * _trips(inner))
 
 
 def _trips(body: Body) -> int:
@@ -126,7 +128,16 @@ def _work(op: Op) -> int:
     if is_matmul(op):
         terms = contracted_size(op)
         return size(op.out_types[0]) * (terms if isinstance(terms, int) else 1024)
-    return sum(_trips(body) * _work(inner) for body in summary.code_of(op) for inner in body.ops)
+    return sum(_trips(body) * _total_work(body) for body in summary.code_of(op))
+
+
+_WORK: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+
+def _total_work(body: Body) -> int:
+    if body.jaxpr not in _WORK:
+        _WORK[body.jaxpr] = sum(map(_work, body.ops))
+    return _WORK[body.jaxpr]
 
 
 def _is_gate(op: Op) -> bool:

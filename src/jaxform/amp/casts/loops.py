@@ -103,7 +103,10 @@ class RoundOnce(Transform):
         operands, step = reads.of_operands(op, self.dtype, results), op.bodies[-1]
         carries = {step.operands[i] for i in step.carries if i is not None}
         plain = [i for i, x in enumerate(args) if not isinstance(x, Box) and size(x) > 1]
-        weights = [i for i in plain if i not in carries and operands[i].rounded > size(args[i])]
+        pairs = zip(step.operands, step.inputs, strict=True)
+        sliced = {i for i, v in pairs if i in plain and v.aval.ndim < op.in_types[i or 0].ndim}
+        fixed = (i for i in plain if i not in carries and i not in sliced)
+        weights = [i for i in fixed if operands[i].rounded > size(args[i])]
         caches = [i for i in plain if i in carries and operands[i].only_rounded]
         leaves, structure = jax.tree.flatten(
             [_rounded(self.dtype, x) if i in weights else x for i, x in enumerate(args)]
