@@ -153,6 +153,62 @@ def test_explicit_sharding():
     assert_close(actual, expected, 3e-2)
 
 
+def with_linear_rule(fn):
+    custom = jax.custom_jvp(lambda x, w: fn(x, w))
+    custom.defjvp(lambda xs, ts: (fn(*xs), fn(ts[0], xs[1]) + fn(xs[0], ts[1])))
+    return custom
+
+
+@pytest.mark.parametrize("spec", ["bti,ij->btj", "bti,btj->ij", "bit,bij->btj"])
+@pytest.mark.parametrize("use", ["grad", "rule", "vmap", "second order", "explicit", "both"])
+def test_a_transposed_matmul_still_sums_in_float32(spec, use):
+    """With bfloat16 instructions, JAX 0.11 on a CPU gets `(x @ w).T` 2% wrong, not 0.2%."""
+    sizes = {"b": 4, "t": 128, "i": 256, "j": 64}
+    x, w, out = (
+        rounded(normal(seed, *map(sizes.get, axes)) / 8, jnp.bfloat16)
+        for seed, axes in enumerate(spec.replace("->", ",").split(","))
+    )
+    is_split = lambda x: any(jax.typeof(x).sharding.spec)
+    whole = P(*[None] * out.ndim)
+    matmul = lambda x, w: jnp.einsum(spec, x, w, out_sharding=whole if is_split(x) else None)
+    layer = with_linear_rule(matmul) if use == "rule" else matmul
+    head = rounded(normal(3, 64, 64), jnp.bfloat16)
+
+    def loss(x, w, head):
+        y = layer(x, w) @ head
+        return jnp.sum(y * out), y
+
+    def derive(loss):
+        grad = jax.grad(loss, (0, 1, 2), has_aux=True)
+        if use == "second order":
+            return jax.grad(lambda *xs: sum((g**2).sum() for g in grad(*xs)[0]), (0, 1, 2))
+        if use in ("vmap", "both"):
+            return lambda x, w, head: jax.vmap(grad, (None, 0, None))(x, jnp.stack([w, -w]), head)
+        return grad
+
+    expected = jax.jit(derive(loss))(x, w, head)
+    if use in ("explicit", "both"):
+        with jax.set_mesh(mesh(2, AxisType.Explicit)):
+            specs = P("i"), P("i") if w.ndim == 3 else P(), P()
+            actual = jax.jit(derive(jf.autocast(loss)))(*jax.device_put((x, w, head), specs))
+    else:
+        actual = jax.jit(derive(jf.autocast(loss)))(x, w, head)
+    for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_close(*pair, 4e-3)
+
+
+def test_vmap_over_an_explicitly_sharded_axis():
+    xs = normal(2, 4, 8, 16)
+    total = lambda net: lambda xs, w: jax.vmap(net, (0, None))(xs, w).sum()
+    each = lambda net: jax.vmap(jax.grad(net, (0, 1)), (0, None))
+    for derive in (lambda net: jax.grad(total(net), (0, 1)), each):
+        expected = derive(net)(xs, W)
+        with jax.set_mesh(mesh(kind=AxisType.Explicit)):
+            actual = jax.jit(derive(jf.autocast(net)))(*jax.device_put((xs, W), (P("i"), P())))
+        assert actual[0].sharding.spec[0] == "i"
+        assert_close(actual, expected, 3e-2)
+
+
 def test_symbolic_shapes():
     n, k = jax.export.symbolic_shape("n, k")
     specs = jax.ShapeDtypeStruct((n, k), jnp.float32), jax.ShapeDtypeStruct((k, k), jnp.float32)

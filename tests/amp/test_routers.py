@@ -74,7 +74,8 @@ def test_other_matmuls_are_not_routers():
         return jax.nn.leaky_relu(x @ router) @ experts[:, :8].reshape(8, -1).repeat(4, 1)
 
     large = lambda router, experts, x: x[(x @ experts[0]).argmax(-1)] @ router
-    assert not any(kept(fn, ROUTER, EXPERTS, X) for fn in (accuracy, leaky, large))
+    unused = lambda router, experts, x: (top_two(router, experts, x), x @ experts[0])[1]
+    assert not any(kept(fn, ROUTER, EXPERTS, X) for fn in (accuracy, leaky, large, unused))
     assert not kept(top_two, ROUTER, EXPERTS, X, force="router")
 
 

@@ -16,7 +16,7 @@ from .version import SINCE_0_11, SINCE_0_12
 HAS_SCORE_MOD = SINCE_0_12
 # Before, the keys' offsets were multiplied by the queries' number of heads.
 PACKS_GROUPED_KEYS = SINCE_0_11
-# Before, a transposed bfloat16 matmul could fail on a CPU, or run twenty times slower.
+# Before, a transposed bfloat16 matmul could fail on a CPU, be slow, or sum in bfloat16.
 CPU_TRANSPOSES_BFLOAT16 = SINCE_0_12
 
 

@@ -28,6 +28,7 @@ _EXTREME = 2  # It is one of the largest or smallest of some values.
 _SELECTS = 1  # If it is an index or a mask, it selects data or a branch.
 _RANKED = 2  # Its order decides such an index or mask.
 _THRESHOLDED = 4  # So does the side of a threshold that it is on.
+_LIVE = 8  # A result or an effect depends on it. Dead code, which `grad` leaves, chooses nothing.
 
 _EXTREMES = primitives.names("approx_top_k reduce_max reduce_min sort top_k")
 _INDEXED = primitives.SCATTERS | primitives.names(
@@ -44,7 +45,7 @@ class _Choices(Dataflow):
         return 0
 
     def unknown_demand(self, body: Body) -> int:
-        return 0
+        return _LIVE
 
     def forward(self, op: Op, operands: Bits) -> Sequence[int]:
         name, facts = op.primitive.name, union(operands)
@@ -55,11 +56,16 @@ class _Choices(Dataflow):
 
     def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
         op = body.ops[index]
+        if not (demand & _LIVE or op.effects):
+            return ()
+        return [bits | _LIVE for bits in self._of_operands(op, facts, demand)]
+
+    def _of_operands(self, op: Op, facts: Bits, demand: int) -> Sequence[int]:
         name, is_float = op.primitive.name, [_is_float(type_) for type_ in op.in_types]
         if is_matmul(op):
             return [_SELECTS] * len(facts)
         if summary.code_of(op):
-            return [_SELECTS] if name == "cond" else ()
+            return [_SELECTS * (name == "cond" and i == 0) for i in range(len(facts))]
         passed, is_discrete = demand & ~_SELECTS, not all(map(_is_float, op.out_types))
         if demand & _SELECTS and is_discrete and any(is_float):
             is_ranking = name in families.RANKINGS or union(facts) & _EXTREME
@@ -87,7 +93,7 @@ def find(program: Body) -> frozenset[str]:
     """The `Op.key` of each router. Matmuls of one shape are chosen or left together."""
     if not summary.of_body(program).has_ranking:
         return frozenset()
-    edges = (0,) * len(program.inputs), (0,) * len(program.outputs)
+    edges = (0,) * len(program.inputs), (_LIVE,) * len(program.outputs)
     total, choosers = _total_work(program), collections.defaultdict[Hashable, dict[str, int]](dict)
     options: dict[Hashable, int] = {}
     for op, demand, trips in _matmuls(program, *edges, trips=1):

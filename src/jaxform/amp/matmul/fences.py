@@ -1,8 +1,9 @@
-"""Optimisation barriers ("fences") around a bfloat16 matmul, so that a CPU can run it.
+"""Optimisation barriers ("fences") around a bfloat16 matmul, so that a CPU runs it correctly.
 
-Before JAX 0.12, XLA chooses a CPU kernel for a matmul from bfloat16 to float32, then may fold a
-transpose into it that the kernel does not take, and fails when the program runs. So the transposes
-are done here, and on a CPU barriers separate them from the matmul.
+Before JAX 0.12, XLA chooses a CPU kernel for a bfloat16 matmul, then may fold a transpose into it
+that the kernel does not take. With a float32 result the program then fails. With a bfloat16 result,
+JAX 0.11 falls back to a kernel that sums in bfloat16, and the error is ten times as large. So the
+transposes are done here, and on a CPU barriers separate them from the matmul.
 """
 
 from __future__ import annotations

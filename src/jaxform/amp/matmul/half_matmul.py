@@ -37,17 +37,16 @@ def _is_fenced(op: Op) -> bool:
 def _binder(op: Op, *, is_tangent: bool = False) -> Callable[..., jax.Array]:
     """Rules outlive the trace, so they keep the primitive and not the `Op`."""
     primitive, params = op.primitive, op.params
-    is_slow = not (CPU_TRANSPOSES_BFLOAT16 or op.out_types[0].sharding.mesh.explicit_axes)
 
     def bind(dtype: DTypeLike, *args: jax.Array, **changes: object) -> jax.Array:
         changes |= {"precision": None, "preferred_element_type": dtype}
         return primitive.bind(*args, **{**params, **changes})
 
     def fenced(dtype: DTypeLike, x: jax.Array, y: jax.Array) -> jax.Array:
-        if x.dtype == dtype == jnp.bfloat16 and is_tangent and is_slow:
-            return TangentMatmul(params["dimension_numbers"])(x, y)[0]
-        if x.dtype != jnp.bfloat16 or dtype != jnp.float32:
+        if x.dtype != jnp.bfloat16 or (dtype == jnp.bfloat16 and CPU_TRANSPOSES_BFLOAT16):
             return bind(dtype, x, y)
+        if is_tangent:
+            return TangentMatmul(params["dimension_numbers"], params["out_sharding"])(x, y)[0]
         matmul = lambda x, y, numbers: bind(dtype, x, y, dimension_numbers=numbers)
         return fences.dot(matmul, x, y, params["dimension_numbers"])
 
@@ -60,7 +59,7 @@ def _halves(dtype: DTypeLike, x: Array, y: Array, *rest: Any) -> tuple[Any, ...]
 
 def transposable(op: Op, dtype: np.dtype, *args: Any) -> jax.Array:
     """The matmul of a tangent, which must be a plain linear operation."""
-    return _binder(op)(dtype, *_halves(dtype, *args)).astype(jnp.float32)
+    return _binder(op, is_tangent=True)(dtype, *_halves(dtype, *args)).astype(jnp.float32)
 
 
 def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxform._tiling.blocks import all_mapped
 from jaxform._tiling.terms import DimensionNumbers
 
 from . import fences
-from .transposing import TangentMatmul, transposed
+from .transposing import TangentMatmul, batched, transposed
 
 Some = Sequence[Array | None]
 _dot = functools.partial(lax.dot_general, preferred_element_type=jnp.float32)
@@ -104,23 +104,12 @@ class HalfMatmul(Fused):
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
     ) -> Some:
-        plain = lambda numbers: HalfMatmul(HalfMultiply(self.how.dtype), numbers)
+        plain = lambda numbers, _: HalfMatmul(HalfMultiply(self.how.dtype), numbers)
         return transposed(plain, self.numbers, cast(Array, cotangents[0]), args)
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
-        is_mapped = [axis is not None for axis in axes]
-        x, y = (
-            a if axis is None else jnp.moveaxis(cast(Array, a), axis, 0)
-            for a, axis in zip(args, axes, strict=True)
-        )
-        summed, batch = (
-            tuple(tuple(d + is_mapped[i] for d in dims[i]) for i in (0, 1)) for dims in self.numbers
-        )
-        if all(is_mapped):
-            return HalfMatmul(self.how, (summed, tuple((0, *dims) for dims in batch)))(x, y)
-        (result,) = HalfMatmul(self.how, (summed, batch))(x, y)
-        place = len(batch[0]) if is_mapped[0] else cast(Array, x).ndim - len(summed[0])
-        return [jnp.moveaxis(result, place, 0)]
+        alike = lambda numbers, _: HalfMatmul(self.how, numbers)
+        return batched(alike, self.numbers, None, args, axes)
 
 
 def _fenced(x: Array, y: Array, numbers: DimensionNumbers) -> Array:
