@@ -125,7 +125,8 @@ def test_exact_steps_and_logarithms():
     check(jnp.nextafter, X, X[::-1], rtol=0, atol=0)
     powers = np.ldexp(np.float32(1), np.arange(-126, 128))
     exact = hasattr(lax, "log2_p")  # Older releases divide two logarithms.
-    check(jnp.log2, powers, rtol=0 if exact else 1e-6, atol=0)
+    exponents = np.arange(-126, 128, dtype=np.float32)
+    assert_same(converted(jnp.log2, powers), exponents, rtol=0 if exact else 1e-6, atol=0)
 
 
 def test_long_sums_keep_their_digits():

@@ -148,7 +148,7 @@ CASES = {
         lambda: where(lambda ids: same(ids) & (behind() >= 0), DOCUMENTS % 2),
         Takes.BIAS,
     ),
-    "too_many_documents": (lambda: where(same, np.tile(np.arange(T), (B, 1))), Takes.BIAS),
+    "too_many_documents": (lambda: where(same, np.tile(np.arange(T).clip(1), (B, 1))), Takes.BIAS),
     "hole": (
         lambda: where(lambda m: m & (behind() >= 0), valid(T, 30) & (np.arange(T) != 7)),
         Takes.BIAS,

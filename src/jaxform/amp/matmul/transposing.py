@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jaxform import Fused
 from jaxform._tiling.terms import DimensionNumbers
@@ -44,8 +44,10 @@ def transposed(
 
 
 def _cotangent_sharding(like: jax.ShapeDtypeStruct, order: Sequence[int]) -> NamedSharding | None:
-    sharding = like.sharding
-    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+    sharding, mesh = like.sharding, get_abstract_mesh()
+    if not isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(mesh, PartitionSpec(*[None] * len(order)))
+    if not sharding.mesh.explicit_axes:
         return None
     spec = sharding.spec.to_ct_spec()
     return sharding.update(spec=spec.update(partitions=[spec.partitions[d] for d in order]))
