@@ -7,6 +7,8 @@ JAX ?=
 ARGS ?=
 
 RUN := $(VENV)/bin/python
+# uv is quicker: INSTALL='uv pip install --python $(RUN)'.
+INSTALL ?= $(RUN) -m pip install --disable-pip-version-check --no-compile
 # The frameworks that the tests use can lag behind a new JAX, so the default has a ceiling.
 PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX),'jax<=0.12.1' 'jaxlib<=0.12.1')
 
@@ -42,5 +44,5 @@ $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.extra-%: pyproject.toml | $(RUN)
-	$(RUN) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]' $(PIN)
+	$(INSTALL) --quiet --editable '.[$*]' $(PIN)
 	@touch $@

@@ -23,6 +23,7 @@ def pytest_collection_finish():
     """Spare the garbage collector from walking the imported libraries again and again."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

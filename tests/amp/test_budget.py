@@ -119,7 +119,10 @@ def test_the_budget_is_kept_and_the_gradient_is_the_same(name):
     fn, budget = budgeted(loss, args, share, **options)
     assert 0.5 * budget < stored(fn, args) <= budget
     # By default, which roundings XLA skips and the order of its sums depend on what it fuses.
-    options_of_xla = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    options_of_xla = {
+        "xla_allow_excess_precision": False,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
     jit = functools.partial(jax.jit, compiler_options=options_of_xla)
     got, want = (jit(jax.value_and_grad(f))(*args) for f in (fn, jf.autocast(loss, **options)))
     assert_close(got, want, 1e-6)

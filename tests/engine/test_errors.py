@@ -65,11 +65,12 @@ def test_a_result_that_hides_a_tracer_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("release", "warnings"), [("jax.__version_info__[1], 99", []), ("99, 0", [True])]
+    ("release", "warnings"), [("minor, 99", []), ("99 if minor > 10 else 9, 0", [True])]
 )
 def test_an_untested_release_works_and_warns_once_unless_it_is_a_patch(release, warnings):
     script = f"""
 import warnings, jax
+minor = jax.__version_info__[1]
 jax.__version_info__ = (0, {release})
 from jax import lax
 import jaxform as jf

@@ -56,7 +56,8 @@ def test_nothing_leaks(transform):
         for _ in range(calls):
             jax.eval_shape(lambda x: fn(x), X)
         jax.clear_caches()
-        gc.collect()
+        while gc.collect():  # Each collection can free the keys of more weak dictionaries.
+            pass
         return len(gc.get_objects())
 
     before = objects(5)

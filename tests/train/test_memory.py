@@ -50,12 +50,17 @@ def total(program):
 
 
 def test_auto_fits_the_device(monkeypatch):
-    plain, before = lowered()
+    _, before = lowered()
     monkeypatch.setattr(memory, "_limit", lambda device: 2 * total(before))
     assert matmuls(lowered(memory="auto")[1]) == matmuls(before)
     monkeypatch.setattr(memory, "_limit", lambda device: 1000)
     with pytest.raises(ValueError, match="the state and the batch alone"):
         lowered(memory="auto")
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Its CPU compiler undoes checkpoints.")
+def test_auto_lowers_the_budget_until_the_step_fits(monkeypatch):
+    plain, before = lowered()
     monkeypatch.setattr(memory, "_limit", lambda device: total(before))
     step, after = lowered(memory="auto")
     assert total(after) <= 0.9 * total(before)
