@@ -50,7 +50,7 @@ class OnCuda(jf.Transform):
 
     def lower(self, op, *args):
         given = iter(args)
-        operands = [next(given) if is_given else None for is_given in op.params["given"]]
+        operands = [next(given) if is_given else None for is_given in op.params["present"]]
         return list(self(lambda *xs: op.params["operation"].lower("cuda", *xs))(*operands))
 
 
@@ -70,12 +70,12 @@ def test_logits_that_are_stored_in_half_keep_their_precision_however_large():
     assert_close(ours.compile()(x, w, y), fn(x, w, y), 2e-3)
 
 
-def sharded(spec, kind=AxisType.Auto, wrap=lambda fn, mesh: fn):
+def sharded(spec, kind=AxisType.Auto, wrap=lambda fn, mesh: fn, edit=jnp.add):
     """The program for four GPUs, with the queries, keys and values split by `spec`."""
     mesh = Mesh(np.array(h100.devices(4)), ("i",), axis_types=(kind,))
     split = jax.ShapeDtypeStruct((8, 256, 4, 16), jnp.float32, sharding=NamedSharding(mesh, spec))
     bias = jax.ShapeDtypeStruct((256, 256), jnp.float32, sharding=NamedSharding(mesh, P()))
-    fn = wrap(jf.autocast(spellings.attend(lambda s, bias: s + bias)), mesh)
+    fn = wrap(jf.autocast(spellings.attend(edit)), mesh)
     step = jax.jit(gradient(fn, [1.0] * 4)).lower(split, split, split, bias)
     return step.compile(compiling.OPTIONS).as_text()
 
@@ -101,6 +101,13 @@ def test_each_gpu_runs_the_kernel_on_its_own_part(shard, arguments):
     assert "all-reduce" in text  # The bias's gradient.
 
 
+@pytest.mark.parametrize("fill", [-jnp.inf, -1e4])
+def test_the_check_for_leaks_through_a_mask_gathers_nothing(fill):
+    text = sharded(P("i"), edit=lambda s, _: spellings.causal(s, fill))
+    assert compiling.attention_calls(text)
+    assert not re.search("all-gather|all-to-all", text)
+
+
 def test_a_split_sequence_is_gathered():
     assert {call.shapes[0][2] for call in compiling.attention_calls(sharded(P(None, "i")))} == {256}
 
@@ -118,7 +125,7 @@ def test_shardings_that_only_jit_knows(shape):
 def test_any_mesh_that_the_arrays_carry():
     mesh = Mesh(np.array(h100.devices(6)).reshape(2, 3), ("i", "j"))
     x = jax.ShapeDtypeStruct(
-        (6, 256, 6, 16), float, sharding=NamedSharding(mesh, P("i", None, "j"))
+        (6, 256, 6, 16), jnp.float32, sharding=NamedSharding(mesh, P("i", None, "j"))
     )
     step = jax.jit(gradient(jf.autocast(spellings.attend()), [1.0] * 3)).lower(x, x, x)
     calls = compiling.attention_calls(step.compile(compiling.OPTIONS).as_text())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxform import Body, Box, Op, Transform
@@ -31,6 +32,16 @@ def of_some(
         return fn(*(new.get(i, x) for i, x in enumerate(args)))
 
     return partial
+
+
+def mended(is_needed: jax.Array, mend: Callable[[R], R], values: R) -> R:
+    """`mend(values)` if that is needed, and otherwise `values`.
+
+    XLA's GPU compiler replicates the results of a `lax.cond` on a boolean over the whole mesh. It
+    keeps the shardings of a `lax.switch` whose index is not a converted boolean.
+    """
+    index = jax.lax.select(is_needed, np.int32(1), np.int32(0))
+    return jax.lax.switch(index, [lambda same: same, mend], values)
 
 
 def listed(results: jax.Array | Box | Sequence[jax.Array | Box]) -> Sequence[jax.Array | Box]:

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from jaxform import UnsupportedError, stage
 from jaxform._common import trees
-from jaxform._common.functions import values_of
+from jaxform._common.functions import mended, values_of
 from jaxform._common.trees import PyTree, widened
 from jaxform._tiling.examples.grid import Grid, Position
 
@@ -150,7 +150,7 @@ class _Shares:
         grads, each = jax.grad(self._scaled, has_aux=True)(self._trained, mutable, filled)
         if filled is not shares:
             again = lambda _: self._scaled(self._trained, mutable, shares)[1]
-            each = lax.cond(is_empty.any(), again, lambda each: each, each)
+            each = mended(is_empty.any(), again, each)
         return [jnp.where(is_empty.all(), 0, widened(g)) for g in grads], each
 
     def _each_lane(self, fn: Callable[[PyTree], PyTree], lanes: PyTree) -> PyTree:

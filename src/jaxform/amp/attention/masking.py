@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxform._common.functions import mended
+
 from . import dense
 from .kernel import Inputs, Kernel
 
@@ -88,10 +90,10 @@ def add_saturated_gradients(
             sums[1] + dense.over_queries(d_scores, block(q, -4)),
         )
 
-    def add(dq: Array, dk: Array) -> tuple[Array, Array]:
-        steps = jnp.int32(-(-length // size))
+    def add(grads: tuple[Array, Array]) -> tuple[Array, Array]:
+        (dq, dk), steps = grads, jnp.int32(-(-length // size))
         dq, dk_total = lax.fori_loop(jnp.int32(0), steps, step, (dq, dk.astype(jnp.float32)))
         return dq, dk_total.astype(dk.dtype)
 
     is_needed = jnp.any(dense.by_query(rows) & (cotangent != 0))
-    return lax.cond(is_needed, add, lambda dq, dk: (dq, dk), *grads)
+    return mended(is_needed, add, grads)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform._analysis.axes import Axes, Layout, arrange, separate
-from jaxform._common.functions import of_some
+from jaxform._common.functions import mended, of_some
 from jaxform._tiling import softmax, terms
 from jaxform._tiling.blocks import all_mapped, mapped
 from jaxform._tiling.policies import Attends
@@ -240,4 +240,4 @@ class AttentionBackward(Attends):
 
 def _unless_inexact(is_exact: Array | None, fast: R, exact: Callable[[], R]) -> R:
     """What the kernel gave, unless a huge or NaN key may have leaked through its mask."""
-    return fast if is_exact is None else lax.cond(is_exact, lambda x: x, lambda _: exact(), fast)
+    return fast if is_exact is None else mended(~is_exact, lambda _: exact(), fast)
