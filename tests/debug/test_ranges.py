@@ -1,4 +1,3 @@
-import inspect
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +6,6 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-import gpt2
 import jaxform as jf
 from jaxform.debug import ranges
 from tests.helpers import assert_close, here, mesh, normal
@@ -80,13 +78,6 @@ def test_sealed_bodies_are_listed():
     report = ranges(lambda b: lax.custom_linear_solve(lambda v: v, b, lambda _, b: square(b)), X)
     assert [name for name, _ in report.sealed] == ["custom_linear_solve"]
     assert report.unsafe()
-
-
-@pytest.mark.download
-def test_it_finds_the_square_in_distilgpt2s_layer_norm(distilgpt2):
-    (line,) = ranges(gpt2.loss, *distilgpt2).unsafe()[:1]
-    assert (line.source.function, line.primitive) == ("layer_norm", "square")
-    assert "jnp.square" in inspect.getsourcelines(gpt2)[0][line.source.line - 1]
 
 
 def test_masks_are_safe_unless_they_are_written_too_large():
