@@ -51,7 +51,13 @@ class Upstream:
         return not set(leaves(x.over)).isdisjoint(leaves(self.rows))
 
     def lift(self, node: Node) -> lifting.Lifted | None:
-        return lifting.lift(node.op) if node.op.settings == self.settings else None
+        """An operation joins only under the region's settings, unless it is a broadcast.
+
+        No setting changes a broadcast's values, and `vmap` makes its own under the operand's mesh.
+        """
+        op = node.op
+        may_join = op.settings == self.settings or op.primitive.name == "broadcast_in_dim"
+        return lifting.lift(op) if may_join else None
 
     def member(self, value: Value, layout: Layout) -> Term | None:
         """The term of a value that the region computes anyway."""

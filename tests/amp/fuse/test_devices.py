@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 import jaxform as jf
 from jaxform.amp.attention.kernel import Kernel
 from tests.amp.fuse import masks
-from tests.amp.fuse.checks import assert_right, use
-from tests.amp.fuse.spellings import T, attend
+from tests.amp.fuse.checks import assert_right, fusions, use
+from tests.amp.fuse.spellings import T, attend, causal, valid
 from tests.helpers import normal
 
 GRID = Mesh(np.array(jax.devices()).reshape(2, 2), ("i", "j"))
@@ -64,6 +64,23 @@ def test_a_split_batch_under_vmap(shapes):
     fn = lambda x, bias: jax.vmap(lambda x: grouped(x, x, bias))(x.reshape(2, 4, T, 2, 8))
     assert_right(fn, (split(normal(0, 8, T, 2, 8), ("i", "j")), BIAS))
     assert np.prod(shapes[-1]) == 2 * T * 2 * 8
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s, _: causal(s),
+        lambda s, keep: jnp.where(keep, s, -jnp.inf),
+        lambda s, keep: jnp.where(keep, s / 2, jnp.full_like(s, -jnp.inf)),
+    ],
+    ids=["causal", "padding", "full_like"],
+)
+def test_a_mask_that_vmap_broadcasts_on_a_mesh(edit, shapes):
+    fn = jax.vmap(lambda x, keep: attend(edit)(x, x, x, keep), (0, None))
+    args = split(normal(0, 2, 2, T, 2, 8), "i", "j"), split(valid(T, T // 2), "j")
+    assert [each.fused for each in fusions(fn, args)] == [True]
+    assert_right(fn, args)
+    assert np.prod(shapes[-1]) == T * 2 * 8
 
 
 def test_inside_a_partly_manual_shard_map(shapes):
