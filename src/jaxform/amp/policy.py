@@ -18,7 +18,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxform import Op
-from jaxform._common import globs
+from jaxform._common import flags, globs
 from jaxform._common.sizes import Memory, in_bytes
 from jaxform._common.trees import PyTree
 
@@ -70,7 +70,7 @@ class Reason(enum.Enum):
     PHASE = "is a phase"
     ROUTER = "is small, and chooses what happens next"
     RUNNING_SUM = "is a running sum that is exponentiated"
-    ADAPTER = "has a custom derivative, and reads a weight with a low-rank update"
+    ADAPTER = "would round away an update to its weight"
     FACTOR = "has a factor from linear algebra"
     EXACT = "is cast to an integer or factorised"
     SOLVER = "inside a linear solver"
@@ -150,6 +150,7 @@ class Policy:
         fuse: bool,
         memory: Memory | None = None,
     ) -> Policy:
+        flags.check(recompute=recompute, fuse=fuse)
         try:
             parsed = None if dtype is None else jnp.dtype(dtype)
         except TypeError:

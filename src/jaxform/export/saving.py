@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxform import Body, UnsupportedError, stage
 from jaxform._analysis import primitives
-from jaxform._common import extras, trees
+from jaxform._common import extras, flags, trees
 from jaxform._common.trees import PyTree
 
 from . import files, structures, weights
@@ -44,6 +44,7 @@ def save(
     Raises:
         UnsupportedError: If the program calls back into Python.
     """
+    flags.check(gradients=gradients)
     extras.require("flatbuffers", "export")
     platforms = [platforms] if isinstance(platforms, str) else platforms
     supported = {*_PLATFORMS, jax.export.default_export_platform()}

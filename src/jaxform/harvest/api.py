@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from jax import Array
 
 from jaxform import Op, Transform, rule
+from jaxform._common import flags
 from jaxform._common.functions import wrapping
 from jaxform._common.trees import PyTree
 
@@ -23,6 +24,8 @@ Names = Iterable[str]
 def _harvester(
     tag: Hashable, allowlist: Any, blocklist: Any, exclusive: bool, reaps: bool
 ) -> Function:
+    flags.check(exclusive=exclusive)
+
     def names(selection: Names) -> frozenset[str]:
         return frozenset([selection] if isinstance(selection, str) else selection)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxform import Program, stage
-from jaxform._common import promotion, trees
+from jaxform._common import flags, promotion, trees
 from jaxform._common.functions import wrapping
 from jaxform._common.trees import PyTree
 
@@ -44,11 +44,13 @@ def ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) -> Function:
 
     With `reduce_ildj=False` it gives arrays shaped like the arguments, which add up to that.
     """
+    flags.check(reduce_ildj=reduce_ildj)
     return _inverting(f, trace_args, True, lambda values, shares: _reduced(shares, reduce_ildj))
 
 
 def inverse_and_ildj(f: Function, *trace_args: PyTree, reduce_ildj: bool = True) -> Function:
     """`inverse` and `ildj` together, in one pass."""
+    flags.check(reduce_ildj=reduce_ildj)
     return _inverting(f, trace_args, True, lambda xs, shares: (xs, _reduced(shares, reduce_ildj)))
 
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxform import LossScale, stage
-from jaxform._common import globs, trees
+from jaxform._common import flags, globs, trees
 from jaxform._common.functions import warn
 from jaxform._common.sizes import Memory
 from jaxform._common.trees import PyTree
@@ -69,7 +69,7 @@ class TrainStep:
             default it does. True differs only in giving `opt_state` the fields `master` and
             `inner` even if no parameter is half.
         weight: With `independent`, a function from a share to its weight in the average, such as
-            its number of unmasked tokens.
+            its number of unmasked tokens. Without `independent` it is refused.
         independent: Treat each device's part of each microbatch as a batch of its own, and
             average their losses.
         memory: As for `autocast`: the most that the backward pass keeps at one time, on all the
@@ -110,6 +110,14 @@ class TrainStep:
         ):
             if not is_valid:
                 raise TypeError(f"TrainStep's {name} must be {wanted}, not {value!r}.")
+        flags.check(has_aux=has_aux, independent=independent)
+        if master is not None:
+            flags.check(master=master)
+        if weight is not None and not independent:
+            raise ValueError(
+                "TrainStep's weight needs independent=True: it weights the average of the shares' "
+                "losses. By default the loss is that of the whole batch, so remove weight."
+            )
         is_auto = isinstance(memory, str) and memory == "auto"
         budget = None if is_auto else memory
         autocast = Autocast(Policy.checked(dtype, keep, force, recompute, fuse, budget))

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, dataclass_transform
 
+import numpy as np
+
 from jaxform._compat import values, version
 from jaxform._compat.values import PyTree
 
@@ -83,6 +85,8 @@ class Transform(Frozen):
         Returns:
             A function `(state, *args, **kwargs) -> (result, final_state)`.
         """
+        if not isinstance(eager, bool | np.bool_):
+            raise TypeError(f"eager must be True or False, not {eager!r}.")
         return wrapping.wrap(fn, self, _Application(eager, stateful=True), takes_state=True)
 
     def merge_shards(self, before: Any, after: Any, axes: tuple[Any, ...]) -> PyTree:
