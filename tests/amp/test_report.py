@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 from jax import lax
 
 import jaxform as jf
 from jaxform import export
+from jaxform.train import TrainStep
 from tests.helpers import here
 
 X, W = jax.ShapeDtypeStruct((4, 32), jnp.float32), jax.ShapeDtypeStruct((32, 32), jnp.float32)
@@ -72,3 +74,58 @@ def test_frozen_weights(tmp_path):
     assert report.flops == {"bfloat16": 5 * one}
     with pytest.raises(ValueError, match="'tail' matches none of the paths: x, base, head"):
         jf.amp.explain(fn, X, W, W, trainable="tail")
+
+
+def two_layers(params, x):
+    return jnp.mean(params["a"] * (jnp.tanh(x @ params["first"]) @ params["second"]) ** 2)
+
+
+PARAMS, ROWS = {"a": jnp.ones(()), "first": jnp.eye(32), "second": jnp.eye(32)}, jnp.ones((64, 32))
+
+
+def train_step(**options):
+    step = TrainStep(two_layers, optax.sgd(0.1), **options)
+    return step, step.init(PARAMS)
+
+
+def descend(params, x):
+    grads = jax.grad(jf.autocast(two_layers))(params, x)
+    return jax.tree.map(jnp.subtract, params, grads)
+
+
+STEPS = {
+    "grad": lambda: (jax.grad(jf.autocast(two_layers)), PARAMS),
+    "value_and_grad": lambda: (
+        jax.jit(jax.value_and_grad(jax.jit(jf.autocast(two_layers)))),
+        PARAMS,
+    ),
+    "by hand": lambda: (descend, PARAMS),
+    "TrainStep": train_step,
+    "in float16": lambda: train_step(dtype=jnp.float16),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_with_its_own_backward_pass_counts_once(name):
+    report = jf.amp.explain(*STEPS[name](), ROWS)
+    of_loss = jf.amp.explain(jf.autocast(two_layers), PARAMS, ROWS, trainable="params")
+    assert sum(report.flops.values()) == 5 * (2 * 64 * 32 * 32)
+    assert report.stored_bytes == pytest.approx(of_loss.stored_bytes, rel=0.01)
+    assert any("tanh" in row.primitives for row in report.recomputed)
+
+
+def test_a_step_counts_all_its_microbatches_and_stores_for_one():
+    whole, halves = (
+        jf.amp.explain(*train_step(microbatches=n, independent=True), ROWS) for n in (1, 2)
+    )
+    assert halves.flops == whole.flops
+    in_half = lambda report: sum(row.bytes for row in report.stored if row.dtype == "bfloat16")
+    assert (in_half(whole), in_half(halves)) == (64 * 32 * 2, 32 * 32 * 2)
+
+
+def test_a_loss_that_holds_a_gradient_is_still_differentiated():
+    forces = jax.grad(two_layers, 1)
+    loss = lambda params, x: (jnp.sum(forces(params, x) ** 2), x * forces(params, x))
+    report = jf.amp.explain(loss, PARAMS, ROWS)
+    assert report.flops == jf.amp.explain(loss, PARAMS, ROWS, trainable="*").flops
+    assert report.flops["float32"] > 2 * sum(row.flops for row in report.products)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from jaxform._tiling.transform import LEFT_WHOLE
 from .. import policy
 from ..fusion import fused_ops
 from ..matmul import fp8, half_matmul
-from . import lineage, loop_tests
+from . import lineage, loop_tests, steps
 from .explanation import HALF_NAMES, Explanation, Fusion, Product, Recomputed, Stored
 
 _REPEATED = "rematted_computation"
@@ -45,13 +45,15 @@ def explain(
     """Report the dtype of each matmul of `fn(*args)`, what was fused, and what a gradient stores.
 
     Nothing runs, and arguments may be `jax.ShapeDtypeStruct`s. `fn` is usually the result of
-    `autocast`, but any function will do, so a float32 one gives figures to compare with.
+    `autocast`, but any function will do, so a float32 one gives figures to compare with. A function
+    with its own backward pass, such as a `TrainStep`, is reported as it stands.
 
     Args:
         fn: The function.
         *args: Its arguments.
         trainable: What the gradient is taken of: globs on the arguments' paths, as for `keep`, or
             a predicate `(path, array) -> bool`. By default, every floating-point argument.
+            If it is given, even a function with its own backward pass is differentiated.
     """
     forward = stage(fn, *args)
     if not all(isinstance(size, int) for v in forward.inputs for size in v.aval.shape):
@@ -60,13 +62,16 @@ def explain(
     paths = [path.replace(".__wrapped__", "") for path in forward.paths]
     varied = globs.selected("trainable", trainable, paths, forward.arguments)
     rows, fusions, tests = _matmuls(forward, paths), _fusions(forward), _loop_tests(forward)
+    if trainable is None and steps.is_step(forward):
+        backward = _stored(steps.residuals(forward)), _recomputed(forward), _flops(forward)
+        return Explanation(rows, *backward, None, fusions, *tests, _repeated_flops(forward))
     try:
         kept = stage(lambda *xs: jax.tree.leaves(_vjp(forward, xs, varied)[1]), *types)
         both = stage(lambda *xs: _gradient(forward, xs, varied), *types)
     except (ValueError, TypeError, NotImplementedError, UnsupportedError) as error:
         reason = str(error).splitlines()[0]
         return Explanation(rows, (), (), _flops(forward), reason, fusions, *tests)
-    backward = _stored(kept), _recomputed(both), _flops(both)
+    backward = _stored([(kept, kept.outputs)]), _recomputed(both), _flops(both)
     return Explanation(rows, *backward, None, fusions, *tests, _repeated_flops(both))
 
 
@@ -180,12 +185,13 @@ def _makers(body: Body) -> dict[Var, Op]:
     return makers
 
 
-def _stored(body: Body) -> tuple[Stored, ...]:
-    makers = _makers(body)
+def _stored(residuals: Iterable[tuple[Body, Sequence[Var | Literal]]]) -> tuple[Stored, ...]:
     totals: collections.Counter[Any] = collections.Counter()
-    for var in dict.fromkeys(v for v in body.outputs if type(v) is not Literal and v in makers):
-        size = math.prod(var.aval.shape) * var.aval.dtype.itemsize
-        totals[*_where(makers[var]), str(var.aval.dtype)] += size
+    for body, atoms in residuals:
+        makers = _makers(body)
+        for var in dict.fromkeys(v for v in atoms if isinstance(v, Var) and v in makers):
+            size = math.prod(var.aval.shape) * var.aval.dtype.itemsize
+            totals[*_where(makers[var]), str(var.aval.dtype)] += size
     return tuple(Stored._make((*key, size)) for key, size in totals.most_common())
 
 

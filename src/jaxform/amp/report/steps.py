@@ -1,0 +1,61 @@
+"""Reading a function that has its own backward pass, as a training step or a gradient has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import jax
+from jax.extend.core import Var
+
+from jaxform import Body, Op, Program
+
+from ..analysis.dataflow import Bits, Dataflow, read, union
+
+_FROM_BACKWARD = 1  # An operation of a backward pass has gone into it.
+
+
+class _Gradients(Dataflow):
+    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
+        return [union(operands) | _FROM_BACKWARD * op.backward] * len(op.outputs)
+
+    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
+        return ()
+
+    def unknown_fact(self, body: Body, operands: Bits) -> int:
+        return 0
+
+    def unknown_demand(self, body: Body) -> int:
+        return 0
+
+
+def is_step(program: Program) -> bool:
+    """Whether it returns the gradient of an argument, or an argument updated by its gradient.
+
+    A loss may hold a gradient too, such as a force or a penalty. If its first result is a scalar
+    that depends on one, it has yet to be differentiated.
+    """
+    facts = _Gradients().facts(program, (0,) * len(program.inputs))
+    pairs = zip(program.outputs, read(facts, program.outputs), strict=True)
+    from_backward = [v for v, bits in pairs if bits]
+    shapes = {v.aval.shape for v in program.inputs}
+    if not any(v.aval.shape in shapes for v in from_backward):
+        return False
+    results = program.unflatten(
+        [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in program.outputs]
+    )
+    first = results[0] if isinstance(results, tuple | list) and results else results
+    is_scalar = isinstance(first, jax.ShapeDtypeStruct) and not first.shape
+    return not (is_scalar and from_backward[0] is program.outputs[0])
+
+
+def residuals(body: Body) -> Iterator[tuple[Body, list[Var]]]:
+    """Each body that holds both passes, with what the backward one reads of the forward one."""
+    forward = [op for op in body.ops if not op.backward]
+    made = {v for op in forward for v in op.outputs}
+    reads = (v for op in body.ops if op.backward for v in op.inputs)
+    if kept := [v for v in reads if isinstance(v, Var) and v in made]:
+        yield body, kept
+        return
+    for op in forward:
+        for inner in op.bodies:
+            yield from residuals(inner)
