@@ -241,3 +241,45 @@ def test_steps_are_not_grouped_if_copying_their_weights_would_cost_more():
     x = normal(0, 2, WIDTH)
     with pytest.raises(ValueError, match=f"memory={12 * x.nbytes} "):
         jf.amp.explain(jf.autocast(loss, memory=1), weights(12), x)
+
+
+def gated(x, weights):
+    up, gate, down = weights
+    return x + (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+
+def gated_layers(layers, x):
+    return jnp.mean(functools.reduce(gated, layers, x) ** 2)
+
+
+def gated_scan(stacked, x):
+    return jnp.mean(lax.scan(lambda x, weights: (gated(x, weights), None), x, stacked)[0] ** 2)
+
+
+def gated_types(*layers):
+    shapes = (64, 256), (64, 256), (256, 64)
+    return [jax.ShapeDtypeStruct((*layers, *shape), jnp.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("loss", "weights"),
+    [
+        pytest.param(
+            gated_layers,
+            [gated_types()] * 8,
+            marks=pytest.mark.skipif(
+                jax.__version_info__ < (0, 11), reason="On a CPU, its XLA undoes recomputation."
+            ),
+        ),
+        (gated_scan, gated_types(16)),
+    ],
+)
+def test_a_smaller_budget_does_not_raise_the_peak(loss, weights):
+    x = jax.ShapeDtypeStruct((32768, 64), jnp.float32)
+
+    def peak(streams):
+        gradient = jax.jit(jax.grad(jf.autocast(loss, memory=int(streams * 4 * x.size))))
+        return gradient.lower(weights, x).compile().memory_analysis().temp_size_in_bytes
+
+    for larger, smaller in itertools.pairwise(map(peak, (15, 7.9, 5.7, 3.9, 3.1))):
+        assert smaller <= 1.02 * larger

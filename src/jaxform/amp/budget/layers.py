@@ -55,7 +55,39 @@ def spans(body: Body) -> list[range]:
                 joined |= {k, k + 1}
                 matmuls_in[k] = matmuls_in[k + 1] = total
                 cuts.remove(blocks[k].stop)
+    cuts |= _costly_joins(ops, blocks, cuts, live, body.trips or 1)
     return [range(*pair) for pair in itertools.pairwise(sorted(cuts))]
+
+
+def _costly_joins(
+    ops: Sequence[Op], blocks: Sequence[range], cuts: set[int], live: Sequence[int], trips: int
+) -> set[int]:
+    """The places where two blocks were joined, and must be cut apart or the peak would rise.
+
+    A layer that drops the stream between two blocks rebuilds the first one's residuals early, and
+    holds them during the second one's backward pass. That is free only if they fit in the memory
+    that the backward pass has released by then: the inputs of the later layers, and of the later
+    trips of a loop. Near the end of a network, they do not.
+    """
+    costly, released = set(), 0
+    for end in reversed(blocks[:-1]):
+        stream = live[end.stop]
+        if end.stop not in cuts:
+            start = max(cut for cut in cuts if cut < end.stop)
+            held = sum(map(_matmul_bytes, ops[start : end.stop]))
+            if held <= released + (trips - 1) * stream:
+                continue
+            costly.add(end.stop)
+        released += stream
+    return costly
+
+
+def _matmul_bytes(op: Op) -> int:
+    """The size of its matmuls' results, which are most of what a backward pass needs."""
+    if op.kind in primitives.CALLS:
+        return sum(map(_matmul_bytes, op.bodies[0].ops))
+    has_matmul = any(map(summary.factors, costs.with_nested(op)))
+    return sum(map(costs.nbytes, op.outputs)) if has_matmul else 0
 
 
 def _gap(live: Sequence[int], first: int, second: int, before_loss: bool) -> int:

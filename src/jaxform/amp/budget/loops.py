@@ -31,6 +31,11 @@ def group_lengths(trips: int) -> list[int]:
     return sorted({*divisors, *(n for n in doubling if not any(n <= d < 2 * n for d in divisors))})
 
 
+def _best_length(trips: int) -> int:
+    """The longest groups with the lowest peak: a carry for each group, and for each step of one."""
+    return min(reversed(group_lengths(trips)), key=lambda length: -(-trips // length) + length)
+
+
 def carries(op: Op) -> list[int]:
     """The indices of a scan's operands that are its first carry."""
     return [i for i in op.bodies[0].carries if i is not None]
@@ -48,8 +53,8 @@ def in_groups(op: Op, body: Flat, length: int) -> Flat:
             return outputs[: len(carry)], outputs[len(carry) :]
 
         def group(carry: Arrays, xs: Arrays, count: int) -> tuple[Arrays, Arrays]:
-            # With few long groups, the carries within one would raise the peak again.
-            inner = math.isqrt(count) if count > 2 * math.isqrt(trips) else 1
+            # In a longer group, the carries of its steps would raise the peak again.
+            inner = math.isqrt(count) if count > _best_length(trips) else 1
             plain = lambda carry, xs, count: lax.scan(step, carry, xs, count, reverse)
             scan = functools.partial(_grouped, plain, inner, reverse) if inner > 1 else plain
             return scan(carry, xs, count)
