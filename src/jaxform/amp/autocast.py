@@ -23,7 +23,7 @@ from jaxform._common.functions import axis_first, warn
 from jaxform._common.sizes import Memory
 from jaxform._tiling.transform import may_fuse
 
-from .adapters.splitting import split_updates
+from .adapters.splitting import protect_updates
 from .analysis import matmul_ids, routers, summary
 from .analysis.decisions import Context, Decisions
 from .analysis.unused_patterns import warn_of_unused_patterns
@@ -101,8 +101,8 @@ class Autocast(Transform):
     def tag_matmuls(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
         """Prepare a whole program for analysis, and warn of patterns that match nothing.
 
-        Routers, and the matmuls that `keep` names by id, are put in named scopes. A low-rank update
-        is separated from the weight that it is added to.
+        Routers, and the matmuls that `keep` names by id, are put in named scopes. A matmul of an
+        updated weight is split, or marked to stay in float32.
         """
         policy = self.policy
         if policy.fp8:
@@ -114,7 +114,8 @@ class Autocast(Transform):
             body = matmul_ids.in_scope(body, keys, CHOSEN, args)
         if policy.dtype == jnp.float32 or not summary.of_body(body).has_undecided_matmul:
             return body
-        return split_updates(matmul_ids.in_scope(body, routers.find(body), ROUTER, args), args)
+        body = matmul_ids.in_scope(body, routers.find(body), ROUTER, args)
+        return protect_updates(body, args, policy, paths)
 
     def _tag_and_fuse(self, body: Body, args: Sequence[Array | Box]) -> Body:
         """The whole function, with its matmuls tagged and its attention and losses fused."""

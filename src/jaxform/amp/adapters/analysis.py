@@ -1,4 +1,4 @@
-"""Finding the low-rank matmuls that are added to a weight, which a matmul then reads."""
+"""Finding the weights that have an update, and the matmuls that read them."""
 
 from __future__ import annotations
 
@@ -6,132 +6,256 @@ import math
 from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Literal
 
 from jaxform import Body, Op
-from jaxform._analysis import primitives
-from jaxform._analysis.dimensions import free_lengths
-from jaxform._analysis.matmuls import contracted_size, is_matmul
+from jaxform._analysis import dimensions, families, primitives
+from jaxform._analysis.matmuls import contracted_size, is_matmul, size
 
 from ..analysis import summary
 from ..analysis.dataflow import Bits, Dataflow, union
 
-ACTIVATION = 1  # A matmul's result has gone into it.
+ACTIVATION = 1  # The result of a matmul that is not low-rank has gone into it.
 LOW_RANK = 2  # It is a low-rank matmul, moved and scaled at most.
-UPDATED = 4  # It is a weight plus some of those, moved and scaled at most.
-ZERO = 8  # With no other fact, it is the constant 0.
+DERIVED = 4  # It is any other function of those and of weights, as LoHa's update is.
+UPDATED = 8  # It is a weight plus some low-rank matmuls, moved and scaled at most.
+# It is an array with an update of any other form. So is `tokens + positions`, so this counts only
+# where a matmul has its weight.
+ADJUSTED = 16
+STORED = 32  # It is an argument or a closed-over array, moved and scaled by a smaller one at most.
+VARIES = 64  # It is not a constant.
+QUANTISED = 128  # Its author has rounded it, or something that has gone into it.
+NEAR_ONE = 256  # It is 1 plus a weight, moved at most.
+ZERO, ONE = 512, 1024  # With no other fact, it is that constant.
+
 MULTIPLIED = 1  # The only demand: a matmul reads it as part of an updated weight.
 
-MOVES = primitives.names(
-    "all_gather broadcast_in_dim convert_element_type copy dynamic_slice name neg pvary reduce_sum "
-    "reshape reshard rev sharding_constraint slice split squeeze stop_gradient transpose unstack"
+HAS_UPDATE = UPDATED | ADJUSTED
+IS_FOLLOWED = LOW_RANK | HAS_UPDATE
+_FROM_MATMUL = ACTIVATION | LOW_RANK | DERIVED | UPDATED
+_WEIGHT = STORED | VARIES
+
+# These are linear in their first operand.
+MOVES = (
+    primitives.IDENTITIES
+    | primitives.EXCHANGES
+    | primitives.names(
+        "broadcast_in_dim convert_element_type dynamic_slice gather neg reduce_sum reshape rev "
+        "slice split squeeze tile transpose unstack"
+    )
 )
 # These are linear in all their float operands together.
 JOINS = primitives.names("concatenate dynamic_update_slice pad scatter scatter-add select_n stack")
-SCALINGS, SUMS = primitives.names("div mul"), primitives.names("add sub")
+SUMS = primitives.names("add sub")
+_QUANTISERS = families.ROUNDINGS | primitives.names("reduce_precision sign")
 # A factor may be an activation only at a rank this much below the sides. A layer's width is not.
 _VERY_LOW = 8
 
 
 class _Updates(Dataflow):
     def literal_fact(self, atom: Literal) -> int:
-        return ZERO * (not atom.aval.shape and bool(atom.val == 0))
+        if atom.aval.shape:
+            return _WEIGHT
+        return ZERO * bool(atom.val == 0) | ONE * bool(atom.val == 1)
 
     def unknown_fact(self, body: Body, operands: Bits) -> int:
-        return 0
+        return _WEIGHT
 
     def unknown_demand(self, body: Body) -> int:
         return 0
 
     def forward(self, op: Op, operands: Bits) -> Sequence[int]:
-        if is_matmul(op):
-            return [ACTIVATION | LOW_RANK * _is_low_rank(op, operands)]
-        facts, name = union(operands), op.primitive.name
-        kind = ZERO * (name in MOVES and operands[0] == ZERO)
-        if facts & (LOW_RANK | UPDATED):
-            rule = _of_sum if name in SUMS else _of_join if name in JOINS else _of_linear
-            kind = rule(op, operands)
-        return [facts & ACTIVATION | kind] * len(op.outputs)
+        if summary.factors(op):
+            kind = LOW_RANK if _is_low_rank(op, operands) else ACTIVATION
+            return [VARIES | kind] * len(op.outputs)
+        facts = union(operands)
+        kind = _kind(op, operands) if op.inputs and op.outputs else 0
+        if not kind and facts & _FROM_MATMUL:
+            kind = ACTIVATION if facts & ACTIVATION else DERIVED
+        inherited = facts & (VARIES | QUANTISED) | QUANTISED * _quantises(op)
+        return [kind | inherited] * len(op.outputs)
 
     def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
         op = body.ops[index]
         if is_matmul(op):
-            return [MULTIPLIED * bool(bits & UPDATED) for bits in facts]
+            sides = updated_sides(op, facts)
+            return [MULTIPLIED * (i in sides) for i in range(len(facts))]
         is_passed = demand and not summary.code_of(op)
-        return [demand * bool(bits & (LOW_RANK | UPDATED)) for bits in facts] if is_passed else ()
+        return [demand * bool(bits & IS_FOLLOWED) for bits in facts] if is_passed else ()
 
 
 ANALYSIS = _Updates()
 
 
+def of_arguments(body: Body) -> Bits:
+    """The facts of a whole function's inputs."""
+    return (_WEIGHT,) * len(body.inputs)
+
+
+def updated_sides(op: Op, operands: Bits) -> list[int]:
+    """Which operands of a matmul are updated weights."""
+    sides = []
+    for side, bits in enumerate(operands[:2]):
+        # A loop's carry may start as a sum of embeddings, and go on as an activation.
+        if bits & ACTIVATION:
+            continue
+        if bits & UPDATED or (bits & ADJUSTED and side == _weight_side(op, operands)):
+            sides.append(side)
+    return sides
+
+
+def _weight_side(op: Op, operands: Bits) -> int | None:
+    """Which operand of a matmul is its weight. In a first layer, only their layouts can tell."""
+    if op.primitive.name != "dot_general":
+        return 1
+    if union(operands) & ACTIVATION:
+        return 1 if operands[0] & ACTIVATION else 0
+    (_, contracted), (batch, _) = op.params["dimension_numbers"]
+    if batch:  # Both have a value for each example, as queries and keys do.
+        return None
+    left, right = op.in_types
+    # `w @ x` contracts the last axis of `x`, also under `vmap`. `x @ w` contracts the first of `w`.
+    is_on_the_left = left.ndim == 2 and tuple(contracted) == (right.ndim - 1,)
+    return 0 if is_on_the_left else 1
+
+
 def _is_low_rank(op: Op, operands: Bits) -> bool:
-    if op.primitive.name != "dot_general" or not jnp.issubdtype(
-        op.out_types[0].dtype, jnp.floating
-    ):
+    if op.primitive.name != "dot_general":
         return False
-    rank, sides = contracted_size(op), [math.prod(free_lengths(op, side)) for side in (0, 1)]
-    if not all(isinstance(n, int) for n in (rank, *sides)):
+    rank = contracted_size(op)
+    sides = [math.prod(dimensions.free_lengths(op, side)) for side in (0, 1)]
+    is_real = jnp.issubdtype(op.out_types[0].dtype, jnp.floating)
+    if not is_real or not all(isinstance(n, int) for n in (rank, *sides)):
         return False
-    return rank * _VERY_LOW <= min(sides) if union(operands) & ACTIVATION else rank < min(sides)
+    return rank * _VERY_LOW <= min(sides) if union(operands) & _FROM_MATMUL else rank < min(sides)
+
+
+def _kind(op: Op, operands: Bits) -> int:
+    """What an operation's results are, or 0 if they are nothing in particular."""
+    name = op.primitive.name
+    if name in MOVES:
+        return _of_move(op, operands[0])
+    if name in families.SCALINGS:
+        return _of_scaling(op, operands)
+    is_float32 = getattr(op.out_types[0], "dtype", None) == jnp.float32
+    if not is_float32:
+        return 0
+    if name in SUMS:
+        return _of_sum(op, operands)
+    return _of_join(op, operands) if name in JOINS else 0
+
+
+def _quantises(op: Op) -> bool:
+    if op.primitive.name != "convert_element_type":
+        return op.primitive.name in _QUANTISERS
+    old, new = op.in_types[0].dtype, op.out_types[0].dtype
+    is_fp8 = jnp.issubdtype(new, jnp.floating) and new.itemsize == 1
+    return jnp.issubdtype(old, jnp.floating) and (is_fp8 or jnp.issubdtype(new, jnp.integer))
+
+
+def _of_move(op: Op, bits: int) -> int:
+    name, (old, *_), (new, *_) = op.primitive.name, op.in_types, op.out_types
+    if len(op.outputs) > 1 and len(op.inputs) > 1:  # Each result is another operand.
+        return 0
+    kept = ACTIVATION | DERIVED | ZERO
+    if name not in ("neg", "reduce_sum"):
+        kept |= ONE | NEAR_ONE
+    if name not in ("gather", "reduce_sum") and size(new) <= size(old):
+        kept |= STORED
+    dtype = getattr(new, "dtype", bool)
+    if jnp.issubdtype(dtype, jnp.floating):
+        kept |= LOW_RANK
+    # A weight that its author rounds is theirs to round. The rows of a table are activations.
+    is_lookup = name == "gather" and old.ndim == 2
+    if dtype == jnp.float32 and not is_lookup and (name != "reduce_sum" or _is_matrix(new)):
+        kept |= HAS_UPDATE
+    return bits & kept
+
+
+def _of_scaling(op: Op, operands: Bits) -> int:
+    shape = op.out_types[0].shape
+    kinds = 0
+    for side in (0, 1) if op.primitive.name == "mul" else (0,):
+        bits, other = operands[side], operands[1 - side]
+        is_whole, is_scale = op.in_types[side].shape == shape, op.in_types[1 - side].shape != shape
+        if bits & ACTIVATION or (other & ACTIVATION and not bits & IS_FOLLOWED):
+            continue
+        if is_whole and not other & IS_FOLLOWED:
+            kinds |= bits & (IS_FOLLOWED | STORED * is_scale)
+        if bits & UPDATED and other & DERIVED:  # It is normalised, as in DoRA, or by a layer norm.
+            kinds = kinds & ~UPDATED | ADJUSTED
+        if bits & HAS_UPDATE and not kinds & HAS_UPDATE:  # As in a Kronecker product.
+            kinds |= ADJUSTED
+        if other & NEAR_ONE and bits & VARIES and op.primitive.name == "mul":
+            kinds |= ADJUSTED
+    return kinds if op.out_types[0].dtype == jnp.float32 else kinds & ~HAS_UPDATE
 
 
 def _of_sum(op: Op, operands: Bits) -> int:
-    # A weight, unlike a bias, has two axes. A batch of updates may share one, or the reverse.
+    if union(operands) & ACTIVATION:
+        return 0
+    if ONE in operands and union(operands) & VARIES and op.primitive.name == "add":
+        return NEAR_ONE | DERIVED * bool(union(operands) & _FROM_MATMUL)
     terms = [pair for pair in zip(op.in_types, operands, strict=True) if pair[1] != ZERO]
+    # A batch of updates may share one weight, or the reverse.
     are_matrices = all(
-        sum(n != 1 for n in type_.shape) > 1 or (bits and type_.shape == op.out_types[0].shape)
+        _is_matrix(type_) or (bits & IS_FOLLOWED and type_.shape == op.out_types[0].shape)
         for type_, bits in terms
     )
-    if not are_matrices or op.out_types[0].dtype != jnp.float32 or ACTIVATION in operands:
-        return 0
-    return LOW_RANK if all(bits & LOW_RANK for _, bits in terms) else UPDATED
+    return _of_terms([bits for _, bits in terms]) if are_matrices else 0
+
+
+def _of_terms(terms: Sequence[int]) -> int:
+    """What a sum of matrices is."""
+    facts = union(terms)
+    if len(terms) < 2:
+        return facts & (IS_FOLLOWED | STORED)
+    if all(bits & LOW_RANK for bits in terms):
+        return LOW_RANK
+    if facts & (LOW_RANK | UPDATED) and not facts & DERIVED:
+        return UPDATED
+    # `w + stop_gradient(round(w) - w)` updates nothing, and nor do a graph's self-loops.
+    is_update = all(bits & VARIES for bits in terms) and not facts & QUANTISED
+    return ADJUSTED * bool(is_update and facts & (STORED | HAS_UPDATE))
 
 
 def _of_join(op: Op, operands: Bits) -> int:
     """Writing a bare low-rank matmul over part of an array fills a cache, and updates no weight."""
     pairs = zip(op.in_types, operands, strict=True)
     floats = [bits for type_, bits in pairs if type_.dtype == jnp.float32 and bits != ZERO]
-    if ACTIVATION in floats or op.out_types[0].dtype != jnp.float32:
+    facts = union(floats)
+    if facts & ACTIVATION:
         return 0
-    if union(floats) & UPDATED or (op.primitive.name == "scatter-add" and 0 in floats):
-        return UPDATED
-    return LOW_RANK if floats and all(bits & LOW_RANK for bits in floats) else 0
+    if op.primitive.name == "scatter-add":
+        return _of_terms(floats)
+    if facts & HAS_UPDATE:
+        return facts & HAS_UPDATE
+    shared = [kind for kind in (LOW_RANK, STORED) if all(bits & kind for bits in floats)]
+    return union(shared) if floats else 0
 
 
-def _of_linear(op: Op, operands: Bits) -> int:
-    name, kinds = op.primitive.name, [bits & (LOW_RANK | UPDATED) for bits in operands]
-    if name in SCALINGS:
-        side = int(name == "mul" and not kinds[0])
-        is_whole = op.in_types[side].shape == op.out_types[0].shape
-        return kinds[side] if is_whole and not kinds[1 - side] else 0
-    # A weight that its author rounds is theirs to round.
-    is_float32 = op.out_types[0].dtype == jnp.float32
-    return kinds[0] if name in MOVES and (is_float32 or kinds[0] == LOW_RANK) else 0
+def _is_matrix(type_: ShapedArray) -> bool:
+    """A weight, unlike a bias, has two axes."""
+    return sum(n != 1 for n in type_.shape) > 1
 
 
 def has_update(body: Body, inputs: Bits, seen: set[Hashable]) -> bool:
     """Whether a matmul here or further in reads an updated weight. `seen` is what was searched."""
-    if (key := (body.jaxpr, inputs)) in seen:
+    key = body.jaxpr, inputs
+    if key in seen:
         return False
     seen.add(key)
     facts = ANALYSIS.facts(body, inputs)
-    if not union(facts.values()) & UPDATED and not any(map(_has_matmuls, body.ops)):
+    return any(reads_update(op, ANALYSIS.facts_of(facts, op.inputs), seen) for op in body.ops)
+
+
+def reads_update(op: Op, operands: Bits, seen: set[Hashable]) -> bool:
+    """The same for one operation."""
+    if is_matmul(op):
+        return bool(updated_sides(op, operands))
+    if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
         return False
-    for op in body.ops:
-        operands = ANALYSIS.facts_of(facts, op.inputs)
-        if (is_matmul(op) or hides_matmuls(op)) and union(operands) & UPDATED:
-            return True
-        if _has_matmuls(op):
-            settled = ANALYSIS.through(op, operands)[0]
-            if any(has_update(x, ANALYSIS.input_facts(x, settled), seen) for x in op.bodies):
-                return True
-    return False
-
-
-def hides_matmuls(op: Op) -> bool:
-    """Whether it has matmuls and a custom derivative, whose rule needs the merged weight."""
-    return op.kind in primitives.CUSTOM_DERIVATIVES and summary.of_body(op.bodies[0]).matmuls > 0
-
-
-def _has_matmuls(op: Op) -> bool:
-    return op.kind in primitives.OPEN and any(summary.of_body(x).matmuls for x in op.bodies)
+    bodies = [body for body in op.bodies if summary.of_body(body).matmuls]
+    settled = ANALYSIS.through(op, operands)[0] if bodies else ()
+    return any(has_update(body, ANALYSIS.input_facts(body, settled), seen) for body in bodies)

@@ -24,7 +24,7 @@ def warn_of_unused_patterns(
         if i >= len(policy.keep) or not (isinstance(p, str) and p in names)
     )
     scopes: dict[str, None] = {}
-    for op, matched in _matmuls(decisions) if unused else ():
+    for op, matched in matched_matmuls(decisions) if unused else ():
         unused &= ~matched
         if not unused:
             return
@@ -41,11 +41,11 @@ def warn_of_unused_patterns(
             )
 
 
-def _matmuls(decisions: Decisions) -> Iterator[tuple[Op, int]]:
+def matched_matmuls(decisions: Decisions) -> Iterator[tuple[Op, int]]:
     """Each matmul here or further in, with the patterns that match it."""
     for op, inner_summary in zip(decisions.body.ops, decisions.summaries, strict=False):
         if is_matmul(op):
             yield op, decisions.matches(op)
         elif inner_summary.matmuls:
             for inner in decisions.inside(op):
-                yield from _matmuls(inner)
+                yield from matched_matmuls(inner)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxform import stage, walk
-from jaxform._analysis import families, primitives
+from jaxform import stage
 from jaxform._common.subsets import largest_subset
 from jaxform._common.trees import PyTree
 
 from ..policy import HALVES
 from . import reads
+from .numbering import Numbering
 
 Dtypes = dict[int, np.dtype]
 
@@ -23,8 +23,9 @@ def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, .
 
     `fn` gives the same results for them, and no longer rounds those arrays on every call. Use it
     for the weights of a decoding step. An array that `fn` also reads in float32 or returns, such
-    as a tied embedding or a cache, stays as it is. So does one whose dtype would change what `fn`
-    computes. Nothing runs but the casts, and your arguments are not changed.
+    as a tied embedding or a cache, stays as it is. So does one whose dtype would change any
+    operation or constant, as `jnp.finfo(w.dtype).eps` does. Nothing runs but the casts, and
+    your arguments are not changed.
 
     Args:
         fn: A function under `autocast`, which may be jitted.
@@ -55,21 +56,16 @@ def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, .
 
     def is_harmless(dtypes: Dtypes) -> bool:
         try:
-            return _arithmetic(fn, rounded(dtypes, _retyped)) == before
+            again = stage(fn, *rounded(dtypes, _retyped))
         except (TypeError, ValueError):  # It needs some operands to have one dtype.
             return False
+        return numbering.results(again, program) == before
 
-    before = _arithmetic(fn, args)
+    # Python code may read a dtype, for an epsilon or a branch, so the whole programs are compared.
+    numbering = Numbering()
+    before = numbering.results(program, program)
     chosen = largest_subset([*candidates.items()], lambda some: is_harmless(dict(some)))
     return rounded(dict(chosen), _cast)
-
-
-def _arithmetic(fn: Callable[..., PyTree], args: Sequence[PyTree]) -> list[Hashable]:
-    """The operations that compute new numbers, and the results' types."""
-    ignored = families.MOVES | primitives.IDENTITIES | {"select_n"}
-    each = (op for op in walk(fn, *args) if not op.bodies and op.primitive.name not in ignored)
-    results = [v.aval.dtype for v in stage(fn, *args).outputs]
-    return [*((op.primitive, op.in_types, op.out_types) for op in each), *results]
 
 
 def _retyped(x: jax.Array, dtype: np.dtype) -> jax.ShapeDtypeStruct:

@@ -14,7 +14,7 @@ from jaxform._analysis import primitives
 from jaxform._analysis.matmuls import size
 
 # These only choose among their operands' elements, so rounding before is the same as after.
-_SELECTIONS = (
+SELECTIONS = (
     primitives.REARRANGEMENTS
     | primitives.EXCHANGES
     | primitives.names("copy name pvary select_n sharding_constraint stop_gradient")
@@ -52,7 +52,7 @@ def is_cast(op: Op, dtype: np.dtype) -> bool:
 
 def is_selection(op: Op) -> bool:
     is_float32 = all(getattr(type_, "dtype", None) == np.float32 for type_ in op.out_types)
-    return op.primitive.name in _SELECTIONS and is_float32 and not op.bodies
+    return op.primitive.name in SELECTIONS and is_float32 and not op.bodies
 
 
 _SOLVED: weakref.WeakKeyDictionary[object, dict[Hashable, dict[Var, Reads]]]
@@ -81,7 +81,8 @@ def of_operands(op: Op, dtype: np.dtype, results: Sequence[Reads]) -> list[Reads
         return [Reads(rounded=size(op.in_types[0]))]
     if is_selection(op):
         total = Reads(sum(x.rounded for x in results), any(x.in_float32 for x in results))
-        return [total] * len(op.inputs)
+        # A mask or an index chooses the elements, and is not among them.
+        return [total if type_.dtype == np.float32 else EXACTLY for type_ in op.in_types]
     if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
         return [EXACTLY] * len(op.inputs)
     carries = [
