@@ -53,6 +53,11 @@ def normal(seed, *shape):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), jnp.float32)
 
 
+def every_matmul(op):
+    """For `force`, in a test of rounding whose matmuls are too small to be rounded unasked."""
+    return True
+
+
 def mesh(size=4, kind=jax.sharding.AxisType.Auto):
     return jax.make_mesh((size,), ("i",), axis_types=(kind,), devices=jax.devices()[:size])
 

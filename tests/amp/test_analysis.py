@@ -120,10 +120,29 @@ def test_a_bias_shared_by_attention_layers_is_no_residual_stream():
     assert reasons(layers) == [LOGITS, NARROW]
 
 
-def test_exactness_stops_at_another_product():
+@pytest.mark.parametrize("cross", CROSSINGS)
+def test_exactness_passes_back_through_a_cheap_product(cross):
+    def fn(x, w):
+        first = x @ w
+        return (cross(first) @ w).astype(int)
+
+    assert reasons(fn) == ["feeds a cheap matmul that needs float32", EXACT]
+
+
+def test_exactness_stops_at_a_large_product():
     def fn(x, w):
         first = x @ w
         return (first @ w).astype(int)
+
+    wide = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    products = jf.amp.explain(jf.autocast(fn), wide, wide).products
+    assert [p.reason for p in products] == [NARROW, EXACT]
+
+
+def test_a_gram_matrix_needs_no_exact_features():
+    def fn(x, w):
+        features = x @ w
+        return jnp.linalg.cholesky(features @ features.T)
 
     assert reasons(fn) == [NARROW, EXACT]
 
@@ -141,7 +160,7 @@ def test_precision_and_outer_products():
     assert reasons(highest) == ["its author set a precision"]
     assert reasons(lambda x, w: lax.dot(x, w, precision="high")) == ["its author set a precision"]
     assert reasons(lambda x, w: lax.dot(x, w, precision=lax.Precision.DEFAULT)) == [LOGITS]
-    assert reasons(lambda x, w: x[:, :1] @ w[:1]) == ["contracts a single element"]
+    assert reasons(lambda x, w: x[:, :1] @ w[:1]) == ["contracts too few elements to gain"]
 
 
 def test_solvers_keep_their_precision():

@@ -10,7 +10,7 @@ from jax import lax
 import jaxform as jf
 from tests.helpers import assert_close, lowered_products, normal, primitives
 
-X, PARAMS = normal(0, 4, 8), {"layers": [normal(1, 8, 8), normal(2, 8, 8)]}
+X, PARAMS = normal(0, 8, 8), {"layers": [normal(1, 8, 8), normal(2, 8, 8)]}
 layer = jax.jit(lambda x, w: jnp.tanh(x @ w.T))
 
 
@@ -89,7 +89,7 @@ def test_a_pattern_that_matches_nothing_lists_what_exists():
 @pytest.mark.parametrize("inner", ["float16", "float32"])
 def test_the_inner_autocast_wins(inner):
     def fn(x, w):
-        return layer(jf.autocast(layer, inner)(x, w), w[:, :4]).sum()
+        return layer(jf.autocast(layer, inner)(x, w), w).sum()
 
     cast = jf.autocast(fn, force="*")
     assert dtypes(cast, X, X) == [inner, "bfloat16"]

@@ -5,7 +5,7 @@ import pytest
 import jaxform as jf
 from tests.corpus import PROGRAMS
 from tests.corpus.checks import in_contexts
-from tests.helpers import inexact, lowered_products, relative_error, types
+from tests.helpers import every_matmul, inexact, lowered_products, relative_error, types
 
 # Every product here is in a solver or a kernel, is used exactly, or is hidden by a partitioner.
 WIDE = {
@@ -19,7 +19,8 @@ DISCONTINUOUS = {"numpy_composites"}
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_close_to_float32(name):
     program = PROGRAMS[name]()
-    cast = jf.autocast(program.fn)
+    # The corpus's matmuls contract three elements, which is too few to be rounded unasked.
+    cast = jf.autocast(program.fn, force=() if name in WIDE else every_matmul)
     if name not in WIDE:
         assert "bf16" in lowered_products(lambda x: cast(x, *program.args[1:]), program.args[0])
     actual, expected = (in_contexts(name, program, fn) for fn in (cast, program.fn))

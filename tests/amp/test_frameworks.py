@@ -8,9 +8,9 @@ import pytest
 from flax import linen, nnx
 
 import jaxform as jf
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, every_matmul, normal
 
-KEY, X = jax.random.key(0), normal(0, 4, 6, 8)
+KEY, X = jax.random.key(0), normal(0, 8, 8, 8)
 
 
 class LinenModel(linen.Module):
@@ -18,7 +18,7 @@ class LinenModel(linen.Module):
     def __call__(self, x):
         x = linen.BatchNorm(use_running_average=False)(linen.Conv(8, (3,))(x))
         x = linen.Dropout(0.1, deterministic=False)(linen.gelu(x))
-        x = x + linen.MultiHeadDotProductAttention(2)(x)
+        x = x + linen.MultiHeadDotProductAttention(1)(x)
         return linen.Dense(3, name="head")(linen.RNN(linen.LSTMCell(8))(x))
 
 
@@ -37,7 +37,7 @@ class NnxModel(nnx.Module):
     def __init__(self, rngs):
         self.conv, self.norm = nnx.Conv(8, 8, (3,), rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(1, 8, decode=False, rngs=rngs)
         self.rnn = nnx.RNN(nnx.GRUCell(8, 8, rngs=rngs))
         self.head = nnx.Linear(8, 3, rngs=rngs)
 
@@ -57,7 +57,7 @@ class EquinoxModel(eqx.Module):
 
     def __init__(self):
         self.layers = [
-            eqx.nn.Conv1d(6, 6, 3, padding=1, key=KEY),
+            eqx.nn.Conv1d(8, 8, 3, padding=1, key=KEY),
             eqx.nn.GRUCell(8, 8, key=KEY),
             eqx.nn.Linear(8, 3, key=KEY),
             eqx.nn.Dropout(0.1),
@@ -65,8 +65,8 @@ class EquinoxModel(eqx.Module):
 
     def __call__(self, x):
         conv, cell, head, dropout = self.layers
-        x = dropout(conv(x), key=KEY).reshape(6, 2, 4)
-        x = jax.nn.dot_product_attention(x, x, x, is_causal=True).reshape(6, 8)
+        x = dropout(conv(x), key=KEY).reshape(8, 1, 8)
+        x = jax.nn.dot_product_attention(x, x, x, is_causal=True).reshape(8, 8)
         return head(jax.lax.scan(lambda h, row: (cell(row, h), None), x[0], x)[0])
 
 
@@ -80,9 +80,9 @@ def haiku_case():
     def model(x):
         x = hk.BatchNorm(True, True, 0.9)(hk.Conv1D(8, 3)(x), is_training=True)
         x = hk.dropout(hk.next_rng_key(), 0.1, jax.nn.gelu(x))
-        x = x + hk.MultiHeadAttention(2, 4, w_init=hk.initializers.VarianceScaling())(x, x, x)
+        x = x + hk.MultiHeadAttention(1, 8, w_init=hk.initializers.VarianceScaling())(x, x, x)
         core = hk.LSTM(8)
-        return hk.Linear(3, name="head")(hk.dynamic_unroll(core, x, core.initial_state(6))[0])
+        return hk.Linear(3, name="head")(hk.dynamic_unroll(core, x, core.initial_state(8))[0])
 
     params, state = jax.jit(model.init)(KEY, X)
     loss = lambda params: jnp.sum(model.apply(params, state, KEY, X)[0] ** 2)
@@ -115,6 +115,6 @@ def test_nnx_updates_reach_the_caller():
 def test_an_autocast_equinox_module_can_be_trained():
     model = eqx.nn.MLP(8, "scalar", 8, 2, jnp.tanh, key=KEY)
     gradient = eqx.filter_jit(eqx.filter_grad(lambda m: m(X[0, 0])))
-    cast = jf.autocast(model, keep="*layers[2].weight")
+    cast = jf.autocast(model, keep="*layers[2].weight", force=every_matmul)
     assert_close(jax.tree.leaves(gradient(cast)), jax.tree.leaves(gradient(model)), 0.02)
     assert eqx.apply_updates(cast, gradient(cast))(X[0, 0]) > cast(X[0, 0])

@@ -13,7 +13,7 @@ import jaxform as jf
 from jaxform.amp.casts.loops import RoundOnce
 from tests.helpers import assert_close, normal
 
-WORDS, WIDTH, STEPS = 50, 16, 6
+WORDS, WIDTH, STEPS = 50, 16, 8
 PARAMS = {"table": normal(0, WORDS, WIDTH), "layers": normal(1, 2, WIDTH, 3 * WIDTH) / 4}
 FIRST, CACHE = jnp.arange(3), jnp.zeros((2, 2, 3, STEPS, WIDTH))
 
@@ -21,7 +21,7 @@ FIRST, CACHE = jnp.arange(3), jnp.zeros((2, 2, 3, STEPS, WIDTH))
 def layer(at, x, each):
     w, cache = each
     q, k, v = jnp.split(x @ w, 3, -1)
-    keys = lax.dynamic_update_slice_in_dim(cache[0], jnp.sin(k)[:, None], at, 1)
+    keys = lax.dynamic_update_slice_in_dim(cache[0], jnp.arctan(k)[:, None], at, 1)
     values = cache[1].at[:, at].set(jnp.tanh(v))
     scores = jnp.where(jnp.arange(STEPS) <= at, jnp.einsum("bd,bsd->bs", q, keys), -jnp.inf)
     return x + jnp.einsum("bs,bsd->bd", jax.nn.softmax(scores), values), jnp.stack([keys, values])
@@ -91,7 +91,7 @@ def test_nothing_large_is_rounded_in_the_loop(name, monkeypatch):
 
 def test_derivatives_are_the_same(monkeypatch):
     def everything(params):
-        loss = jf.autocast(lambda params: jnp.sum(jnp.sin(by_scan(params))))
+        loss = jf.autocast(lambda params: jnp.sum(jnp.tanh(by_scan(params))))
         mapped = jax.vmap(jf.autocast(by_scan))(jax.tree.map(lambda x: jnp.stack([x, -x]), params))
         tangent = jax.jvp(jf.autocast(by_while), (params,), (params,))
         return jax.grad(loss)(params), tangent, mapped
@@ -103,18 +103,18 @@ def test_derivatives_are_the_same(monkeypatch):
 
 def test_a_gradient_is_added_up_in_float32():
     def loss(w):
-        return lax.scan(lambda total, x: (total + (x @ w).sum(), None), 0.0, jnp.ones((999, 1, 4)))[
+        return lax.scan(lambda total, x: (total + (x @ w).sum(), None), 0.0, jnp.ones((999, 8, 8)))[
             0
         ]
 
-    np.testing.assert_array_equal(jax.grad(jf.autocast(loss))(jnp.ones((4, 4))), 999)
+    np.testing.assert_array_equal(jax.grad(jf.autocast(loss))(jnp.ones((8, 8))), 999 * 8)
 
 
 def test_data_that_each_step_reads_a_row_of_is_not_copied():
     def fn(data, w):
-        return lax.fori_loop(0, 5, lambda i, total: total + data[i] @ w, jnp.zeros((2, 4)))
+        return lax.fori_loop(0, 5, lambda i, total: total + data[i] @ w, jnp.zeros((8, 8)))
 
-    ops = jf.walk(jf.autocast(fn), normal(0, 100, 2, 4), normal(1, 4, 4))
+    ops = jf.walk(jf.autocast(fn), normal(0, 100, 8, 8), normal(1, 8, 8))
     assert not any(t.shape[:1] == (100,) and t.dtype == "bfloat16" for x in ops for t in x.in_types)
 
 
@@ -147,7 +147,7 @@ def test_an_argument_whose_dtype_matters_is_not_rounded():
     def fn(a, b, c, d, x):
         return jnp.exp(a @ b) + jnp.exp(x.astype(c.dtype) @ c) + x @ d
 
-    args = [normal(i, 4, 4) for i in range(5)]
+    args = [normal(i, 8, 8) for i in range(5)]
     rounded = jf.amp.round_arguments(jf.autocast(fn), *args)
     assert rounded[3].dtype == "bfloat16"
     assert "float32" in (rounded[0].dtype, rounded[1].dtype)
@@ -163,4 +163,4 @@ def test_a_loop_with_a_limit_is_not_said_to_be_endless():
 
     for stride, ending in ((1, "more steps. jaxform"), (0, "or never end")):
         fn = jf.autocast(functools.partial(solve, stride))
-        assert ending in str(jf.amp.explain(fn, normal(0, 4, 4), normal(1, 4, 4)))
+        assert ending in str(jf.amp.explain(fn, normal(0, 8, 8), normal(1, 8, 8)))

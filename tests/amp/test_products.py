@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
-from tests.helpers import assert_close, lowered_products, mesh, normal, primitives
+from tests.helpers import assert_close, every_matmul, lowered_products, mesh, normal, primitives
 
 X, W = normal(0, 8, 16), normal(1, 16, 16) / 4
 halves = pytest.mark.parametrize(("dtype", "label"), [(jnp.bfloat16, "bf16"), (jnp.float16, "f16")])
@@ -35,9 +35,9 @@ def test_values_and_gradients_match_casts_placed_by_hand(dtype, label):
 
 
 def test_a_long_sum_neither_stalls_nor_overflows():
-    ones = jnp.ones(100_000)
-    assert jf.autocast(jnp.dot, jnp.float16)(ones, ones) == 100_000
-    assert jf.autocast(lambda x: jnp.log(x @ x), jnp.float16)(ones) == jnp.log(1e5)
+    ones, cast = jnp.ones(100_000), jf.autocast(dtype=jnp.float16, force=every_matmul)
+    assert cast(jnp.dot)(ones, ones) == 100_000
+    assert cast(lambda x: jnp.log(x @ x))(ones) == jnp.log(1e5)
 
 
 TRANSFORMS = {
@@ -59,7 +59,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("outside", [False, True])
 def test_every_product_is_half_in_either_order(name, outside):
-    transform, cast = TRANSFORMS[name], jf.autocast(dtype=jnp.float16)
+    transform, cast = TRANSFORMS[name], jf.autocast(dtype=jnp.float16, force=every_matmul)
     fn = cast(transform(net)) if outside else transform(cast(net))
     assert set(lowered_products(fn, X, W)) == {"f16"}
     assert_close(jax.jit(fn)(X, W), jax.jit(transform(net))(X, W), 5e-3)
@@ -71,7 +71,7 @@ def test_every_product_is_half_in_either_order(name, outside):
     [{}, {"lhs_dilation": (2, 1)}, {"rhs_dilation": (1, 2)}, {"feature_group_count": 2}],
 )
 def test_convolutions(dtype, label, options):
-    x, w = normal(0, 2, 4, 6, 6), normal(1, 6, 4 // options.get("feature_group_count", 1), 3, 3)
+    x, w = normal(0, 2, 8, 6, 6), normal(1, 6, 8 // options.get("feature_group_count", 1), 3, 3)
 
     def loss(x, w):
         return jnp.sum(lax.conv_general_dilated(x, w, (2, 1), [(1, 1)] * 2, **options) ** 2)
@@ -106,7 +106,7 @@ def test_a_loops_weight_gradient_accumulates_in_float32():
     def loss(w):
         return lax.scan(lambda c, _: (c + (X[0] @ w).sum(), None), 0.0, length=3000)[0]
 
-    assert_close(jax.grad(jf.autocast(loss))(W), jax.grad(loss)(W), 4e-3)
+    assert_close(jax.grad(jf.autocast(loss, force=every_matmul))(W), jax.grad(loss)(W), 4e-3)
 
 
 def test_products_in_custom_rules_are_half():
@@ -222,5 +222,5 @@ def test_static_arguments_and_weak_types_survive():
         return jnp.sin(lax.dot(weak, weak)) if train and rate > 0 else x
 
     with jax.checking_leaks():
-        out = jf.autocast(fn)(X, 0.1, train=True)
+        out = jf.autocast(fn, force=every_matmul)(X, 0.1, train=True)
     assert jax.typeof(out) == jax.typeof(fn(X, 0.1, train=True))

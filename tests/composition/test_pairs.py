@@ -33,10 +33,13 @@ def test_sparsify_outside_a_gradient_that_only_multiplies():
     assert sparsify(gradient)(2 * sparse.eye(4), X).tolist() == [2] * 4
 
 
+@pytest.mark.filterwarnings("ignore:autocast's force pattern")
 @pytest.mark.parametrize("inner", ENTRIES)
 def test_autocast_twice_adds_no_code(inner):
-    once = jf.autocast(transformed(inner), jnp.float16)
-    assert primitives(jf.autocast(once, jnp.float16), X) == primitives(once, X)
+    # The program's matmul is too small to be rounded unasked. An inverse's is in a solver.
+    cast = jf.autocast(dtype=jnp.float16, force=() if inner == "inverse" else "*")
+    once = cast(transformed(inner))
+    assert primitives(cast(once), X) == primitives(once, X)
 
 
 def test_five_stacked_transforms_each_visit_an_operation_once():

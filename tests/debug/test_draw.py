@@ -39,7 +39,7 @@ def test_clusters_colours_and_tooltips():
     assert {"scan x 3", "cond", "branch 1", "sin", "f32[4,4]"} <= set(labels)
     assert any(f"{__file__}:{LINE}" in tip for tip in tips)
     colours = lambda fn: set(re.findall(r'fillcolor="(#\w+)"', draw(fn, X).dot))
-    assert len(colours(jf.autocast(nested)) - colours(nested)) == 1
+    assert len(colours(jf.autocast(nested, force="*")) - colours(nested)) == 1
 
 
 def test_edges_follow_the_data_into_calls():

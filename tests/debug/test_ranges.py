@@ -67,7 +67,8 @@ def test_the_suggested_scale_rescues_float16():
     loss = lambda w: 1e-9 * jnp.sum(jnp.tanh(normal(0, 8, 4) @ w) ** 2)
     w = normal(1, 4, 4) / 2
     scale = ranges(jax.grad(loss), w).loss_scale
-    half = lambda scale: jax.grad(lambda w: scale * jf.autocast(loss, jnp.float16)(w))(w) / scale
+    cast = jf.autocast(loss, jnp.float16, force="*")
+    half = lambda scale: jax.grad(lambda w: scale * cast(w))(w) / scale
     assert not half(1.0).any()
     assert_close(half(scale), jax.grad(loss)(w), 3e-3)
     assert ranges(loss, w).loss_scale is None

@@ -54,7 +54,8 @@ def test_transforms_stay_right(name):
     expected = in_contexts(name, program, functools.partial(program.fn, marker=lax.cos))
     for transform in (Swap(), Swap().eager):
         assert_close(in_contexts(name, program, transform(program.fn)), expected, 2e-4)
-    cast, plain = (in_contexts(name, program, f) for f in (jf.autocast(program.fn), program.fn))
+    rounded = jf.autocast(program.fn, force="*")  # Its matmuls are too small to be rounded unasked.
+    cast, plain = (in_contexts(name, program, f) for f in (rounded, program.fn))
     assert_close(inexact(cast), inexact(plain), 0.05)
 
 

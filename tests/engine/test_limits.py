@@ -26,7 +26,7 @@ def nested(depth):
 
 
 @pytest.mark.parametrize(
-    "transform", [Swap(), Swap().eager, lambda f: jf.autocast(jf.simplify(Swap()(f)))]
+    "transform", [Swap(), Swap().eager, lambda f: jf.autocast(jf.simplify(Swap()(f)), force="*")]
 )
 def test_100_levels(transform):
     limit = sys.getrecursionlimit()
@@ -45,7 +45,12 @@ def test_nesting_that_is_too_deep_for_python():
 
 @pytest.mark.parametrize(
     "transform",
-    [Swap(), SwapBoxed().eager, jf.autocast, lambda f: lambda x: Count().with_state(f)(0, x)[0]],
+    [
+        Swap(),
+        SwapBoxed().eager,
+        jf.autocast(force="*"),
+        lambda f: lambda x: Count().with_state(f)(0, x)[0],
+    ],
 )
 def test_nothing_leaks(transform):
     fn = transform(lambda x: jax.nn.relu(nested(4)(x)).sum())

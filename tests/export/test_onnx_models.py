@@ -102,7 +102,7 @@ def test_dtypes_after_autocast(dtype):
 
 
 def test_a_float32_result_does_not_overflow_in_float16():
-    x = jnp.full((2, 64), 200.0)
+    x = jnp.full((8, 64), 200.0)
     assert (run(to_onnx(jf.autocast(lambda x: x @ x.T, "float16"), x), x)[0] == 64 * 200**2).all()
 
 

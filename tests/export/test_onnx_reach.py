@@ -157,7 +157,7 @@ def test_a_weight_that_is_read_only_in_half_is_stored_so_under_its_path(how):
         def __call__(self, x):
             return cast(self.params, x)
 
-    cast = jf.autocast(predict, jnp.float16)
+    cast = jf.autocast(predict, jnp.float16, force="*")
     fn, root = {
         "closure": (lambda x: cast(params, x), "params"),
         "partial": (functools.partial(cast, params), "params"),

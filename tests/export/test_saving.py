@@ -65,7 +65,7 @@ def test_format_version_1_from_the_oldest_jax_still_loads():
 
 def test_a_new_process_needs_no_source(tmp_path):
     net = eqx.nn.MLP(40, 2, 40, 1, key=jax.random.key(0))
-    save(tmp_path / "net", jf.autocast(net), X[0])
+    save(tmp_path / "net", jf.autocast(net, force="*"), X[0])
     script = (
         "import sys, numpy, jaxform.export as e; "
         "print(*e.load('net')(numpy.ones(40)), 'equinox' in sys.modules)"
@@ -74,7 +74,7 @@ def test_a_new_process_needs_no_source(tmp_path):
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     *values, imported = done.stdout.split()
-    assert_close(np.float32(values), jax.jit(jf.autocast(net).__call__)(jnp.ones(40)))
+    assert_close(np.float32(values), jax.jit(jf.autocast(net, force="*").__call__)(jnp.ones(40)))
     assert imported == "False"
 
 

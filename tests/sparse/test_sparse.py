@@ -138,7 +138,7 @@ forward.defjvp(lambda xs, ts: (forward(*xs), 2 * ts[0] @ xs[1] + 3 * xs[0] @ ts[
 
 
 @pytest.mark.parametrize(
-    "product", [jnp.matmul, reverse, forward, jf.autocast(jnp.matmul, "float16")]
+    "product", [jnp.matmul, reverse, forward, jf.autocast(jnp.matmul, "float16", force="*")]
 )
 def test_gradients_keep_custom_rules(product):
     m, loss = messy(0), lambda m, v: jnp.sin(jax.checkpoint(product)(jax.nn.relu(m), v)).sum()

@@ -124,7 +124,7 @@ def test_a_layer_that_is_called_often_stays_one_function():
 
 
 @pytest.mark.parametrize(
-    ("transform", "forward"), [(jf.fuse, "TiledSoftmax"), (jf.autocast, "Attention")]
+    ("transform", "forward"), [(jf.fuse, "TiledSoftmax"), (jf.autocast(force="*"), "Attention")]
 )
 @pytest.mark.parametrize(
     "policy",

@@ -10,7 +10,7 @@ import pytest
 from flax import linen, nnx
 
 from jaxform.train import TrainStep
-from tests.helpers import assert_close, mesh
+from tests.helpers import assert_close, every_matmul, mesh
 from tests.train.problem import BATCH
 
 KEY = jax.random.key(0)
@@ -90,7 +90,9 @@ def equinox_loss(model, batch, key):
 )
 def test_a_resumed_run_matches_an_unbroken_one_bit_for_bit(build, loss, tmp_path):
     def start():
-        step = TrainStep(loss, optax.adam(0.05), dtype=jnp.float16, mesh=mesh(), has_aux=True)
+        step = TrainStep(
+            loss, optax.adam(0.05), dtype=jnp.float16, force=every_matmul, mesh=mesh(), has_aux=True
+        )
         return step, step.init(build(), key=KEY)
 
     def advance(step, state):

@@ -11,7 +11,7 @@ from flax import nnx
 from optax import contrib
 
 from jaxform.train import TrainStep
-from tests.helpers import assert_close, mesh
+from tests.helpers import assert_close, every_matmul, mesh
 from tests.train.problem import BATCH, PARAMS, loss
 
 
@@ -144,7 +144,7 @@ def test_a_nan_from_the_optimiser_is_skipped():
 def test_a_float16_step_scales_a_state_that_has_no_scale():
     faint = lambda params, batch: 1e-8 * loss(params, batch)
     state = TrainStep(faint, optax.sgd(1e7), dtype=jnp.float32).init(PARAMS)
-    state, _ = TrainStep(faint, optax.sgd(1e7), dtype=jnp.float16)(state, BATCH)
+    state, _ = TrainStep(faint, optax.sgd(1e7), dtype=jnp.float16, force=every_matmul)(state, BATCH)
     assert_close(state.params, run(optax.sgd(0.1), steps=1)[0].params, 1e-3)
 
 

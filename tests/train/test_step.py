@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jaxform as jf
 from jaxform.train import TrainStep, global_batch
-from tests.helpers import assert_close, mesh
+from tests.helpers import assert_close, every_matmul, mesh
 from tests.train.problem import BATCH, PARAMS, loss, poisoned, predict, reference
 
 MESHES = {
@@ -62,7 +62,12 @@ def test_optimisers_that_need_the_loss(build):
 def test_gradients_are_unscaled_by_the_scale_that_scaled_them_before_clipping():
     optimizer = optax.chain(optax.clip_by_global_norm(5.0), optax.sgd(0.1))
     scale = jf.LossScale(64.0, growth_interval=1)
-    state, _ = run(TrainStep(loss, optimizer, dtype=jnp.float16, loss_scale=scale, mesh=mesh()), 3)
+    state, _ = run(
+        TrainStep(
+            loss, optimizer, dtype=jnp.float16, force=every_matmul, loss_scale=scale, mesh=mesh()
+        ),
+        3,
+    )
     assert state.loss_scale.value == 512
     assert_close(host(state.params), reference(optimizer, 3), 1e-3)
 
@@ -71,7 +76,9 @@ def test_float16_learns_tiny_gradients_only_with_a_scale():
     tiny = lambda params, batch: 1e-7 * loss(params, batch)
     fixed = jf.LossScale(1.0, minimum=1.0, maximum=1.0)
     scaled, unscaled = (
-        run(TrainStep(tiny, optax.sgd(1e6), dtype=jnp.float16, loss_scale=s), 2)[0].params
+        run(
+            TrainStep(tiny, optax.sgd(1e6), dtype=jnp.float16, force=every_matmul, loss_scale=s), 2
+        )[0].params
         for s in (None, fixed)
     )
     assert_close(scaled, reference(optax.sgd(0.1), 2), 1e-3)
@@ -82,7 +89,9 @@ def test_a_sum_beyond_float16_is_reduced_in_float32():
     params, batch = {"w": jnp.ones((2, 1))}, jnp.full((8, 2), 40_000.0)
     scale = jf.LossScale(4.0)
     fn = lambda params, x: (x @ params["w"]).mean()
-    step = TrainStep(fn, optax.sgd(1.0), dtype=jnp.float16, loss_scale=scale, mesh=mesh())
+    step = TrainStep(
+        fn, optax.sgd(1.0), dtype=jnp.float16, force=every_matmul, loss_scale=scale, mesh=mesh()
+    )
     state, metrics = step(step.init(params), batch)
     assert (metrics.skipped, state.params["w"][0, 0]) == (False, 1 - 40_000)
 
@@ -93,7 +102,9 @@ def test_an_infinity_on_one_shard_skips_everywhere_and_training_recovers(dtype):
         return loss(params, batch), model_state + batch["y"].mean()
 
     optimizer = optax.MultiSteps(optax.adam(0.05), 2)
-    step = TrainStep(counting, optimizer, dtype=dtype, mesh=mesh(), microbatches=2)
+    step = TrainStep(
+        counting, optimizer, dtype=dtype, force=every_matmul, mesh=mesh(), microbatches=2
+    )
     state, first = run(step, 1, model_state=0.0)
     before = host((state.params, state.opt_state, state.model_state))
     state, metrics = step(state, poisoned(BATCH, 17))
@@ -110,7 +121,7 @@ def test_an_infinity_on_one_shard_skips_everywhere_and_training_recovers(dtype):
 
 def test_a_stall_is_reported():
     scale = jf.LossScale(4.0, minimum=1.0)
-    step = TrainStep(loss, optax.sgd(0.1), dtype=jnp.float16, loss_scale=scale)
+    step = TrainStep(loss, optax.sgd(0.1), dtype=jnp.float16, force=every_matmul, loss_scale=scale)
     with pytest.warns(RuntimeWarning, match="10 steps in a row") as caught:
         state, metrics = run(step, 30, poisoned(BATCH, 0))
     assert (len(caught), metrics.stalled) == (1, 28)
@@ -118,7 +129,13 @@ def test_a_stall_is_reported():
 
 
 def test_a_scale_that_occasional_bad_batches_sink_is_reported():
-    step = TrainStep(loss, optax.sgd(0.1), dtype=jnp.float16, loss_scale=jf.LossScale(2.0**-12))
+    step = TrainStep(
+        loss,
+        optax.sgd(0.1),
+        dtype=jnp.float16,
+        force=every_matmul,
+        loss_scale=jf.LossScale(2.0**-12),
+    )
     state, scales = step.init(PARAMS), []
     with pytest.warns(RuntimeWarning, match="down to its minimum") as caught:
         for batch in [poisoned(BATCH, 0), BATCH] * 5:
@@ -130,7 +147,12 @@ def test_a_scale_that_occasional_bad_batches_sink_is_reported():
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_gradients_are_reduced_once_in_float32(microbatches):
     step = TrainStep(
-        loss, optax.adam(0.1), dtype=jnp.float16, mesh=mesh(), microbatches=microbatches
+        loss,
+        optax.adam(0.1),
+        dtype=jnp.float16,
+        force=every_matmul,
+        mesh=mesh(),
+        microbatches=microbatches,
     )
     text = step.lower(step.init(PARAMS), BATCH).compile().as_text()
     loops, main = text.split("\nENTRY")
@@ -192,7 +214,9 @@ def test_donation_spares_the_users_arrays_and_compiles_once(name):
 @pytest.mark.parametrize("keep", ["params['w2']", "problem.py:predict#1"])
 @pytest.mark.parametrize("options", [{}, {"mesh": mesh(2)}, {"microbatches": 2}])
 def test_autocast_options_are_passed_on(options, keep):
-    step = TrainStep(loss, optax.sgd(0.1), keep=keep, recompute=False, **options)
+    step = TrainStep(
+        loss, optax.sgd(0.1), keep=keep, recompute=False, force=every_matmul, **options
+    )
     with warnings.catch_warnings(action="error", category=UserWarning):
         text = step.lower(step.init(PARAMS), BATCH).as_text()
     assert "tensor<6x8xbf16>" in text

@@ -19,6 +19,7 @@ SCALINGS = names("div mul")
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
 LINEAR = MOVES | ADDITIONS | SCALINGS | names("complex conj imag real select_n")
 EXPONENTIALS = names("exp exp2")
+LOGARITHMS = names("log log1p log2 log2p1")
 # These turn a large error in a large operand into a small one.
 SATURATIONS = names("erf erfc log1p logistic tanh")
 WAVES = names("cos cospi sin sinpi tan tanpi")
@@ -33,7 +34,7 @@ LINEAR_ALGEBRA = primitives.FACTORISATIONS | names(
     "householder_product linear_solve ormqr triangular_solve tridiagonal_solve"
 )
 # These need something of their operands, even if nothing is needed of their results.
-CREATES_DEMANDS = RANKINGS | SUMS | WAVES | EXPONENTIALS
+CREATES_DEMANDS = RANKINGS | SUMS | WAVES | EXPONENTIALS | LOGARITHMS
 
 # Nothing that is needed of their results is needed of their operands.
 STOPS_DEMANDS = MATMULS | names(

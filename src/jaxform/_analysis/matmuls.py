@@ -28,14 +28,6 @@ def contracted_size(op: Op) -> Any:
     return math.prod(lhs[axis] for axis in _contracted_axes(op))
 
 
-def is_inner(op: Op) -> bool:
-    """Whether neither operand of a `dot_general` has an axis of its own."""
-    if op.primitive.name != "dot_general":
-        return False
-    batch = len(op.params["dimension_numbers"][1][0])
-    return all(size == 1 for size in op.out_types[0].shape[batch:])
-
-
 def matmul_flops(op: Op) -> Any:
     """The work in a matmul, with a multiply-add counted as 2."""
     shape = op.out_types[0].shape

@@ -24,7 +24,7 @@ from jaxform._common.sizes import Memory
 from jaxform._tiling.transform import may_fuse
 
 from .adapters.splitting import protect_updates
-from .analysis import matmul_ids, routers, summary
+from .analysis import matmul_ids, routers, summary, tagging
 from .analysis.decisions import Context, Decisions
 from .analysis.unused_patterns import warn_of_unused_patterns
 from .attention import hardware
@@ -73,7 +73,7 @@ class Autocast(Transform):
     def _cast(self, body: Body, args: Sequence[Array | Box]) -> Sequence[Array | Box]:
         """Analyse one body, and run it with its casts and checkpoints."""
         paths = (self.paths or body.paths) if self.context is None else ()
-        body = self._tag_and_fuse(body, args) if self.context is None else body
+        body = self._tag_and_fuse(body, args, paths) if self.context is None else body
         decisions = Decisions(body, self.policy, self.context, paths)
         plan, inner_summary = ResidualPlan(decisions), summary.of_body(body)
         wants_float32 = bool(
@@ -117,11 +117,12 @@ class Autocast(Transform):
         body = matmul_ids.in_scope(body, routers.find(body), ROUTER, args)
         return protect_updates(body, args, policy, paths)
 
-    def _tag_and_fuse(self, body: Body, args: Sequence[Array | Box]) -> Body:
+    def _tag_and_fuse(self, body: Body, args: Sequence[Array | Box], paths: Sequence[str]) -> Body:
         """The whole function, with its matmuls tagged and its attention and losses fused."""
         if self.paths is None:
-            body = self.tag_matmuls(body, args, body.paths)
+            body = self.tag_matmuls(body, args, paths)
         if self.policy.fuse and summary.of_body(body).has_undecided_matmul and may_fuse(body):
+            body = tagging.with_reasons(body, self.policy, paths, args)
             body = stage(functools.partial(MixedFuse(self.policy).evaluate, body), *args)
         return body
 
@@ -174,7 +175,9 @@ def autocast(
 
     Their operands are rounded and their sums are accumulated in float32, in the backward pass
     too. Other arithmetic keeps its dtype, and so do the arguments, the results and the
-    gradients. `jaxform.amp.explain` shows each decision.
+    gradients. A matmul stays in float32 if it would gain next to nothing, as one over three
+    coordinates or a blur would, or if its result needs the precision. `jaxform.amp.explain` shows
+    each decision.
 
     Args:
         fn: Any JAX function or callable module. Leave it out to get a decorator.
@@ -201,7 +204,7 @@ def autocast(
         >>> import jax.numpy as jnp
         >>> import jaxform as jf
         >>> layer = jf.autocast(lambda x, w: jnp.tanh(x @ w))
-        >>> layer(jnp.ones((2, 3)), jnp.ones((3, 4))).dtype
+        >>> layer(jnp.ones((8, 64)), jnp.ones((64, 32))).dtype
         dtype('float32')
     """
     if isinstance(fn, type | str | jnp.dtype):

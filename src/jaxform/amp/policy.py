@@ -30,8 +30,6 @@ Patterns = Pattern | Iterable[Pattern]
 
 # The named scopes that ask for float32: the user's, and that of a matmul which `keep` names.
 FULL_PRECISION, CHOSEN = "full_precision", "keep[chosen]"
-# The scope of a matmul that has been found to be a router.
-ROUTER = "autocast[router]"
 
 
 def full_precision(fn: Callable[..., PyTree] | None = None, /) -> Any:
@@ -65,8 +63,13 @@ class Reason(enum.Enum):
     KEEP = "matches keep"
     FULL_PRECISION = "under full_precision"
     PRECISION = "its author set a precision"
-    OUTER = "contracts a single element"
-    INNER = "is an inner product"
+    FEW_TERMS = "contracts too few elements to gain"
+    THIN = "is too thin to gain"
+    FILTER = "filters one channel at a time, or a few"
+    LOOKUP = "is a lookup or a stencil"
+    LOGARITHM = "is the argument of a logarithm"
+    DISTANCE = "is part of a distance that is exponentiated"
+    UPSTREAM = "feeds a cheap matmul that needs float32"
     PHASE = "is a phase"
     ROUTER = "is small, and chooses what happens next"
     RUNNING_SUM = "is a running sum that is exponentiated"
@@ -80,6 +83,11 @@ class Reason(enum.Enum):
     def mark(self) -> str:
         """The named scope that records the decision, for reports and any outer autocast."""
         return f"float32[{self.name.lower()}]"
+
+    @property
+    def tag(self) -> str:
+        """The named scope that passes a finding on to later passes, which `force` may overrule."""
+        return f"autocast[{self.name.lower()}]"
 
 
 class Half(enum.Enum):
@@ -97,6 +105,17 @@ class Half(enum.Enum):
 
 _HALF_MARKS = {reason.mark: reason for reason in Half}
 _MARKS = {reason.mark: reason for reason in Reason}
+_TAGS = {reason.tag: reason for reason in Reason}
+# The scope of a matmul that has been found to be a router.
+ROUTER = Reason.ROUTER.tag
+# These follow from a matmul's shape and its dataflow. The rest can be read from the code around it.
+FOUND_BY_ANALYSIS = frozenset(
+    {
+        *(Reason.FEW_TERMS, Reason.THIN, Reason.FILTER, Reason.LOOKUP),
+        *(Reason.PHASE, Reason.LOGARITHM, Reason.DISTANCE, Reason.RUNNING_SUM),
+        *(Reason.EXACT, Reason.FACTOR, Reason.UPSTREAM),
+    }
+)
 # These also widen a matmul that its author wrote in half.
 REQUESTS = Reason.KEEP, Reason.FULL_PRECISION
 
@@ -109,8 +128,9 @@ def requested(scope: str) -> Reason | None:
     return Reason.FULL_PRECISION if FULL_PRECISION in parts else None
 
 
-def is_router(op: Op) -> bool:
-    return ROUTER in op.local_scope.split("/")
+def tagged_reason(scope: str) -> Reason | None:
+    """The reason that an earlier pass left in a named scope, if one did."""
+    return next((_TAGS[part] for part in scope.split("/") if part in _TAGS), None)
 
 
 def marked_reason(scope: str) -> Reason | None:
@@ -124,7 +144,7 @@ def marked_half(scope: str) -> Half | None:
 
 def unmarked(scope: str) -> str:
     """A named scope without the parts that autocast added."""
-    marks = {*_MARKS, *_HALF_MARKS, CHOSEN, ROUTER}
+    marks = {*_MARKS, *_HALF_MARKS, *_TAGS, CHOSEN}
     return "/".join(part for part in scope.split("/") if part not in marks)
 
 
@@ -189,10 +209,10 @@ class Policy:
         return None if matched else reason
 
     def written_reason(self, op: Op, *, is_half: bool) -> Reason | None:
-        """Why a matmul stays in float32, as far as can be told without following dataflow."""
+        """Why a matmul stays in float32, going by its own settings and its named scopes."""
         reason = Reason.PRECISION if has_precision(op) and not is_half else None
-        if is_router(op) and not is_half:
-            reason = reason or Reason.ROUTER
+        if not is_half:
+            reason = reason or tagged_reason(op.scope)
         reason = requested(op.scope) or reason
         if marked := marked_reason(op.scope):
             return marked

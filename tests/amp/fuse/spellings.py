@@ -253,8 +253,8 @@ ATTENTIONS = {
         lambda: masked(lambda s, m: causal(jnp.where(m, s, -1e9)), valid(T, 9, left=True)),
         f"causal, {OR_BIAS}",
     ),
-    "small_heads": (
-        lambda: (attend(), qkv(size=5)),
+    "odd_heads": (
+        lambda: (attend(), qkv(size=9)),
         "no mask",
     ),
     "linen": (linen_module, f"causal, {OR_MASK}"),

@@ -94,7 +94,7 @@ CASES = {
             "length_64",
             "vmapped",
             "shared_keys",
-            "small_heads",
+            "odd_heads",
             "absorbed_rows",
         )
     },

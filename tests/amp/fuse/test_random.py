@@ -17,7 +17,7 @@ SEEDS = range(12)
 def random_attention(seed):
     pick = random.Random(seed)
     sizes = {"b": pick.choice([1, 2]), "n": pick.choice([1, 2]), "g": pick.choice([1, 1, 2])}
-    sizes |= {"t": pick.choice([64, 65, 70]), "h": pick.choice([4, 8])}
+    sizes |= {"t": pick.choice([64, 65, 70]), "h": pick.choice([8, 12])}
     sizes["s"] = pick.choice([sizes["t"], sizes["t"], 67])
     q, k, v, s, out = (
         "".join(pick.sample(axes, len(axes)))
@@ -65,7 +65,7 @@ def random_attention(seed):
 
 def random_loss(seed):
     pick, rng = random.Random(seed), np.random.default_rng(seed)
-    words, width, tokens = pick.choice([256, 257, 384]), pick.choice([6, 8, 16]), (2, 7)
+    words, width, tokens = pick.choice([256, 257, 384]), pick.choice([10, 8, 16]), (2, 7)
     is_tied, has_bias, is_shifted, is_flat = (pick.random() < 0.5 for _ in range(4))
     temperature, z_weight = pick.choice([1, 0.5, 2]), pick.choice([0, 0.01])
     one_hot = lambda z, y: -(jax.nn.log_softmax(z) * jax.nn.one_hot(y, words)).sum(-1)

@@ -112,7 +112,8 @@ def generate(seed):
         return Block(params, tuple(steps), scope[-1])
 
     body = block(INPUTS[::-1], [], 0, False, mode not in ("value", "jvp"))
-    dtype, n = rng.choice(["bfloat16", "bfloat16", "float16"]), rng.choice([4, 6, 16])
+    dtype = rng.choice(["bfloat16", "bfloat16", "float16"])
+    n = rng.choice([8, 10, 16])  # Autocast would round no narrower matmul.
     return Case(seed, body, mode, dtype, n, rng.random() < 0.9, rng.random() < 0.96)
 
 

@@ -144,7 +144,7 @@ BY_DTYPE = {
     "a first carry": lambda x, y: lax.while_loop(
         lambda c: c[0] < 5, lambda c: (c[0] + 1, c[1] + 1), (x.dtype.itemsize, y)
     )[1],
-    "a branch": lambda x, y: lax.cond(x.dtype.itemsize == 4, jnp.sin, jnp.cos, y),
+    "a branch": lambda x, y: lax.cond(x.dtype.itemsize == 4, jnp.tanh, jnp.arctan, y),
 }
 
 CONSTRUCTS = {

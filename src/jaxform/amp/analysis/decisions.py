@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxform import Body, Op
-from jaxform._analysis.matmuls import contracted_size, is_inner, is_matmul, size
+from jaxform._analysis.matmuls import is_matmul, size
 
 from ..matmul import fp8
 from ..matmul.einsum import EinsumSpec
@@ -20,15 +20,13 @@ from ..policy import (
     Half,
     Policy,
     Reason,
-    has_precision,
-    is_router,
     marked_reason,
     requested,
 )
-from . import activations, fp8_choice, summary
+from . import activations, fp8_choice, reasons, summary
 from .dataflow import Bits, read, union
-from .needs import DIFFERENCED, EXACT, EXPONENT, INTEGER, LOGIT, PHASE
-from .origins import FACTORED, PATTERNS_SHIFT, TANGENT, TRIANGULAR, VARIES
+from .needs import LOGIT
+from .origins import PATTERNS_SHIFT, TANGENT, VARIES
 from .precision import ANALYSIS
 from .uses import Uses
 
@@ -182,7 +180,7 @@ class Decisions:
         if is_written_in_half:
             reason = reason if reason in REQUESTS else None
         else:
-            reason = reason or _reason(op, self.facts_of(op.inputs), demand)
+            reason = reason or reasons.of(op, self.facts_of(op.inputs), demand)
         reason = self.policy.overrule(reason, self.matches(op))
         # A solver may transpose its operator, as JAX does the tangents of a derivative rule.
         is_tangent = self.context.reason is Reason.SOLVER or bool(facts & TANGENT)
@@ -198,33 +196,3 @@ class Decisions:
         return Decision(
             self.policy.dtype, reason, is_logit, is_tangent, is_stored_in_half, is_written_in_half
         )
-
-
-def _reason(op: Op, operands: Bits, demand: int) -> Reason | None:
-    """Why a float32 matmul should stay in float32, judging by its shape and its dataflow."""
-    if is_matmul(op):
-        terms = contracted_size(op)
-        if has_precision(op):
-            return Reason.PRECISION
-        if isinstance(terms, int) and terms <= 1:
-            return Reason.OUTER
-        if is_inner(op):
-            return Reason.INNER
-        if is_router(op):
-            return Reason.ROUTER
-        if demand & EXPONENT and (demand & DIFFERENCED or _sums_by_matrix(op, operands)):
-            return Reason.RUNNING_SUM
-    if demand & (EXACT | INTEGER):
-        return Reason.EXACT
-    if demand & PHASE:
-        return Reason.PHASE
-    return Reason.FACTOR if union(operands) & FACTORED else None
-
-
-def _sums_by_matrix(op: Op, operands: Bits) -> bool:
-    """Whether an operand is square, and is a constant or is triangular."""
-    terms = contracted_size(op)
-    return any(
-        type_.shape.count(terms) > 1 and (bits & TRIANGULAR or not bits & VARIES)
-        for type_, bits in zip(op.in_types, operands, strict=True)
-    )

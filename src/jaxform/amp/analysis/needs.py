@@ -2,7 +2,7 @@
 
 A demand passes from a result to the operands through every primitive, unless this module says that
 the primitive stops it. So if the analysis cannot tell whether a value needs float32, it keeps
-float32.
+float32. A matmul stops most demands, and `_through_matmul` has the exceptions.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from jax.extend.core import Literal
 
 from jaxform import Body, Op
 from jaxform._analysis import families
-from jaxform._analysis.matmuls import size
+from jaxform._analysis.matmuls import is_matmul, size
 
-from . import structure, summary
-from .dataflow import Bits
-from .origins import ACTIVATION, GATE, IS_NAN, SIGN, ZERO, has_kind
+from . import gains, structure, summary
+from .dataflow import Bits, union
+from .origins import ACTIVATION, IS_NAN, LAYER, MAGNIFIED, NORM, ZERO, has_kind, is_activation
 
 EXACT = 1  # It is factorised, or is the matrix of a solve.
 PHASE = 2  # It is an angle that may grow far beyond one turn.
@@ -27,13 +27,20 @@ AMPLIFIED = 8  # It is a logit once it has been multiplied, perhaps by a large n
 SUMMED = 16  # It is added up along an axis.
 ANGLE = 32  # A sine is taken of it, after linear steps at most.
 INTEGER = 64  # It is used as an integer.
-EXPONENT = 128  # It is exponentiated, after linear steps and bounds at most.
+EXPONENT = 128  # It is exponentiated, after linear steps, bounds and roots at most.
 DIFFERENCED = 256  # Its elements are subtracted from one another, and that is exponentiated.
+LOGARITHM = 512  # Its logarithm is taken, so a small element needs as many digits as a large one.
+DISTANCE = 1024  # It cancels against squared norms, and what is left is exponentiated.
+UPSTREAM = 2048  # It goes into a cheap matmul whose result needs float32.
 
 NEEDS_FLOAT32 = EXACT | INTEGER | PHASE
 _LOGITS = LOGIT | AMPLIFIED
 # A factor this large takes an angle of ordinary size beyond one turn.
 _TURN = 6
+# A sum that is longer than any band of a spectrum, as a mean squared error is, averages out errors.
+_LONGEST_BAND = 2048
+# After one of these, a value is a network's activation, which was not meant to be exact.
+_NONLINEARITIES = families.BOUNDED | families.EXPONENTIALS
 
 
 def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
@@ -43,6 +50,8 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
     """
     op = body.ops[index]
     name = op.primitive.name
+    if is_matmul(op):
+        return [_through_matmul(body, op, facts, demand)] * 2
     if factors := summary.factors(op):  # Fused attention's other floats are biases.
         return [0] * factors + [
             (LOGIT | EXPONENT) * has_kind(t, jnp.floating) for t in op.in_types[factors:]
@@ -64,14 +73,71 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
     if _tests_sign(op, facts):
         return ()  # Rounding changes no sign, and makes no NaN.
     common = demand & NEEDS_FLOAT32 | _of_any_operand(body, op, demand) | _exponent(op, demand)
+    common |= _up_to_a_layer(body, index, facts, demand) | _distance(op, facts, demand)
     logits = _logits(body, index, facts, demand) if demand & LOGIT else ()
     demands = [
         0 if has_kind(type_, jnp.integer) else common | (logits[i] if logits else 0)
         for i, type_ in enumerate(op.in_types)
     ]
+    if name == "select_n" and facts[0] & IS_NAN:  # As in softplus, the last is taken only for NaN.
+        demands[2] &= ~(LOGARITHM | UPSTREAM)
     if name == "div":  # A sum that normalises an angle does not make it grow.
         demands[1] &= ~ANGLE
     return demands
+
+
+def is_phase(operands: Bits, demand: int) -> bool:
+    """Whether a matmul makes an angle that may be many turns.
+
+    Fourier features of an input are, for all that can be told. A hidden layer with a sine for its
+    activation function is only if its author scales it up.
+    """
+    facts = union(operands)
+    may_be_large = facts & MAGNIFIED or not facts & LAYER
+    return bool(demand & PHASE or (demand & ANGLE and may_be_large))
+
+
+def _through_matmul(body: Body, op: Op, facts: Bits, demand: int) -> int:
+    """The demands on both operands of a matmul."""
+    # A filterbank of any size keeps the quiet parts of a spectrum apart from the loud ones.
+    passed = demand & LOGARITHM
+    # However `a` was rounded, `a @ a.T` is positive semidefinite, and so can be factorised.
+    is_gram = op.outputs[0] in structure.of(body).grams
+    needs = INTEGER | UPSTREAM | (0 if is_gram else EXACT)
+    if (demand & needs or is_phase(facts, demand)) and gains.is_cheap(op):
+        passed |= UPSTREAM
+    return passed
+
+
+def _up_to_a_layer(body: Body, index: int, facts: Bits, demand: int) -> int:
+    """The `LOGARITHM` and `UPSTREAM` demands on an operation's operands.
+
+    These cross matmuls, so they would reach a whole network if its nonlinearities did not end them.
+    """
+    op, passed = body.ops[index], demand & (LOGARITHM | UPSTREAM)
+    name = op.primitive.name
+    if name in families.LOGARITHMS:
+        return passed | LOGARITHM
+    if not passed or name in _NONLINEARITIES or is_activation(op, facts):
+        return 0
+    is_stream = name in families.ADDITIONS and structure.of(body).is_residual(op, index)
+    if is_stream or _ignores_small_elements(op):
+        passed &= UPSTREAM  # A Kalman filter's covariance is updated as a residual stream is.
+    return passed
+
+
+def _ignores_small_elements(op: Op) -> bool:
+    if op.primitive.name == "reduce_sum":
+        return size(op.in_types[0]) > _LONGEST_BAND * size(op.out_types[0])
+    return op.primitive.name == "reduce_max"
+
+
+def _distance(op: Op, facts: Bits, demand: int) -> int:
+    """The `DISTANCE` demand, which starts at the sums in `exp(2 * x @ y - x @ x - y @ y)`."""
+    name = op.primitive.name
+    if name in families.ADDITIONS and demand & EXPONENT and union(facts) & NORM:
+        return DISTANCE
+    return demand & DISTANCE if name in families.LINEAR else 0
 
 
 def _tests_sign(op: Op, facts: Bits) -> bool:
@@ -128,7 +194,7 @@ def _exponent(op: Op, demand: int) -> int:
     name = op.primitive.name
     if name in families.EXPONENTIALS:
         return EXPONENT
-    if not demand & EXPONENT or name not in families.LINEAR | {"clamp", "max", "min"}:
+    if not demand & EXPONENT or name not in families.LINEAR | {"clamp", "max", "min", "sqrt"}:
         return 0
     is_pairwise = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
     return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_pairwise
@@ -159,7 +225,7 @@ def _logits(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
     name = op.primitive.name
     if name == "select_n" and facts[0] & IS_NAN:
         return [0, passed, 0]
-    if _is_activation(op, facts) or (name in families.SATURATIONS and not demand & AMPLIFIED):
+    if is_activation(op, facts) or (name in families.SATURATIONS and not demand & AMPLIFIED):
         return ()
     if name in families.ADDITIONS and structure.of(body).is_residual(op, index):
         return ()
@@ -173,17 +239,6 @@ def _logits(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
             for i in (0, 1)
         ]
     return [passed] * len(facts)
-
-
-def _is_activation(op: Op, facts: Bits) -> bool:
-    """Whether it is the last step of a ReLU, of a leaky one, or of a gated unit such as GELU."""
-    name = op.primitive.name
-    if name in ("max", "min"):
-        return ZERO in facts
-    if name == "select_n":
-        return bool(facts[0] & SIGN) and all(bits & ACTIVATION or bits == ZERO for bits in facts)
-    is_gated = name == "mul" and any(bits & GATE for bits in facts)
-    return is_gated and all(bits & ACTIVATION for bits in facts)
 
 
 def _may_amplify(op: Op, position: int) -> bool:

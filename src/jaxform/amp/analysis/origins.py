@@ -13,8 +13,9 @@ from jax.extend.core import Literal
 
 from jaxform import Op
 from jaxform._analysis import families
+from jaxform._analysis.matmuls import is_matmul, size
 
-from . import summary
+from . import gains, summary
 from .dataflow import Bits, union
 
 VARIES = 1  # It is not a constant.
@@ -27,9 +28,20 @@ SIGN = 64  # It is a comparison with 0.
 IS_NAN = 128  # It is a comparison of a value with itself.
 FACTORED = 256  # It is the result of a factorisation or a solve, moved and scaled at most.
 TRIANGULAR = 512  # It is a triangular matrix that the code closes over, moved and scaled at most.
+LAYER = 1 << 10  # It is an activation, and a nearest matmul behind it is shaped like a layer.
+SOLVED = 1 << 11  # It comes from linear algebra, by linear steps and cheap matmuls.
+SPARSE = 1 << 12  # It is mostly zeros, as a one-hot vector or a banded matrix is.
+MAGNIFIED = 1 << 13  # It has been multiplied by a constant above 1, and moved and scaled at most.
+SQUARE = 1 << 14  # It is a square, moved and scaled at most.
+NORM = 1 << 15  # It is a sum of squares or its root, moved, scaled and added to at most.
 # The higher bits are the patterns that match the path of the argument that supplies it.
-PATTERNS_SHIFT = 10
+PATTERNS_SHIFT = 16
 PATTERNS = -1 << PATTERNS_SHIFT
+
+# A constant is sparse if at most this share of it is not zero. Half of a pruned weight is.
+_SPARSE_SHARE = 1 / 4
+# A larger constant is taken for a weight, and is not copied from its device to count its zeros.
+_LARGEST_INSPECTED = 2**20
 
 
 def has_kind(type_: ShapedArray | Array, kind: type) -> bool:
@@ -43,6 +55,20 @@ def of_literal(atom: Literal) -> int:
 
 
 def of_constant(x: Array) -> int:
+    return _triangular(x) | SPARSE * _is_mostly_zeros(x)
+
+
+def _is_mostly_zeros(x: Array) -> bool:
+    if isinstance(x, Tracer) or not isinstance(x, Array | np.ndarray):
+        return False
+    is_numeric = has_kind(x, jnp.number) or x.dtype == bool
+    is_at_hand = getattr(x, "is_fully_addressable", True) and x.size <= _LARGEST_INSPECTED
+    if not (is_numeric and is_at_hand and x.ndim > 1):
+        return False
+    return 0 < int(np.count_nonzero(jax.device_get(x))) <= _SPARSE_SHARE * x.size
+
+
+def _triangular(x: Array) -> int:
     """`TRIANGULAR` for a constant that is a triangular matrix, and otherwise 0."""
     shape: tuple[int, ...] = getattr(x, "shape", ())
     if isinstance(x, Tracer) or len(shape) != 2 or shape[0] != shape[1] or shape[0] < 2:
@@ -61,8 +87,11 @@ def of_results(op: Op, operands: Bits) -> Sequence[int]:
     name, inherited = op.primitive.name, union(operands)
     if summary.factors(op):
         facts = VARIES | ACTIVATION | LINEAR_SINCE_MATMUL | inherited & TANGENT
+        facts |= _of_matmul(op, inherited) if is_matmul(op) else LAYER
     else:
-        facts = inherited & (VARIES | ACTIVATION | TANGENT) | _roles(op, operands)
+        facts = inherited & (VARIES | ACTIVATION | LAYER | TANGENT) | _roles(op, operands)
+        facts |= _solved(op, operands) | _magnified(op, inherited) | _squares(op, operands)
+        facts |= SPARSE * _is_sparse(op, operands)
         if inherited & LINEAR_SINCE_MATMUL and _stays_linear(name, operands):
             facts |= LINEAR_SINCE_MATMUL
         if inherited & PATTERNS:
@@ -70,7 +99,84 @@ def of_results(op: Op, operands: Bits) -> Sequence[int]:
         if summary.code_of(op) or op.effects:
             facts |= VARIES
     # An index is no activation: a mask made of sampled tokens is still a mask.
-    return [facts & (VARIES | ZERO) if has_kind(t, jnp.integer) else facts for t in op.out_types]
+    of_integers = facts & (VARIES | ZERO | SPARSE)
+    return [of_integers if has_kind(t, jnp.integer) else facts for t in op.out_types]
+
+
+def is_activation(op: Op, facts: Bits) -> bool:
+    """Whether it is the last step of a ReLU, of a leaky one, or of a gated unit such as GELU."""
+    name = op.primitive.name
+    if name in ("max", "min"):
+        return ZERO in facts
+    if name == "select_n":
+        return bool(facts[0] & SIGN) and all(bits & ACTIVATION or bits == ZERO for bits in facts)
+    is_gated = name == "mul" and any(bits & GATE for bits in facts)
+    return is_gated and all(bits & ACTIVATION for bits in facts)
+
+
+def _of_matmul(op: Op, inherited: int) -> int:
+    gains_nothing = gains.why_none(op, follows_a_layer=bool(inherited & LAYER))
+    facts = 0 if gains_nothing else LAYER
+    if inherited & SOLVED and gains.is_cheap(op):
+        facts |= SOLVED
+    if op.inputs[0] is op.inputs[1] and gains.sides(op).free == (1, 1):
+        facts |= NORM
+    return facts
+
+
+def _solved(op: Op, operands: Bits) -> int:
+    name = op.primitive.name
+    if name in families.LINEAR_ALGEBRA:
+        return SOLVED
+    is_linear = name in families.LINEAR and not is_activation(op, operands)
+    return union(operands) & SOLVED if is_linear else 0
+
+
+def _magnified(op: Op, inherited: int) -> int:
+    name = op.primitive.name
+    scalars = (v.val for v in op.inputs if type(v) is Literal and not v.aval.shape)
+    if name == "mul" and any(abs(factor) > 1 for factor in scalars):
+        return MAGNIFIED
+    return inherited & MAGNIFIED if name in families.MOVES or name in families.SCALINGS else 0
+
+
+def _squares(op: Op, operands: Bits) -> int:
+    """The `SQUARE` and `NORM` facts of an operation's results."""
+    name, inherited = op.primitive.name, union(operands)
+    is_power = name == "square" or (name == "integer_pow" and op.params["y"] == 2)
+    if is_power or (name == "mul" and op.inputs[0] is op.inputs[1]):
+        return SQUARE | inherited & NORM
+    if name == "reduce_sum":
+        return NORM if inherited & SQUARE else 0
+    if name in families.SCALINGS:
+        return _scaled(op, operands) & (SQUARE | NORM)
+    if name in families.MOVES:
+        return inherited & (SQUARE | NORM)
+    return inherited & NORM if name in families.ADDITIONS or name == "sqrt" else 0
+
+
+def _is_sparse(op: Op, operands: Bits) -> bool:
+    name = op.primitive.name
+    if name == "eq":  # `one_hot` and `eye` compare with a range, which is a constant array.
+        pairs = zip(op.in_types, operands, strict=True)
+        return any(size(type_) > 1 and not bits & VARIES for type_, bits in pairs)
+    if not union(operands) & SPARSE:
+        return False
+    if name in families.SCALINGS:
+        return bool(_scaled(op, operands) & SPARSE)
+    if name == "select_n":  # As in `diag`.
+        return bool(operands[0] & SPARSE) and operands[1] == ZERO
+    if name == "gather":
+        return bool(operands[0] & SPARSE)
+    is_linear = name in families.MOVES or name in families.ADDITIONS
+    return is_linear and all(bits & SPARSE or bits == ZERO for bits in operands)
+
+
+def _scaled(op: Op, operands: Bits) -> int:
+    """The facts of the operand that is multiplied or divided by one number, or 0 if none is."""
+    if size(op.in_types[1]) == 1:
+        return operands[0]
+    return operands[1] if op.primitive.name == "mul" and size(op.in_types[0]) == 1 else 0
 
 
 def _roles(op: Op, operands: Bits) -> int:

@@ -16,11 +16,13 @@ class Structure:
 
     Attributes:
         branch_indices: The variables that choose a branch of a `cond`.
+        grams: The results of matmuls of an array with itself or with its transpose.
     """
 
     def __init__(self, body: Body) -> None:
         chosen = (op.inputs[0] for op in body.ops if op.kind == "branch")
         self.branch_indices = {v for v in chosen if type(v) is not Literal}
+        self.grams = _grams(body)
         # For each variable, the first matmul that it reaches other than through a softmax.
         self._feeds: dict[Var, int] = {}
         inner_summary = summary.of_ops(body)
@@ -44,6 +46,19 @@ class Structure:
             and self.has_fed_a_matmul(v, index)
             for v in op.inputs
         )
+
+
+def _grams(body: Body) -> set[Var]:
+    transposed = {
+        op.outputs[0]: op.inputs[0] for op in body.ops if op.primitive.name == "transpose"
+    }
+    grams = set()
+    for op in body.ops:
+        if op.primitive.name == "dot_general":
+            lhs, rhs = (v if type(v) is Literal else transposed.get(v, v) for v in op.inputs)
+            if lhs is rhs:
+                grams.add(op.outputs[0])
+    return grams
 
 
 _KNOWN: weakref.WeakKeyDictionary[object, Structure] = weakref.WeakKeyDictionary()

@@ -35,7 +35,7 @@ def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, .
         >>> import jax.numpy as jnp
         >>> import jaxform as jf
         >>> layer = jf.autocast(lambda p, x: x + x @ p["w"] + p["b"])
-        >>> params, x = {"w": jnp.eye(4), "b": jnp.ones(4)}, jnp.ones((2, 4))
+        >>> params, x = {"w": jnp.eye(8), "b": jnp.ones(8)}, jnp.ones((2, 8))
         >>> params, x = jf.amp.round_arguments(layer, params, x)
         >>> params["w"].dtype.name, params["b"].dtype.name
         ('bfloat16', 'float32')

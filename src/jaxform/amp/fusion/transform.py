@@ -43,7 +43,6 @@ class MixedFuse(Fuse):
         return plans.marked(dot, reason) if reason else dot
 
     def runner(self, kind: str, plan: Plan) -> Runner:
-        plan = plans.with_exact_matmuls(plan)
         plan = dataclasses.replace(plan, is_frugal=self.policy.memory is not None)
         factors, no_kernel = plans.factors(plan), ""
         if kind == ATTENTION:

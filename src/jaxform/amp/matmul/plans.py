@@ -9,7 +9,6 @@ from typing import cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxform._analysis import families
 from jaxform._tiling import terms
 from jaxform._tiling.plans import Plan
 from jaxform._tiling.terms import Dot, Kind, Term
@@ -29,24 +28,6 @@ def may_round(x: Term) -> bool:
 
 def marked(dot: Dot, reason: Reason) -> Dot:
     return dot._replace(scope="/".join(filter(None, (dot.scope, reason.mark))))
-
-
-def with_exact_matmuls(plan: Plan) -> Plan:
-    """Keep in float32 each matmul whose result goes on to a sine, or becomes a whole number."""
-    reasons: dict[Term, Reason] = {}
-    for x in plan.terms:
-        is_cast = x.name == "convert_element_type" and jnp.issubdtype(x.dtype, jnp.integer)
-        is_whole = x.name in families.ROUNDINGS or is_cast
-        if plan.is_large(x) and (x.name in families.WAVES or is_whole):
-            sources = terms.in_order(
-                x.inputs, stop=lambda y: y.kind is Kind.MATMUL or not y.is_float
-            )
-            reason = Reason.EXACT if is_whole else Reason.PHASE
-            reasons.update(
-                {y: reason for y in sources if may_round(y) and y.inputs[0].dtype not in HALVES}
-            )
-    mark = lambda old, x: x.but(detail=marked(x.detail, reasons[old])) if old in reasons else x
-    return plan.with_results(terms.rewrite(plan.results, mark))
 
 
 def factors(plan: Plan) -> list[Term]:
