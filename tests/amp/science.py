@@ -86,6 +86,20 @@ def laplacian(rank, channels, groups=1):
     return lambda field: apply(field, stencil), (field,)
 
 
+def laplacian_of_channels(apply):
+    fields = jnp.sin(jnp.linspace(0, 3, 24)[:, None] + jnp.linspace(0, 2, 24) + normal(0, 8, 1, 1))
+    return apply, (fields[None], jnp.array([[0.0, 1, 0], [1, -4, 1], [0, 1, 0]]))
+
+
+def _by_patches(fields, stencil):
+    patches = lax.conv_general_dilated_patches(fields[:, :1], (3, 3), (1, 1), "VALID")
+    return jnp.einsum("bkhw,k->bhw", patches, stencil.ravel())
+
+
+def _by_an_eye(fields, stencil):
+    return lax.conv(fields, jnp.eye(8)[:, :, None, None] * stencil, (1, 1), "VALID")
+
+
 def banded(make):
     """A second derivative as a dense matrix, applied to many fields."""
     fields = jnp.sin(jnp.linspace(0, 3, 96)[:, None] + normal(0, 16))
@@ -181,6 +195,8 @@ PROGRAMS = {
     "laplacian of a velocity in 3-D": lambda: laplacian(3, 3),
     "depthwise laplacian": lambda: laplacian(2, 16, groups=16),
     "block-diagonal laplacian": lambda: laplacian(2, 16),
+    "laplacian of patches": lambda: laplacian_of_channels(_by_patches),
+    "laplacian times an eye": lambda: laplacian_of_channels(_by_an_eye),
     "banded matrix made of eyes": lambda: banded(_second_differences(jnp)),
     "banded constant": lambda: banded(lambda n: jnp.asarray(_second_differences(np)(n))),
     "linear ode": linear_ode,

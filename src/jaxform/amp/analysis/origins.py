@@ -42,6 +42,8 @@ PATTERNS = -1 << PATTERNS_SHIFT
 _SPARSE_SHARE = 1 / 4
 # A larger constant is taken for a weight, and is not copied from its device to count its zeros.
 _LARGEST_INSPECTED = 2**20
+# The taps of a stencil that is five points wide, in three dimensions.
+_MOST_TAPS = 125
 
 
 def has_kind(type_: ShapedArray | Array, kind: type) -> bool:
@@ -115,7 +117,10 @@ def is_activation(op: Op, facts: Bits) -> bool:
 
 
 def _of_matmul(op: Op, inherited: int) -> int:
-    gains_nothing = gains.why_none(op, follows_a_layer=bool(inherited & LAYER))
+    follows_a_layer = bool(inherited & LAYER)
+    # What a lookup gives, such as a field's patches, is still the data that it was.
+    is_lookup = inherited & SPARSE and not follows_a_layer
+    gains_nothing = is_lookup or gains.why_none(op, follows_a_layer=follows_a_layer)
     facts = 0 if gains_nothing else LAYER
     if inherited & SOLVED and gains.is_cheap(op):
         facts |= SOLVED
@@ -162,7 +167,9 @@ def _is_sparse(op: Op, operands: Bits) -> bool:
         return any(size(type_) > 1 and not bits & VARIES for type_, bits in pairs)
     if not union(operands) & SPARSE:
         return False
-    if name in families.SCALINGS:
+    if name == "mul":  # By a number or a stencil. Data times a mask is still data.
+        return any(operands[i] & SPARSE and size(op.in_types[1 - i]) <= _MOST_TAPS for i in (0, 1))
+    if name == "div":
         return bool(_scaled(op, operands) & SPARSE)
     if name == "select_n":  # As in `diag`.
         return bool(operands[0] & SPARSE) and operands[1] == ZERO
