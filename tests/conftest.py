@@ -1,5 +1,7 @@
+import contextlib
 import gc
 import os
+from unittest import mock
 
 # Four devices and quick compiles. XLA may skip a rounding, as it may for users.
 os.environ["XLA_FLAGS"] = (
@@ -15,8 +17,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-import gpt2
-from jaxform._tiling import rows, running
+from jaxform._fuse.loops import rows, running
 
 
 def pytest_collection_finish():
@@ -42,15 +43,22 @@ def _free_compiled_code():
 
 @pytest.fixture(scope="module")
 def distilgpt2():
+    import gpt2  # Only pytest puts the examples on the path.
+
     return gpt2.load_params(), jnp.array(gpt2.TOKENS)
 
 
-@pytest.fixture
-def small_blocks(monkeypatch):
+@contextlib.contextmanager
+def smaller_blocks():
     """Small arrays span several blocks, and the last is often ragged."""
-    monkeypatch.setattr(running, "_SIDE", 25)
-    monkeypatch.setattr(running, "_MASKED_SIDE", 25)
-    for name in ("_SMALL", "_ROWS_ON_CPU"):
-        monkeypatch.setattr(rows, name, 0)
-    for name in ("_ON_CPU", "_EXPORTED"):
-        monkeypatch.setattr(rows, name, 2**13)
+    with (
+        mock.patch.multiple(running, _SIDE=25, _MASKED_SIDE=25),
+        mock.patch.multiple(rows, _SMALL=0, _ROWS_ON_CPU=0, _ON_CPU=2**13, _EXPORTED=2**13),
+    ):
+        yield
+
+
+@pytest.fixture
+def small_blocks():
+    with smaller_blocks():
+        yield

@@ -16,7 +16,7 @@ import jaxform
 from jaxform.graph import Graph
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
-PACKAGES = "amp debug export graph harvest invert markers sparse testing train".split()
+PACKAGES = "amp axes debug export graph harvest invert markers sparse testing train".split()
 # Public functions return these, or pass them to the user's.
 RETURNED = {
     "amp.report": "Explanation Fusion Product Recomputed Stored",

@@ -18,9 +18,9 @@ __version__ = "0.2.0"
 
 if typing.TYPE_CHECKING:
     from . import amp
+    from ._fuse.transform import fuse
     from ._patterns import Pattern, rewrite
     from ._simplify import simplify
-    from ._tiling.transform import fuse
     from .amp.autocast import autocast
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
@@ -33,7 +33,7 @@ else:
         "amp": ".amp",
         "autocast": ".amp.autocast",
         "full_precision": ".amp.policy",
-        "fuse": "._tiling.transform",
+        "fuse": "._fuse.transform",
         "rewrite": "._patterns",
         "simplify": "._simplify",
     }

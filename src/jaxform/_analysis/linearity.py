@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.extend.core import Literal, Var
+from jax.typing import ArrayLike
 
-from jaxform import Body, Op, stage
+from jaxform import Body, Op
 from jaxform._common import trees
 
-from . import primitives
+from . import dataflow, primitives
 from .matmuls import MATMULS
 from .primitives import names
 
@@ -52,43 +51,23 @@ class Degree(enum.Enum):
 
 def degrees(body: Body, inputs: Sequence[Degree]) -> list[Degree]:
     """The degree of each output."""
-    values = {v: _of_constant(x) for v, x in body.constants.items()}
-    values.update(zip(body.inputs, inputs, strict=True))
-
-    def read(atoms: Sequence[Var | Literal]) -> list[Degree]:
-        return [_of_constant(v.val) if type(v) is Literal else values[v] for v in atoms]
-
-    for op in body.ops:
-        operands = read(op.inputs)
-        if op.kind in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
-            results = _of_construct(op, operands)
-        else:
-            results = [_of_primitive(op, operands)] * len(op.outputs)
-        values.update(zip(op.outputs, results, strict=True))
-    return read(body.outputs)
+    return list(_Degrees().outputs(body, inputs))
 
 
-def has_linear_backward(op: Op) -> bool:
-    """Whether the backward rule of a `custom_vjp` is linear in its cotangents, as a true one is."""
+class _Degrees(dataflow.Forward[Degree]):
+    def of_constant(self, value: ArrayLike) -> Degree:
+        if isinstance(value, jax.core.Tracer) or trees.is_key(value):
+            return Degree.CONSTANT
+        return Degree.CONSTANT if np.any(value) else Degree.ZERO
 
-    def backward(args: list[Array], cotangents: list[Array]) -> list[Array]:
-        floats, rebuild = trees.partition(args, trees.is_inexact)
-        call = lambda floats: [*filter(trees.is_inexact, op.bind(*rebuild(floats)))]
-        return jax.vjp(call, floats)[1](cotangents)[0]
+    def transfer(self, op: Op, operands: tuple[Degree, ...]) -> Sequence[Degree]:
+        return [_of_primitive(op, operands)] * len(op.outputs)
 
-    args = trees.structs(op.in_types)
-    cotangents = trees.structs(t for t in op.out_types if jnp.issubdtype(t.dtype, jnp.inexact))
-    try:
-        body = stage(backward, args, cotangents).pruned()
-    except Exception:  # A rule may raise. It does so again if a gradient needs it.
-        return True
-    inputs = [Degree.CONSTANT] * len(args) + [Degree.LINEAR] * len(cotangents)
-    return all(degree.is_linear for degree in degrees(body, inputs))
+    def join(self, op: Op, first: Degree, second: Degree) -> Degree:
+        return _sum([first, second])
 
-
-def _of_constant(x: Array) -> Degree:
-    is_zero = not isinstance(x, jax.core.Tracer) and not trees.is_key(x) and not np.any(x)
-    return Degree.ZERO if is_zero else Degree.CONSTANT
+    def decided_by(self, op: Op, result: Degree, choice: Degree) -> Degree:
+        return result if choice.is_constant else Degree.OTHER
 
 
 def _sum(terms: Sequence[Degree]) -> Degree:
@@ -120,25 +99,3 @@ def _of_primitive(op: Op, operands: Sequence[Degree]) -> Degree:
     is_kernel = name not in _TRANSPARENT | _ADDITIVE | names("sort top_k")
     is_half = any(op.in_types[i].dtype == jnp.float16 for i in linear)
     return Degree.LINEAR if is_kernel and is_half else Degree.OTHER
-
-
-def _of_construct(op: Op, operands: Sequence[Degree]) -> list[Degree]:
-    terms: list[list[Degree]] = [[] for _ in op.outputs]
-    if op.kind == "branch" and not operands[0].is_constant:
-        return [Degree.OTHER] * len(terms)
-    for body in op.bodies:
-        inputs = [Degree.CONSTANT if i is None else operands[i] for i in body.operands]
-        if body.role == "test":  # If it reads a linear carry, that is no longer linear.
-            if not all(degree.is_constant for degree in degrees(body, inputs)):
-                return [Degree.OTHER] * len(terms)
-            continue
-        previous = None
-        while inputs != previous:
-            previous, outputs = list(inputs), degrees(body, inputs)
-            for degree, carry in zip(outputs, body.carries, strict=True):
-                if carry is not None:
-                    inputs[carry] = _sum([inputs[carry], degree])
-        for degree, result, carry in zip(outputs, body.results, body.carries, strict=True):
-            if result is not None:
-                terms[result].append(degree if carry is None else inputs[carry])
-    return [*map(_sum, terms)]

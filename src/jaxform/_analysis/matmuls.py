@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import Array
 from jax.core import ShapedArray
+from jax.lax import DotDimensionNumbers
 
 from jaxform import Op
 
@@ -18,6 +19,31 @@ def is_matmul(op: Op) -> bool:
 def size(type_: ShapedArray | Array) -> int:
     """The number of elements, with a guess for each symbolic dimension."""
     return math.prod(d if isinstance(d, int) else 1024 for d in getattr(type_, "shape", ()))
+
+
+def einsum_labels(
+    numbers: DotDimensionNumbers, left_rank: int, right_rank: int
+) -> tuple[list[int], list[int], list[int]]:
+    """The labels of a `dot_general`'s two operands and its result, as `jnp.einsum` takes them."""
+    summed, batch = numbers
+    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+    left = [*range(left_rank)]
+    right = [shared.get(dim, left_rank + dim) for dim in range(right_rank)]
+    free = [label for label in (*left, *right) if label not in shared.values()]
+    return left, right, [*batch[0], *free]
+
+
+def einsum(op: Op) -> tuple[list[int], list[int], list[int]]:
+    """The `einsum_labels` of a `dot_general`."""
+    left, right = op.in_types
+    return einsum_labels(op.params["dimension_numbers"], left.ndim, right.ndim)
+
+
+def free_lengths(op: Op, side: int) -> list[int]:
+    """The lengths of the dimensions that only one operand of a `dot_general` has."""
+    labels = einsum(op)
+    pairs = zip(labels[side], op.in_types[side].shape, strict=True)
+    return [length for label, length in pairs if label not in labels[1 - side]]
 
 
 def contracted_size(op: Op) -> Any:

@@ -32,6 +32,10 @@ REARRANGEMENTS = names(
     "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev "
     "scatter slice split squeeze stack tile transpose unstack"
 )
+# These only give an array's axes other places.
+VIEWS = names("broadcast_in_dim reshape squeeze transpose")
+# These say something to JAX or XLA about a whole array, which need not be said of a piece of it.
+HINTS = names("copy layout_constraint name optimization_barrier pvary reshard sharding_constraint")
 # These move elements between devices.
 EXCHANGES = names("all_gather all_gather_invariant all_to_all ppermute")
 

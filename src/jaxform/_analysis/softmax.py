@@ -10,9 +10,8 @@ from jaxform import Op
 from jaxform._common.functions import is_jaxs
 from jaxform.graph import Node, Value
 
-from .dimensions import free_lengths
 from .families import EXPONENTIALS
-from .matmuls import is_matmul, size
+from .matmuls import free_lengths, is_matmul, size
 from .primitives import CUSTOM_DERIVATIVES
 
 # A search for a softmax gives up after this many operations.

@@ -26,6 +26,15 @@ def is_inexact(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def has_inexact_dtype(type_: jax.core.AbstractValue) -> bool:
+    """Whether a value of this type can have a derivative."""
+    return isinstance(type_, jax.core.ShapedArray) and jnp.issubdtype(type_.dtype, jnp.inexact)
+
+
+def inexact_positions(types: Iterable[jax.core.AbstractValue]) -> list[int]:
+    return [i for i, type_ in enumerate(types) if has_inexact_dtype(type_)]
+
+
 def is_key(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 

@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from jaxform import Body, Box, Transform, materialize, stage
 from jaxform._common.functions import axis_first, warn
 from jaxform._common.sizes import Memory
-from jaxform._tiling.transform import may_fuse
+from jaxform._fuse.summary import may_fuse
 
 from .adapters.splitting import protect_updates
 from .analysis import matmul_ids, routers, summary, tagging

@@ -17,10 +17,11 @@ from jaxform import UnsupportedError, stage
 from jaxform._common import trees
 from jaxform._common.functions import mended, values_of
 from jaxform._common.trees import PyTree, widened
-from jaxform._tiling.examples.grid import Grid, Position
+from jaxform.axes import Location
 
 from . import batches
 from .loss import Inputs, Loss, Outcome, Outputs
+from .microbatches.dealing import Deal
 from .parameters import Role
 
 # The model's arrays that are its state, and the model state.
@@ -76,19 +77,19 @@ class _Shares:
         shards = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in how.axes)
         self._manual = how.axes if how.devices == "shard_map" else ()
         self._lanes = lanes = shards if how.devices == "vmap" else 1
-        self._grid = grid = Grid(how.microbatches, 1 if self._manual else shards)
+        self._deal = deal = Deal(how.microbatches, 1 if self._manual else shards)
         self._has_siblings = shards > 1 and how.devices is not None
         self._count = how.microbatches * (shards if how.devices else 1)
         self._trained = loss.layout.pick(Role.TRAINED, inputs.arrays)
         self._before = loss.layout.pick(Role.STATE, inputs.arrays), inputs.model_state
         examples, self._rebuild = trees.partition(inputs.batch, batches.is_split)
-        tiles = (grid.split(x, Position.along(x.shape, 0)) for x in examples)
+        tiles = (deal.split(x, Location.along(x.shape, 0)) for x in examples)
         examples = [
-            x.reshape(grid.count, lanes, -1, *x.shape[2:]) if lanes > 1 else x[:, None]
+            x.reshape(deal.count, lanes, -1, *x.shape[2:]) if lanes > 1 else x[:, None]
             for x in tiles
         ]
-        first = lax.axis_index(self._manual) * grid.count if self._manual else 0
-        numbers = first + lax.iota(jnp.int32, lanes * grid.count).reshape(lanes, -1).T
+        first = lax.axis_index(self._manual) * deal.count if self._manual else 0
+        numbers = first + lax.iota(jnp.int32, lanes * deal.count).reshape(lanes, -1).T
         weights = (
             jnp.ones(numbers.shape)
             if how.weight is None
@@ -174,7 +175,7 @@ class _Shares:
         arrays = layout.put(Role.STATE, mutable[0], inputs.arrays)
         key = None if inputs.key is None else jax.random.fold_in(inputs.key, share.number)
         for_share = (
-            layout.for_device(arrays, share.number // self._grid.count)
+            layout.for_device(arrays, share.number // self._deal.count)
             if self._has_siblings
             else arrays
         )
@@ -243,8 +244,8 @@ class _Shares:
         """The value for the whole batch, from those of this device's shares."""
         if axis is not None:
             tiles = lax.collapse(jnp.moveaxis(each, 1, axis + 1), axis + 1, axis + 3)
-            length = tiles.shape[axis + 1] * self._grid.count
-            rows = self._grid.join(tiles, Position(axis + 1 - tiles.ndim, 1, length, 1))
+            length = tiles.shape[axis + 1] * self._deal.count
+            rows = self._deal.join(tiles, Location(axis + 1 - tiles.ndim, 1, length, 1))
             return (
                 lax.all_gather(rows, self._manual, axis=axis, tiled=True) if self._manual else rows
             )

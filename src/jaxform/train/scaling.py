@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxform import Body, Op, Transform, all_finite, full_precision
 from jaxform._analysis import primitives
-from jaxform._analysis.linearity import has_linear_backward
 from jaxform._analysis.matmuls import is_matmul
 from jaxform._common import trees
 from jaxform._common.functions import unchanged
+from jaxform.axes.derivatives import has_linear_rule
 
 Results = Array | Sequence[Array]
 
@@ -42,7 +42,7 @@ class ProtectGradients(Transform):
         return body.run(*args, rules={op: rule for op in body.ops if (rule := self._rule(op))})
 
     def _rule(self, op: Op) -> Callable[..., Results] | None:
-        if self.scale is not None and op.kind == "custom_vjp" and not has_linear_backward(op):
+        if self.scale is not None and op.kind == "custom_vjp" and not has_linear_rule(op):
             return functools.partial(_unscaled, self.scale)
         if self.is_float16 and (op.bodies or is_matmul(op)) and op.backward:
             return full_precision(unchanged)

@@ -14,7 +14,7 @@ from jaxform.amp.budget.fitting import BudgetError
 
 from .independent import Independent
 from .loss import Inputs, Loss, Outcome, ShardingContext
-from .microbatches import Microbatches, OnEachDevice
+from .microbatches.methods import Microbatches, OnEachDevice
 from .sharding.placement import Placement
 from .sharding.settings import OnAutoAxes, OnExplicitAxes
 from .state import TrainState

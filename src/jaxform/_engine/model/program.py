@@ -22,7 +22,7 @@ from .errors import UnsupportedError
 from .frame import Frame
 from .position import Paths, Position, input_behind
 from .protocols import Handler, Kind, Opener, Rules, TracedCode, Wrapper
-from .site import UNKNOWN, Context, Source, innermost, is_users
+from .site import UNKNOWN, Context, Source, innermost, innermost_layer, is_users
 from .state import Cell, as_arrays
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -119,6 +119,17 @@ class Op:
         around = self._frame.site.enter(self._eqn).source
         within = (op.source for body in self.bodies for op in body.ops[:1])
         return next(within, around) if around is UNKNOWN else around
+
+    @property
+    def layer_source(self) -> Source | None:
+        """If `source` calls a library's layer, such as one of Keras, the line in that layer."""
+        self._frame.observed.add("source")
+        site = self._frame.site.enter(self._eqn)
+        for traceback in reversed(site.tracebacks):
+            layer = innermost_layer(traceback)
+            if layer or is_users(innermost(traceback)):
+                return None if layer == self.source else layer
+        return None
 
     @property
     def scope(self) -> str:

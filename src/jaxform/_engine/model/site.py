@@ -40,13 +40,27 @@ def is_users(source: Source) -> bool:
     )
 
 
+def innermost_layer(traceback: Any) -> Source | None:
+    """The innermost line of a library's layer, if that lies inside the user's innermost line."""
+    for source in map(Source._make, sources.frames(traceback)):
+        if is_users(source):
+            break
+        if _is_layer(source):
+            return source
+    return None
+
+
+def _is_layer(source: Source) -> bool:
+    return source.function.endswith((".call", ".__call__"))
+
+
 def innermost(traceback: Any) -> Source:
     """The innermost line of the user's, or else of a library's layer, or else of any library."""
     layer = other = None
     for source in map(Source._make, sources.frames(traceback)):
         if is_users(source):
             return source
-        if layer is None and source.function.endswith((".call", ".__call__")):
+        if layer is None and _is_layer(source):
             layer = source
         other = other or source
     return layer or other or UNKNOWN

@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Literal
 
 from jaxform import Body, Op
-from jaxform._analysis import dimensions, families, primitives
+from jaxform._analysis import families, matmuls, primitives
 from jaxform._analysis.matmuls import contracted_size, is_matmul, size
 
 from ..analysis import summary
@@ -124,7 +124,7 @@ def _is_low_rank(op: Op, operands: Bits) -> bool:
     if op.primitive.name != "dot_general":
         return False
     rank = contracted_size(op)
-    sides = [math.prod(dimensions.free_lengths(op, side)) for side in (0, 1)]
+    sides = [math.prod(matmuls.free_lengths(op, side)) for side in (0, 1)]
     is_real = jnp.issubdtype(op.out_types[0].dtype, jnp.floating)
     if not is_real or not all(isinstance(n, int) for n in (rank, *sides)):
         return False

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Op
-from jaxform._analysis import dimensions, primitives
+from jaxform._analysis import matmuls, primitives
 from jaxform._analysis.matmuls import contracted_size
 
 from ..policy import Reason, has_precision
@@ -46,7 +46,7 @@ class Factors:
     @classmethod
     def of(cls, op: Op, x: Array, y: Array, request: Reason | None) -> Factors:
         """From a `dot_general` and its operands."""
-        *operands, result = dimensions.einsum(op)
+        *operands, result = matmuls.einsum(op)
         lengths = dict(zip(result, op.out_types[0].shape, strict=True))
         summed = [label for label in operands[0] if label not in result]
         pair = []
@@ -76,7 +76,7 @@ class Factors:
 
     def multiplied(self, op: Op, side: int, other: Array) -> Array:
         """A `dot_general` with this as the operand on `side`."""
-        *labels, result = dimensions.einsum(op)
+        *labels, result = matmuls.einsum(op)
         rank = sum(map(len, labels))  # A label that no dimension has.
         operands: list[Array | list[int]] = [other.astype(jnp.float32), labels[1 - side]]
         for x in (self.left, self.right):
@@ -126,7 +126,7 @@ def on_result(scale: Array, op: Op, side: int) -> Array | None:
 
     None if it varies along a contracted dimension.
     """
-    *operands, result = dimensions.einsum(op)
+    *operands, result = matmuls.einsum(op)
     labels = operands[side]
     lengths = dict(zip(labels, scale.shape, strict=False))
     if any(lengths[label] != 1 for label in labels if label not in result):

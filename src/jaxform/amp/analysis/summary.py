@@ -14,7 +14,7 @@ from jaxform import Body, Op
 from jaxform._analysis import families
 from jaxform._analysis.matmuls import is_matmul
 from jaxform._common.functions import is_jaxs
-from jaxform._tiling.seeds import CROSS_ENTROPY
+from jaxform._fuse.regions.seeds import CROSS_ENTROPY
 
 from .. import policy
 from ..fusion import fused_ops

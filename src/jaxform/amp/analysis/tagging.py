@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxform import Body, Box, Op, Transform, stage
 from jaxform._common.functions import unchanged
-from jaxform._tiling.transform import is_tiled
+from jaxform._fuse.transform import is_tiled
 
 from ..policy import FOUND_BY_ANALYSIS, Policy, Reason
 from .decisions import Context, Decisions

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxform._analysis.axes import Axes, Layout
-from jaxform._tiling import terms
-from jaxform._tiling.terms import Equation, Kind, Term
+from jaxform._fuse.terms import graphs
+from jaxform._fuse.terms.model import Elementwise, Scalar, Term
+from jaxform._fuse.terms.named_axes import Axes, Layout
 
 
 class NoKernel(Exception):
@@ -86,12 +86,14 @@ class Modifier:
 
     def __call__(self, scores: Array) -> Array:
         values: dict[Term, Array] = {}
-        for x in terms.in_order([self.result]):
-            if isinstance(x.detail, Equation):
-                values[x] = x.detail.bind(*map(values.get, x.inputs))  # type: ignore[arg-type]
-            else:
-                is_score = x.kind is Kind.OPERAND
-                values[x] = scores if is_score else jnp.full(scores.shape, terms.scalar_value(x))
+        for x in graphs.in_order([self.result]):
+            match x:
+                case Elementwise():
+                    values[x] = x.equation.bind(*(values[y] for y in x.inputs))[x.result]
+                case Scalar():
+                    values[x] = jnp.full(scores.shape, x.value)
+                case _:
+                    values[x] = scores
         return values[self.result]
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxform._tiling.blocks import vary
+from jaxform._common.meshes import vary
 
 from . import dense, masking
 from .masked import Highest, InBlocks, Masked

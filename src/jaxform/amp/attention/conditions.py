@@ -9,37 +9,54 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from jaxform._tiling import affine, terms
-from jaxform._tiling.affine import Diagonals
-from jaxform._tiling.terms import Kind, Term
+from jaxform._fuse.terms import affine, build, graphs
+from jaxform._fuse.terms.affine import Diagonals
+from jaxform._fuse.terms.model import Operand, Term
 
 from .call import Candidate, Masks, Roles
 
 
-def conjuncts(x: Term) -> Iterator[Term]:
-    """The simplest conditions that must all hold for a term not to be zero."""
+def conjuncts(condition: Term) -> Iterator[Term]:
+    """The simplest conditions that must all hold for a term not to be zero, each once."""
+    pending, seen = [condition], set[Term]()
+    while pending:
+        x = pending.pop()
+        if x in seen:
+            continue
+        seen.add(x)
+        parts = _parts(x)
+        pending += reversed(parts)
+        if not parts and not affine.constant(x):
+            yield x
+
+
+def _parts(x: Term) -> Sequence[Term]:
+    """The conditions that one step of a mask joins, if it does."""
     is_test = x.name in ("gt", "ne") and affine.constant(x.inputs[1]) == 0
     if x.name in ("and", "min", "mul") and is_flag(x):
-        for y in x.inputs:
-            yield from conjuncts(y)
-    elif (x.name == "convert_element_type" or is_test) and is_flag(x.inputs[0]):
-        yield from conjuncts(x.inputs[0])
-    elif x.name == "not" and x.dtype == jnp.bool and x.inputs[0].name in ("not", "or"):
-        is_double = x.inputs[0].name == "not"
-        for y in x.inputs[0].inputs:
-            yield from conjuncts(y if is_double else terms.elementwise(lax.not_p, y))
-    elif not affine.constant(x):
-        yield x
+        return x.inputs
+    if (x.name == "convert_element_type" or is_test) and is_flag(x.inputs[0]):
+        return x.inputs[:1]
+    if x.name != "not" or x.dtype != jnp.bool:
+        return ()
+    (negated,) = x.inputs
+    if negated.name == "or":
+        return [build.elementwise(lax.not_p, y) for y in negated.inputs]
+    return negated.inputs if negated.name == "not" else ()
 
 
 def is_flag(x: Term) -> bool:
     """Whether it holds only zeros and ones."""
-    is_derived = x.name in ("convert_element_type", "min", "mul") and all(map(is_flag, x.inputs))
-    return x.dtype == jnp.bool or is_derived
+
+    def is_derived(y: Term) -> bool:
+        return y.dtype != jnp.bool and y.name in ("convert_element_type", "min", "mul")
+
+    behind = graphs.in_order([x], stop=lambda y: not is_derived(y))
+    return all(y.dtype == jnp.bool or is_derived(y) for y in behind)
 
 
 def conjunction(conditions: Sequence[Term]) -> Term | None:
-    both = functools.partial(terms.elementwise, lax.and_p)
+    both = functools.partial(build.elementwise, lax.and_p)
     return functools.reduce(both, conditions) if conditions else None
 
 
@@ -68,13 +85,13 @@ class Band:
 
     def candidates(self, masks: Masks) -> tuple[Candidate, ...]:
         """The forms that the comparisons in a mask or a bias suggest. None need be right."""
-        row, column, every = self._row, self._column, terms.in_order(masks.arrays)
+        row, column, every = self._row, self._column, graphs.in_order(masks.arrays)
         if not every or any(x.has(self._roles.heads + self._roles.groups) for x in masks.arrays):
             return ()
         large = [x for x in every if x.has([row]) and x.has([column])]
         tests = [x for x in large if x.dtype == jnp.bool and x.inputs]
         if masks.bias is not None and not any(
-            x.kind is Kind.OPERAND or x.dtype == jnp.bool for x in every
+            isinstance(x, Operand) or x.dtype == jnp.bool for x in every
         ):
             return ()
         causal = masks.causal or any(self.triangle(x) in ((1, 0), (0, 1)) for x in tests)
@@ -85,7 +102,7 @@ class Band:
         compared = [x for x in tests if not any(y in large for y in x.inputs) and not _is_static(x)]
         is_packed = row.size == column.size and any(x.name in ("eq", "ne") for x in compared)
         # An array, or positions that are data, may hold a causal mask too.
-        is_opaque = any(x.kind is Kind.OPERAND for x in large) or any(
+        is_opaque = any(isinstance(x, Operand) for x in large) or any(
             x.name in ("ge", "gt", "le", "lt") for x in compared
         )
         kinds = (
@@ -102,4 +119,4 @@ class Band:
 
 
 def _is_static(x: Term) -> bool:
-    return all(y.kind is not Kind.OPERAND for y in terms.in_order([x]))
+    return all(not isinstance(y, Operand) for y in graphs.in_order([x]))

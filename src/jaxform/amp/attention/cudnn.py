@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxform._analysis.primitives import names
 from jaxform._compat import kernels
-from jaxform._tiling import terms
+from jaxform._fuse.terms import graphs
 
 from . import dense, hardware, masking
 from .kernel import Inputs, Kernel, Takes
@@ -60,7 +60,7 @@ class Cudnn(Kernel):
         if not (kernels.HAS_SCORE_MOD and _is_recent(91300)):
             return "a function of the scores needs JAX 0.12, cuDNN 9.13 and compute capability 9.0"
         if (
-            others := {x.name for x in terms.in_order([self.modifier.result]) if x.inputs}
+            others := {x.name for x in graphs.in_order([self.modifier.result]) if x.inputs}
             - _POINTWISE
         ):
             return f"the scores go through {min(others)}"

@@ -18,10 +18,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxform._tiling import bounds
-from jaxform._tiling.blocks import Cut, full, put, resized
-from jaxform._tiling.running import while_visible
-from jaxform._tiling.sweeps import Blocks, Sweep
+from jaxform._common.meshes import full
+from jaxform._fuse.loops.blocks import put, resized
+from jaxform._fuse.loops.running import while_visible
+from jaxform._fuse.loops.sweeps import Blocks, Sweep
+from jaxform._fuse.terms import bounds
+from jaxform._fuse.terms.cuts import Cut
+from jaxform.axes import Location
 
 from . import dense, masking, sharding
 from .kernel import Inputs, Kernel, Takes
@@ -162,9 +165,9 @@ class InBlocks:
     ) -> list[Array]:
         def shares(blocks: Blocks, *tiles: Array) -> list[Array]:
             *operands, out, top, lse, cotangent = tiles
-            is_new = lax.expand_dims(blocks[0].is_new(), [*range(out.ndim - 4), -3, -2, -1])
+            counted_once = blocks[0].masked(cotangent, Location.along(cotangent.shape, -4), 0)
             return self.pair.backward(
-                operands, varied, Attended(out, top, lse), jnp.where(is_new, cotangent, 0), blocks
+                operands, varied, Attended(out, top, lse), counted_once, blocks
             )
 
         cuts, dims = self._cuts, self.pair.operands.dims

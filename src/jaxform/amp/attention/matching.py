@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxform._analysis.axes import Axes, size
-from jaxform._tiling import affine, terms
-from jaxform._tiling.plans import Plan
-from jaxform._tiling.softmax import Softmax, SoftmaxParts
-from jaxform._tiling.terms import Kind, Term
+from jaxform._fuse.terms import affine, build, graphs
+from jaxform._fuse.terms.model import Elementwise, Matmul, Operand, Term
+from jaxform._fuse.terms.named_axes import Axes, size
+from jaxform._fuse.terms.plans import Plan
+from jaxform._fuse.terms.softmax import Softmax, SoftmaxParts
 
 from ..matmul.plans import may_round
 from . import sinks
@@ -46,10 +46,10 @@ def match(plan: Plan, parts: SoftmaxParts) -> Call:
     weights, v = mixer.inputs[0], _uncast(mixer.inputs[-1])
     scores = _Scores(softmax)
     is_zeroed = scores.repeats_masks(weights)
-    if mixer.kind is not Kind.MATMUL or not (weights is softmax.weights or is_zeroed):
+    if not isinstance(mixer, Matmul) or not (weights is softmax.weights or is_zeroed):
         raise NoKernel("the weights are changed after the softmax, as by dropout")
     q, k = sorted(scores.matmul.inputs, key=lambda x: softmax.row not in x.axes)
-    are_plain = len({q, k, v}) == 3 and all(x.kind is Kind.OPERAND for x in (q, k, v))
+    are_plain = len({q, k, v}) == 3 and all(isinstance(x, Operand) for x in (q, k, v))
     if not (are_plain and may_round(scores.matmul) and may_round(mixer)):
         raise NoKernel("a matmul does not take half operands")
     features = scores.matmul.over
@@ -77,16 +77,16 @@ class _Scores:
 
     def __init__(self, softmax: Softmax) -> None:
         self._softmax = softmax
-        every = terms.in_order([softmax.scores])
+        every = graphs.in_order([softmax.scores])
         matmuls = [
             x
             for x in every
-            if x.kind is Kind.MATMUL and all(y.kind is Kind.OPERAND for y in x.inputs)
+            if isinstance(x, Matmul) and all(isinstance(y, Operand) for y in x.inputs)
         ]
         if len(matmuls) != 1:
             raise NoKernel("the scores do not come from one matmul")
         (self.matmul,) = matmuls
-        self._varying = terms.dependents(every, matmuls, smooth=False)
+        self._varying = graphs.dependents(every, matmuls, smooth=False)
         self.scale = 1.0
         self.factor: Term | None = None
         self._masks: list[_Mask] = []
@@ -94,7 +94,8 @@ class _Scores:
         self._biases: list[tuple[Term, float]] = []
         self.modifier: Modifier | None = None
         # The scores before any mask or bias.
-        self._root, x = self.matmul, softmax.scores
+        self._root: Term = self.matmul
+        x = softmax.scores
         while x is not self._root:
             x = self._step(x)
 
@@ -110,7 +111,7 @@ class _Scores:
         elif x.name == "select_n" and len(x.inputs) == 3 and index:
             if fill is None or not fill * later <= _HIDING:
                 raise NoKernel("a mask does not put a large negative number in the scores")
-            condition = x.inputs[0] if index == 2 else terms.elementwise(lax.not_p, x.inputs[0])
+            condition = x.inputs[0] if index == 2 else build.elementwise(lax.not_p, x.inputs[0])
             self._masks.append(_Mask([*conjuncts(condition)], fill * later))
             return before
         elif x.name == "add" or (x.name == "sub" and not index):
@@ -132,33 +133,33 @@ class _Scores:
     def _fill_by_multiplying(self, flag: Term) -> float:
         """What `scores * flag - large * (1 - flag)` has where the flag is zero."""
         condition = flag.inputs[0] if flag.name == "convert_element_type" else flag
-        zeros = {y: terms.scalar(0, y.dtype) for y in (condition, self.matmul)}
-        fill = affine.constant(terms.substitute([self._softmax.scores], zeros)[0])
+        zeros = {y: build.scalar(0, y.dtype) for y in (condition, self.matmul)}
+        fill = affine.constant(graphs.substitute([self._softmax.scores], zeros)[0])
         if fill is None or not fill <= _HIDING:
             raise NoKernel("the scores are multiplied by an array that varies with the key")
         return fill
 
     def _modify(self, x: Term) -> None:
         """Read the rest of the steps to `x` as one function of each score."""
-        inner = terms.in_order([x], stop=lambda y: y is self.matmul)
+        inner = graphs.in_order([x], stop=lambda y: y is self.matmul)
         constants = {y: affine.constant(y) for y in inner if y not in self._varying}
         is_pointwise = all(
-            y.kind is Kind.ELEMENTWISE for y in inner if y in self._varying and y is not self.matmul
+            isinstance(y, Elementwise) for y in inner if y in self._varying and y is not self.matmul
         )
         if self.factor or None in constants.values() or not is_pointwise or x.dtype != jnp.float32:
             raise NoKernel(f"the scores go through {x.name or 'a function'}")
-        new = {y: terms.scalar(value, y.dtype) for y, value in constants.items()}
-        score, outer = terms.operand(0, (), jnp.float32), terms.scalar(self.scale, jnp.float32)
+        new = {y: build.scalar(value, y.dtype) for y, value in constants.items()}
+        score, outer = build.operand(0, (), jnp.float32), build.scalar(self.scale, jnp.float32)
         slope = _slope(x.inputs[0], self.matmul) if x.name == "tanh" else None
         if slope is None:
-            (result,) = terms.substitute(
-                [x], new | {self.matmul: terms.cast(score, self.matmul.dtype)}
+            (result,) = graphs.substitute(
+                [x], new | {self.matmul: build.cast(score, self.matmul.dtype)}
             )
-            self.modifier, self.scale = Modifier(terms.multiply(result, outer)), 1.0
+            self.modifier, self.scale = Modifier(build.multiply(result, outer)), 1.0
         else:
-            inverse = terms.scalar(1 / self.scale, jnp.float32)
-            result = x.but(inputs=[terms.multiply(score, inverse)], axes=())
-            self.modifier = Modifier(terms.multiply(result, outer), cap=self.scale)
+            inverse = build.scalar(1 / self.scale, jnp.float32)
+            result = x.but(inputs=[build.multiply(score, inverse)], axes=())
+            self.modifier = Modifier(build.multiply(result, outer), cap=self.scale)
             self.scale *= slope
         self._root = x
 
@@ -169,9 +170,9 @@ class _Scores:
         elif by.has(self._softmax.columns):
             raise NoKernel("the scores are multiplied by an array that varies with the key")
         else:
-            old = self.factor or terms.scalar(1, jnp.float32)
-            self.factor = terms.function(
-                lax.div if divides else lax.mul, old, terms.cast(by, jnp.float32)
+            old = self.factor or build.scalar(1, jnp.float32)
+            self.factor = build.function(
+                lax.div if divides else lax.mul, old, build.cast(by, jnp.float32)
             )
 
     def repeats_masks(self, weights: Term) -> bool:
@@ -222,10 +223,10 @@ class _Scores:
 
         def replace(old: Term, x: Term) -> Term:
             if old is self._root:
-                return terms.scalar(0, x.dtype)
-            return x.but(axes=terms.union(x.inputs)) if old in self._varying else x
+                return build.scalar(0, x.dtype)
+            return x.but(axes=build.union(x.inputs)) if old in self._varying else x
 
-        return terms.rewrite([self._softmax.scores], replace)[0]
+        return graphs.rewrite([self._softmax.scores], replace)[0]
 
 
 def _in_band(band: Band, conditions: list[Term]) -> tuple[bool, int | None, list[Term]]:
@@ -252,8 +253,11 @@ def _slope(x: Term, matmul: Term) -> float | None:
     if x.name == "convert_element_type" and x.is_float:
         return _slope(x.inputs[0], matmul)
     for i in {"mul": (0, 1), "div": (0,)}.get(x.name, ()):
-        by, slope = affine.constant(x.inputs[1 - i]), _slope(x.inputs[i], matmul)
-        if by is not None and 0 < by < math.inf and slope:
+        by = affine.constant(x.inputs[1 - i])
+        if by is None or not 0 < by < math.inf:
+            continue
+        slope = _slope(x.inputs[i], matmul)
+        if slope:
             return slope * by if x.name == "mul" else slope / by
     return None
 

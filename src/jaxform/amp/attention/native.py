@@ -16,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxform._tiling.blocks import Cut, put, vary
+from jaxform._common.meshes import vary
+from jaxform._fuse.loops.blocks import put
+from jaxform._fuse.terms.cuts import Cut
 
 from . import dense, sharding
 from .kernel import Inputs, Kernel, Takes

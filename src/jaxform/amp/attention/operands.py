@@ -10,12 +10,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxform._analysis.axes import Axis, Layout, arrange
-from jaxform._tiling.blocks import Block, Dims, device_count, mapped, take
-from jaxform._tiling.evaluation import Evaluator
-from jaxform._tiling.plans import Plan, dims
-from jaxform._tiling.sweeps import Blocks, shifted
-from jaxform._tiling.terms import Term
+from jaxform._common.mapping import mapped
+from jaxform._common.meshes import device_count
+from jaxform._fuse.loops.blocks import Dims, dims, take
+from jaxform._fuse.loops.sweeps import Blocks, shifted
+from jaxform._fuse.terms.evaluation import Evaluator
+from jaxform._fuse.terms.model import Term
+from jaxform._fuse.terms.named_axes import Axis, Layout, arrange
+from jaxform._fuse.terms.plans import Plan
+from jaxform.axes.selections import Block
 
 from . import dense
 from .call import Call
@@ -77,7 +80,7 @@ class Operands:
     @property
     def dims(self) -> list[Dims]:
         """Where the queries and the keys are in each operand."""
-        return [shifted(dims(x, self.grid), self.depth) for x in self.plan.operands]
+        return [shifted(dims(x.axes, self.grid), self.depth) for x in self.plan.operands]
 
     def padded(self, args: Sequence[Array]) -> list[Array]:
         """The first three arrive so. The others repeat their last element, which is real data."""

@@ -15,14 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxform._analysis.axes import Axes, Layout, arrange, separate
 from jaxform._common.functions import mended, of_some
-from jaxform._tiling import softmax, terms
-from jaxform._tiling.blocks import all_mapped, mapped
-from jaxform._tiling.policies import Attends
-from jaxform._tiling.running import TiledSoftmax, Totals
-from jaxform._tiling.softmax import SoftmaxParts
-from jaxform._tiling.sweeps import jvp_of
+from jaxform._common.mapping import all_mapped, mapped
+from jaxform._fuse.loops.running import TiledSoftmax, Totals
+from jaxform._fuse.loops.sweeps import jvp_of
+from jaxform._fuse.policies import Attends
+from jaxform._fuse.terms import graphs, softmax
+from jaxform._fuse.terms.named_axes import Axes, Layout, arrange, separate
+from jaxform._fuse.terms.softmax import SoftmaxParts
 
 from ..matmul.plans import in_precision
 from ..policy import HALVES
@@ -124,7 +124,7 @@ class Problem(Operands):
     ) -> Caller | None:
         """The kernel to call, if there is one. `varied` are the operands that need a gradient."""
         bias, sources = self.call.masks.bias, (self.plan.operands[i] for i in varied)
-        is_learned = bias is not None and bias in terms.dependents([bias], sources, smooth=True)
+        is_learned = bias is not None and bias in graphs.dependents([bias], sources, smooth=True)
         route = routes.choose(platform, self, args, is_learned=is_learned)
         highest = lambda cuts: self._tiles(args[0].dtype)[0].highest_scores(
             cuts, self._operands(args)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxform._analysis.axes import size
-from jaxform._tiling.blocks import device_count
+from jaxform._common.meshes import device_count
+from jaxform._fuse.terms.named_axes import size
 
 from ..policy import HALVES
 from . import checking, masked

@@ -19,8 +19,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxform._common.meshes import vary
 from jaxform._compat import partitioning
-from jaxform._tiling.blocks import vary
 
 from .kernel import Inputs, Kernel, Takes
 

@@ -6,17 +6,18 @@ may serve only as a shift that cancels.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jax import lax
+from jax import Array, lax
 
-from jaxform._tiling import terms
-from jaxform._tiling.plans import Plan
-from jaxform._tiling.softmax import SoftmaxParts
-from jaxform._tiling.terms import Kind, Term
+from jaxform._fuse.terms import graphs
+from jaxform._fuse.terms.model import Function, Matmul, Term
+from jaxform._fuse.terms.plans import Plan
+from jaxform._fuse.terms.softmax import SoftmaxParts
 
 _COPIES = "convert_element_type", "stop_gradient"
+_SCALINGS: dict[Callable[..., Array], str] = {lax.mul: "mul", lax.div: "div"}
 
 
 class _Response(NamedTuple):
@@ -34,15 +35,18 @@ def needs_only_lse(plan: Plan, parts: SoftmaxParts) -> bool:
 
 def _is_multiple(x: Term, means: set[Term]) -> bool:
     """Then the log-sum-exp has a cotangent only where the mean has one."""
-    is_matmul = x.name in ("mul", "div") or x.detail in (lax.mul, lax.div)
-    factors = x.inputs if x.name == "mul" or x.detail is lax.mul else x.inputs[:1]
-    is_linear = is_matmul or x.name == "convert_element_type"
-    return x in means or (is_linear and any(_is_multiple(y, means) for y in factors))
+    multiples = set(means)
+    for y in graphs.in_order([x]):
+        name = _SCALINGS.get(y.fn, "") if isinstance(y, Function) else y.name
+        factors = y.inputs if name == "mul" else y.inputs[:1]
+        if name in ("convert_element_type", "div", "mul") and not multiples.isdisjoint(factors):
+            multiples.add(y)
+    return x in multiples
 
 
 def _ignores_shift(plan: Plan) -> bool:
     reductions = [x for x in plan.terms if not set(x.over).isdisjoint(plan.columns)]
-    after = lambda sources: terms.dependents(plan.results, sources, smooth=False)
+    after = lambda sources: graphs.dependents(plan.results, sources, smooth=False)
     maxima = after(x for x in reductions if not x.is_sum)
     early = maxima - after(x for x in reductions if x.is_sum)
     shifts = {
@@ -52,7 +56,7 @@ def _ignores_shift(plan: Plan) -> bool:
         for y in x.inputs
         if y in early and not plan.is_large(y)
     }
-    others = terms.in_order(plan.results, stop=shifts.__contains__)
+    others = graphs.in_order(plan.results, stop=shifts.__contains__)
     if any(x in reductions and not x.is_sum and x not in shifts for x in others):
         return False
 
@@ -83,7 +87,7 @@ def _response(x: Term, inputs: Sequence[_Response | None]) -> _Response | None:
         return _Response(power=slopes[0]) if x.name == "exp" else None
     if any(slopes):
         return None
-    if x.name in ("div", "mul") or x.kind is Kind.MATMUL:
+    if x.name in ("div", "mul") or isinstance(x, Matmul):
         return _Response(power=powers[0] + sign * powers[1])
     if x.name in ("abs", "add", "reduce_sum", "sub") and len(set(powers)) == 1:
         return inputs[0]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxform import Body, Op
 from jaxform._analysis import primitives
-from jaxform._tiling.seeds import CROSS_ENTROPY
+from jaxform._fuse.regions.seeds import CROSS_ENTROPY
 
 from ..analysis import summary
 from ..fusion import fused_ops

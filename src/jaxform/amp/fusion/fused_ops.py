@@ -15,12 +15,13 @@ from jax import Array
 from jaxform import Op
 from jaxform._analysis.matmuls import size
 from jaxform._common.trees import structs
-from jaxform._tiling import running, softmax
-from jaxform._tiling.operation import Tiled
-from jaxform._tiling.policies import Attends
-from jaxform._tiling.rows import TiledRows
-from jaxform._tiling.seeds import ATTENTION
-from jaxform._tiling.sweeps import Some, jvp_of
+from jaxform._fuse.loops import running
+from jaxform._fuse.loops.rows import TiledRows
+from jaxform._fuse.loops.sweeps import Some, jvp_of
+from jaxform._fuse.operation import Tiled
+from jaxform._fuse.policies import Attends
+from jaxform._fuse.regions.seeds import ATTENTION
+from jaxform._fuse.terms import softmax
 
 from ..attention import hardware, routes
 from ..attention.operations import Attention

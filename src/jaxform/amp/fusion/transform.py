@@ -11,15 +11,16 @@ from jax import Array, lax
 
 from jaxform import Box, Op, materialize
 from jaxform._common.tables import place
-from jaxform._tiling import running, softmax, terms
-from jaxform._tiling.evaluation import Evaluator
-from jaxform._tiling.growth import CannotTile
-from jaxform._tiling.operation import Tiled
-from jaxform._tiling.plans import Plan, Runner
-from jaxform._tiling.seeds import ATTENTION
-from jaxform._tiling.softmax import SoftmaxParts
-from jaxform._tiling.terms import Dot, Kind, Term
-from jaxform._tiling.transform import Fuse
+from jaxform._fuse.loops import running
+from jaxform._fuse.operation import Tiled
+from jaxform._fuse.regions.growth import CannotTile
+from jaxform._fuse.regions.seeds import ATTENTION
+from jaxform._fuse.terms import graphs, softmax
+from jaxform._fuse.terms.evaluation import Evaluator
+from jaxform._fuse.terms.model import Dot, Matmul, Term
+from jaxform._fuse.terms.plans import Plan, Runner
+from jaxform._fuse.terms.softmax import SoftmaxParts
+from jaxform._fuse.transform import Fuse
 
 from ..attention import matching
 from ..attention.call import NoKernel
@@ -63,9 +64,9 @@ class MixedFuse(Fuse):
         plan, reason = tiled.plan, next(filter(None, reasons), None)
         if reason is not None:
             mark = lambda _, x: (
-                x.but(detail=plans.marked(x.detail, reason)) if x.kind is Kind.MATMUL else x
+                x.but(dot=plans.marked(x.dot, reason)) if isinstance(x, Matmul) else x
             )
-            plan = plan.with_results(terms.rewrite(plan.results, mark))
+            plan = plan.with_results(graphs.rewrite(plan.results, mark))
         return self.runner(tiled.kind, plan)(*map(materialize, args))
 
 

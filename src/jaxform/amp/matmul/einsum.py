@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, get_abstract_me
 from jax.typing import DTypeLike
 
 from jaxform import Op
-from jaxform._analysis import dimensions
+from jaxform._analysis import matmuls
 
 Dims = tuple[int, ...]
 
@@ -31,7 +31,7 @@ class EinsumSpec:
 
     @classmethod
     def of(cls, op: Op) -> EinsumSpec:
-        left, right, result = map(tuple, dimensions.einsum(op))
+        left, right, result = map(tuple, matmuls.einsum(op))
         return cls(left, right, result, op.params.get("out_sharding"))
 
     def summed(self, side: int) -> Dims:

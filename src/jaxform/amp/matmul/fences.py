@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from jax import Array, lax
 
 from jaxform import Fused
+from jaxform._common.mapping import all_mapped
 from jaxform._compat.kernels import CPU_TRANSPOSES_BFLOAT16
-from jaxform._tiling.blocks import all_mapped
 
 Numbers = tuple[Sequence[Sequence[int]], Sequence[Sequence[int]]]
 

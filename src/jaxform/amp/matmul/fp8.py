@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 from jaxform import Fused
 from jaxform._analysis.matmuls import size
-from jaxform._tiling.blocks import all_mapped
+from jaxform._common.mapping import all_mapped
 
 from ..policy import FP8
 from .einsum import Dims, EinsumSpec

@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxform import Fused
-from jaxform._tiling.blocks import all_mapped
-from jaxform._tiling.terms import DimensionNumbers
+from jaxform._common.mapping import all_mapped
+from jaxform._fuse.terms.model import DimensionNumbers
 
 from . import fences
 from .transposing import TangentMatmul, batched, transposed

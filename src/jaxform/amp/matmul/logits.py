@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform._analysis import families
-from jaxform._analysis.axes import Axes, Axis
-from jaxform._tiling import terms
-from jaxform._tiling.plans import Plan
-from jaxform._tiling.terms import Dot, Kind, Term
+from jaxform._fuse.terms import build, graphs
+from jaxform._fuse.terms.model import Function, Matmul, Operand, Slice, Term
+from jaxform._fuse.terms.named_axes import Axes, Axis
+from jaxform._fuse.terms.plans import Plan
 
 from .in_tiles import HalfMultiply
 
@@ -29,6 +29,7 @@ _CLASSES, _FEATURES = 128, 8
 _UNIT = 256.0
 # The mean logit is taken over this many classes, evenly spaced. Any shift gives the same function.
 _SAMPLE = 256
+_FLOAT32 = jnp.dtype(jnp.float32)
 
 
 def prepared(
@@ -43,15 +44,15 @@ def prepared(
     may_round = not _ranks_logits(plan)
 
     def stand_in(array: Array, axes: Axes, dtype: jnp.dtype) -> Term:
-        x = terms.operand(len(arrays), axes, dtype)
+        x = build.operand(len(arrays), axes, dtype)
         arrays[x] = array
         return x
 
     def replace(_: Term, matmul: Term) -> Term:
-        if not _is_head(plan, matmul):
+        if not isinstance(matmul, Matmul) or not _is_head(plan, matmul):
             return matmul
         x, w = sorted(matmul.inputs, key=lambda y: plan.row not in y.axes)
-        dot = cast(Dot, matmul.detail)
+        dot = matmul.dot
         multiply, (feature,) = cast(HalfMultiply, dot.multiply), matmul.over
         (column,) = (axis for axis in w.axes if axis is not feature)
         is_shifted = may_round and multiply.dtype == jnp.bfloat16
@@ -76,31 +77,29 @@ def prepared(
             axes=swap(matmul.axes),
             over=swap(matmul.over),
             dtype=jnp.float32,
-            detail=dot._replace(
-                multiply=dataclasses.replace(multiply, is_stored_in_half=is_shifted)
-            ),
+            dot=dot._replace(multiply=dataclasses.replace(multiply, is_stored_in_half=is_shifted)),
         )
         logits = _first(padded, longer[column], column)
         if is_shifted:
             tokens = tuple(axis for axis in x.axes if axis is not feature)
-            parts = logits, stand_in(shift, tokens, jnp.dtype(jnp.float32))
-            logits = terms.term(Kind.CUSTOM, parts, matmul.axes, jnp.float32, _unshifted)
+            parts = logits, stand_in(shift, tokens, _FLOAT32)
+            logits = Function(parts, matmul.axes, _FLOAT32, _unshifted)
         if is_shifted and is_shared:
-            parts = logits, terms.cast(matmul, jnp.float32)
-            logits = terms.term(Kind.CUSTOM, parts, matmul.axes, jnp.float32, _with_tangent_of)
-        return terms.cast(logits, matmul.dtype)
+            parts = logits, build.cast(matmul, jnp.float32)
+            logits = Function(parts, matmul.axes, _FLOAT32, _with_tangent_of)
+        return build.cast(logits, matmul.dtype)
 
-    results = terms.rewrite(plan.results, replace)
-    used = [x for x in terms.in_order(results) if x.kind is Kind.OPERAND]
+    results = graphs.rewrite(plan.results, replace)
+    used = [x for x in graphs.in_order(results) if isinstance(x, Operand)]
     columns = (*plan.columns, *(_longer(axis, -axis.size % _CLASSES) for axis in plan.columns))
     plan = dataclasses.replace(plan, results=tuple(results), columns=tuple(dict.fromkeys(columns)))
     return plan.with_operands(used), tuple(arrays[x] for x in used)
 
 
-def _is_head(plan: Plan, x: Term) -> bool:
-    if x.kind is not Kind.MATMUL or cast(Dot, x.detail).multiply is None or not plan.is_large(x):
+def _is_head(plan: Plan, x: Matmul) -> bool:
+    if x.dot.multiply is None or not plan.is_large(x):
         return False
-    are_operands = all(y.kind is Kind.OPERAND and set(x.over) <= set(y.axes) for y in x.inputs)
+    are_operands = all(isinstance(y, Operand) and set(x.over) <= set(y.axes) for y in x.inputs)
     weights = [y for y in x.inputs if plan.row not in y.axes and len(y.axes) == 2]
     is_static = all(isinstance(axis.size, int) for axis in x.over)
     return (
@@ -113,8 +112,8 @@ def _is_head(plan: Plan, x: Term) -> bool:
 
 def _ranks_logits(plan: Plan) -> bool:
     """Whether rounding could make a tie that changes a result, as that of an `argmax`."""
-    logits = terms.dependents(plan.results, plan.matmuls, smooth=False)
-    smooth = terms.in_order(plan.results, stop=lambda x: x.name == "stop_gradient")
+    logits = graphs.dependents(plan.results, plan.matmuls, smooth=False)
+    smooth = graphs.in_order(plan.results, stop=lambda x: x.name == "stop_gradient")
     is_read = lambda x: any(plan.is_large(y) and y in logits for y in x.inputs)
     ranks = (x for x in plan.terms if x.name in families.RANKINGS | families.COMPARISONS)
     return any(
@@ -134,8 +133,8 @@ def _padded_axis(axis: Axis, by: int) -> Axis:
 def _first(x: Term, padded: Axis, axis: Axis) -> Term:
     if padded is axis:
         return x
-    axes = (axis if each is padded else each for each in x.axes)
-    return terms.term(Kind.SLICE, [x], axes, x.dtype, 0, [padded], [(padded,), (axis,)])
+    axes = tuple(axis if each is padded else each for each in x.axes)
+    return Slice((x,), axes, x.dtype, 0, (axis,), over=(padded,))
 
 
 def _mean_class(weights: Array, dim: int, classes: int) -> Array:

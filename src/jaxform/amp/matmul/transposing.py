@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jaxform import Fused
-from jaxform._tiling.terms import DimensionNumbers
+from jaxform._fuse.terms.model import DimensionNumbers
 
 from . import fences
 

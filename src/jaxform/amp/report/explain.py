@@ -18,8 +18,8 @@ from jaxform._analysis.matmuls import is_matmul, matmul_flops
 from jaxform._analysis.primitives import CHECKPOINT_SCOPES
 from jaxform._common import globs
 from jaxform._common.trees import PyTree, is_inexact
-from jaxform._tiling.seeds import ATTENTION, CROSS_ENTROPY
-from jaxform._tiling.transform import LEFT_WHOLE
+from jaxform._fuse.regions.notes import LEFT_WHOLE
+from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY
 
 from .. import policy
 from ..fusion import fused_ops

@@ -1,0 +1,1 @@
+"""The loops that run a region on blocks, with their derivatives."""

@@ -1,0 +1,227 @@
+"""Deciding whether the region around a seed is worth tiling, and in which loops."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+from jaxform import Op
+from jaxform._analysis.families import EXPONENTIALS
+from jaxform._analysis.matmuls import is_matmul
+from jaxform._analysis.matmuls import size as element_count
+from jaxform._analysis.primitives import CUSTOM_DERIVATIVES, VIEWS
+from jaxform._common.tables import place
+from jaxform.graph import Graph, Node, Replacement, Value
+
+from ..terms import graphs
+from ..terms.model import Dot, Matmul, Outside, Positional, Reduce, Term
+from ..terms.named_axes import Axes, Axis, estimated_size, leaves, share_any, size
+from ..terms.plans import Plan, Runner
+from . import replacing
+from .growth import CannotTile, Choices, Growth
+from .seeds import (
+    ATTENTION,
+    CROSS_ENTROPY,
+    FEWEST_CLASSES,
+    LARGE,
+    SHORTEST_SEQUENCE,
+    SHRINKAGE,
+    Seed,
+)
+
+# Rows that may be split over devices are taken in this many runs, so each block has some of each.
+_RUNS = 16
+# A later axis is cut in place of the first if it has at least this many rows.
+_SHORTEST_CUT = 16
+
+
+class Region(NamedTuple):
+    """One way to replace a seed and what follows it.
+
+    Attributes:
+        members: The operations that depend on its seeds.
+        matmuls: The others that it has taken in, such as one that looks up a bias.
+        makers: The others that make its large operands, such as a mask.
+        left_whole: Why each large operand is held whole, with the node that makes it.
+    """
+
+    seed: Seed
+    members: set[Node]
+    matmuls: set[Node]
+    makers: set[Node]
+    replacements: list[Replacement]
+    left_whole: dict[Node, str]
+
+    @property
+    def nodes(self) -> set[Node]:
+        return self.members | self.makers
+
+
+class Miss(NamedTuple):
+    """A seed whose result stays whole.
+
+    Attributes:
+        reason: Why, or "" if it is an ordinary layer.
+        members: The operations that were reached from it.
+    """
+
+    seed: Seed
+    reason: str
+    members: set[Node]
+
+
+def find(
+    graph: Graph,
+    seed: Seed,
+    taken: Container[Node],
+    dot: Callable[[Op], Dot],
+    runner: Callable[[str, Plan], Runner],
+) -> Region | Miss:
+    """The region around a seed, with either of its operands bringing the columns."""
+    is_attention, misses = seed.kind == ATTENTION, []
+    for side in seed.sides:
+        choices = Choices(
+            side,
+            functools.partial(_choose_row, seed),
+            dot,
+            unflattens=not is_attention,  # Flattened tokens are best cut along their time axis.
+            taken=taken,
+            noun="scores" if is_attention else "logits",
+        )
+        growth = None
+        try:
+            growth = Growth(graph, seed.node, choices)
+            growth.grow()
+            return _region(seed, growth, runner)
+        except CannotTile as error:
+            reason = str(error) if seed.is_notable else ""
+            misses.append(Miss(seed, reason, growth.nodes if growth else set()))
+    # The side that got further has the more useful reason.
+    return max(misses, key=lambda miss: (bool(miss.reason), len(miss.members)))
+
+
+def _choose_row(seed: Seed, rows: Axes, columns: Axes) -> Axis:
+    """The queries, or else time: the first axis is the likeliest to be split over devices."""
+    static = [axis for axis in rows if isinstance(axis.size, int)]
+    if not static or not isinstance(size(columns), int):
+        raise CannotTile("a length is symbolic, so the number of blocks is not known")
+    if seed.kind == ATTENTION:
+        return max(reversed(static), key=lambda axis: (axis.size == size(columns), axis.size))
+    later = [axis for axis in static if axis is not rows[0] and axis.size >= _SHORTEST_CUT]
+    return max(later or static, key=lambda axis: axis.size)
+
+
+def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -> Region:
+    loops = _by_loop(growth)
+    kind = _checked_kind(seed, growth, [value for values in loops.values() for value in values])
+    _check_nonlinear_rules(growth, list(loops.values()))
+    replacements = []
+    for (_, rows), values in loops.items():
+        results = [replacing.Result(value, *growth.members[value][:2]) for value in values]
+        loop = _loop(growth, rows, kind)
+        run = functools.partial(runner, kind)
+        replacements.append(replacing.replacement(results, loop, run, growth.seed))
+    area = estimated_size([growth.rows[0]]) * min(estimated_size([a]) for a in growth.columns)
+    makers = {
+        node
+        for node in growth.absorbed
+        if element_count(node.outputs[0].type) >= area and node.op.primitive.name not in VIEWS
+    }
+    matmuls = {node for node in growth.absorbed if is_matmul(node.op)}
+    left_whole = _whole_operands(growth)
+    return Region(seed._replace(kind=kind), growth.nodes, matmuls, makers, replacements, left_whole)
+
+
+def _by_loop(growth: Growth) -> dict[tuple[int, Axes], list[Value]]:
+    """The results, by their stage and by the slice of the rows that they come from."""
+    loops = collections.defaultdict(list)
+    for value in growth.results():
+        x = growth.members[value].term
+        rows = growth.rows_of(x)
+        if len(rows) > 1:
+            raise CannotTile("different slices of the rows are combined")
+        loops[growth.stage(x), next(iter(rows), ())].append(value)
+    return loops
+
+
+def _loop(growth: Growth, rows: Axes, kind: str) -> replacing.Loop:
+    row = max(leaves(rows), key=lambda axis: axis.size, default=None)
+    if row is not None and row is leaves(*growth.order)[0] and kind == CROSS_ENTROPY:
+        runs = math.gcd(row.size, _RUNS)
+        if 1 < runs < row.size:
+            growth.unifier.split(row, runs)
+            row = row.parts[1]
+    main = leaves(growth.rows, growth.columns)
+    others = tuple(axis for axis in leaves(*growth.order) if axis not in main)
+    return replacing.Loop(row, leaves(rows), leaves(growth.columns), others)
+
+
+def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
+    """Whether it is attention or a loss. It raises `CannotTile` if tiling would not pay."""
+    every = graphs.in_order(growth.members[value].term for value in results)
+    sums = [x for x in every if x.is_sum and x.mixes(growth.columns)]
+    exponentials = [x for x in every if x.name in EXPONENTIALS and growth.is_large([x.axes])]
+    # A softmax may also lie inside a function of each row that has a custom derivative.
+    hidden = [x for x in every if _is_custom(x) and x.mixes(growth.columns) and seed.is_notable]
+    after = graphs.dependents(every, exponentials + hidden, smooth=False)
+    totals = [x for x in sums if isinstance(x, Reduce) and x in after and x.has(growth.rows)]
+    has_softmax = bool(hidden or totals)
+    mixers = [x for x in (after if has_softmax else sums) if isinstance(x, Matmul)]
+    is_attention = any(growth.stage(x) == 0 for x in mixers)
+    width = size(axis for axis in leaves(*growth.order) if share_any([axis], growth.columns))
+    if not has_softmax:
+        elements = element_count(seed.node.outputs[0].type)
+        largest = max((element_count(value.type) for value in results), default=elements)
+        if elements < max(LARGE, SHRINKAGE * largest):
+            raise CannotTile  # It is an ordinary layer.
+    elif is_attention:
+        for noun, length in (("queries", growth.row_count), ("keys", width)):
+            if length < SHORTEST_SEQUENCE:
+                raise CannotTile(f"fusing does not pay for fewer than {SHORTEST_SEQUENCE} {noun}")
+    elif width < FEWEST_CLASSES:
+        raise CannotTile(f"fusing does not pay for fewer than {FEWEST_CLASSES} classes")
+    return ATTENTION if is_attention else CROSS_ENTROPY
+
+
+def _is_custom(x: Term) -> bool:
+    return isinstance(x, Positional) and x.is_custom
+
+
+def _check_nonlinear_rules(growth: Growth, loops: Sequence[Sequence[Value]]) -> None:
+    """A derivative rule that is not linear must run once for each element, in just one loop."""
+    in_loops = [{*graphs.in_order(growth.members[v].term for v in values)} for values in loops]
+    seen: set[Term] = set()
+    for node in growth.nodes:
+        x = growth.members[node.outputs[0]].term
+        if node.op.kind not in CUSTOM_DERIVATIVES or not isinstance(x, Positional):
+            continue
+        if not x.has_nonlinear_derivative:
+            continue
+        # Equal calls have one term, and each result of a call has its own.
+        runs_once = x not in seen and len(node.outputs) == 1 and sum(x in y for y in in_loops) == 1
+        # Each block would add its own share to the gradient of an operand that lacks the rows.
+        rows = leaves(growth.rows[:1])
+        has_rows = all({*rows} <= {*leaves(*x.layouts[array])} for array in x.nonlinear_arrays)
+        if not (runs_once and has_rows):
+            raise CannotTile(
+                f"the derivative rule of {node.op.name} at {place(node.op.source)} is not linear, "
+                "and would not see its whole cotangent exactly once"
+            )
+        seen.add(x)
+
+
+def _whole_operands(growth: Growth) -> dict[Node, str]:
+    reasons = {}
+    for x in graphs.in_order(member.term for member in growth.members.values()):
+        if not isinstance(x, Outside) or not growth.is_large([x.axes]):
+            continue
+        node = x.value.producer
+        if node is not None and element_count(x.value.type) >= LARGE:
+            reasons[node] = (
+                f"an operand comes whole from {node.op.name or node.op.primitive.name} at "
+                f"{place(node.op.source)}, which cannot run on blocks"
+            )
+    return reasons

@@ -1,0 +1,52 @@
+"""A quick test of whether a body may hold anything to tile, so that most are never searched."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+from jaxform import Body, Op
+from jaxform._analysis.families import EXPONENTIALS
+
+from . import policies
+from .operation import Tiled
+from .regions import seeds
+
+
+class _Summary(NamedTuple):
+    has_matmul: bool = False
+    has_exponential: bool = False
+    has_seed: bool = False
+
+
+_SUMMARIES: weakref.WeakKeyDictionary[object, _Summary] = weakref.WeakKeyDictionary()
+
+
+def is_tiled(op: Op) -> bool:
+    """Whether an operation is one that takes the place of a region, or a derivative of one."""
+    return isinstance(op.params.get("operation"), (Tiled, *policies.TILED))
+
+
+def may_fuse(body: Body) -> bool:
+    """False if a body holds nothing to tile, at any depth."""
+    summary = _of_body(body)
+    return summary.has_seed or (summary.has_matmul and summary.has_exponential)
+
+
+def _of_body(body: Body) -> _Summary:
+    if body.jaxpr not in _SUMMARIES:
+        _SUMMARIES[body.jaxpr] = _joined([*map(_of_op, body.ops)])
+    return _SUMMARIES[body.jaxpr]
+
+
+def _of_op(op: Op) -> _Summary:
+    if is_tiled(op):
+        return _Summary(has_seed=True)
+    if op.primitive.name == "dot_general":
+        return _Summary(has_matmul=True, has_seed=seeds.expands(op))
+    own = _Summary(has_exponential=op.primitive.name in EXPONENTIALS)
+    return _joined([own, *map(_of_body, op.bodies)])
+
+
+def _joined(parts: list[_Summary]) -> _Summary:
+    return _Summary(*map(any, zip(_Summary(), *parts, strict=True)))

@@ -1,0 +1,75 @@
+"""A region that has been found, in a form that no longer refers to a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from jax import Array
+
+from . import build, graphs
+from .evaluation import Evaluator
+from .model import Matmul, Term
+from .named_axes import Axes, Axis, estimated_size
+
+# Runs a plan: from the operands' arrays to the results'.
+Runner = Callable[..., Sequence[Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Some results as a function of some operands, and the axes that make it large.
+
+    Attributes:
+        row: The axis to cut into blocks. Each result lies along it, or is a sum over it.
+        columns: The other axes of the large arrays, such as the keys or the classes.
+        length: How many rows the user's code has. A reshape may have made `row` a part of them.
+        is_frugal: Whether to use small blocks on an accelerator too, at a little cost in time.
+    """
+
+    results: tuple[Term, ...]
+    operands: tuple[Term, ...]
+    row: Axis
+    columns: Axes
+    length: int
+    is_frugal: bool = False
+
+    @property
+    def terms(self) -> list[Term]:
+        return graphs.in_order(self.results)
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [x for x in self.terms if isinstance(x, Matmul)]
+
+    @property
+    def largest(self) -> int:
+        """The number of elements in the largest array that it would hold, if it were not tiled."""
+        return max(estimated_size(x.axes) for x in self.terms if self.is_large(x))
+
+    @property
+    def has_nonlinear_derivative(self) -> bool:
+        """If so, it must run once, on whole rows, and with its results' own cotangents."""
+        return any(x.has_nonlinear_derivative for x in self.terms)
+
+    def is_large(self, x: Term) -> bool:
+        return self.row in x.axes and x.has(self.columns)
+
+    def with_results(self, results: Sequence[Term]) -> Plan:
+        return dataclasses.replace(self, results=tuple(results))
+
+    def rewritten(self, fn: Callable[[Term, Term], Term]) -> Plan:
+        """With each term replaced as `graphs.rewrite` does it."""
+        return self.with_results(graphs.rewrite(self.results, fn))
+
+    def with_operands(self, operands: Sequence[Term]) -> Plan:
+        """The plan that takes these terms as its operands, in this order."""
+        new: dict[Term, Term] = {
+            x: build.operand(i, x.axes, x.dtype) for i, x in enumerate(operands)
+        }
+        results = graphs.substitute(self.results, new)
+        return dataclasses.replace(self, results=tuple(results), operands=tuple(new.values()))
+
+    def whole(self, *operands: Array) -> list[Array]:
+        """The results, computed without blocks."""
+        return [*map(Evaluator(operands), self.results)]
