@@ -54,7 +54,7 @@ CASES = {
     "stop_gradient": (lax.stop_gradient, [X], 3),
     **{
         name: (functools.partial(getattr(lax, name), axis=1), [X], 2)
-        for name in primitives.CUMULATIVE
+        for name in sorted(primitives.CUMULATIVE)
     },
     **{
         name: (functools.partial(getattr(lax, name), axes=(1,)), [x], 3)
