@@ -10,6 +10,7 @@ nav:
       - training.md
       - generation.md
       - debugging.md
+      - axes.md
       - export.md
       - harvest.md
       - invert.md

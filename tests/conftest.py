@@ -43,7 +43,7 @@ def _free_compiled_code():
 
 @pytest.fixture(scope="module")
 def distilgpt2():
-    import gpt2  # Only pytest puts the examples on the path.
+    import gpt2  # Only pytest puts the examples on the path, and a fuzzer runs without it.
 
     return gpt2.load_params(), jnp.array(gpt2.TOKENS)
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import chunks
 import count_calls
 import intervals
 import jaxform as jf
@@ -20,6 +21,7 @@ from tests.helpers import assert_close, normal
         ("random_handler", "["),
         ("lora", "shape (2, 64)"),
         ("intervals", "Interval(low="),
+        ("chunks", "same result: True"),
     ],
 )
 def test_it_runs(name, text, capsys):
@@ -56,3 +58,11 @@ def test_intervals_are_tight_for_a_monotonic_loop():
     low, high = jnp.float32(1.01), jnp.float32(1.05)
     bounds = intervals.Bounds()(intervals.savings)(intervals.Interval(low, high))
     assert_close(intervals.ends(bounds), (intervals.savings(low), intervals.savings(high)))
+
+
+def test_chunks_give_the_whole_calls_gradient_and_refuse_a_leak():
+    w, x = normal(0, 8, 8), normal(1, 10, 8)
+    gradient = lambda fn: jax.jit(jax.grad(lambda *xs: jnp.sin(fn(*xs)).sum(), (0, 1)))(w, x)
+    assert_close(gradient(chunks.in_chunks(chunks.model, 4)), gradient(chunks.model))
+    with pytest.raises(ValueError, match="reduce_sum"):
+        chunks.in_chunks(lambda w, x: (x - x.mean(0)) @ w, 4)(w, x)

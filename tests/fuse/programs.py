@@ -378,9 +378,10 @@ def check(seed):
         if not any(op.primitive.name == "fused_operation" for op in fused.ops):
             return False
         replayed = lambda *args: fused(*jax.tree.leaves(args))
-        got, want = (
-            jax.jit(results_and_gradients, static_argnums=0)(f, *args) for f in (replayed, fn)
-        )
+        # With no optimisation at all, as in the other tests, XLA 0.12.1 miscompiles some of these.
+        options = {"xla_backend_optimization_level": 1}
+        run = jax.jit(results_and_gradients, static_argnums=0, compiler_options=options)
+        got, want = run(replayed, *args), run(fn, *args)
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         scale = float(np.abs(theirs).max(initial=0, where=np.isfinite(theirs)))

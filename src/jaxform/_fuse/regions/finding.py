@@ -14,6 +14,7 @@ from jaxform._analysis.matmuls import is_matmul
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import CUSTOM_DERIVATIVES, VIEWS
 from jaxform._common.tables import place
+from jaxform.axes.signatures import Resizable
 from jaxform.graph import Graph, Node, Replacement, Value
 
 from ..terms import graphs
@@ -43,7 +44,8 @@ class Region(NamedTuple):
 
     Attributes:
         members: The operations that depend on its seeds.
-        matmuls: The others that it has taken in, such as one that looks up a bias.
+        matmuls: Those that it has taken in or that give it a small operand, as for a bias. They
+            need no note of their own.
         makers: The others that make its large operands, such as a mask.
         left_whole: Why each large operand is held whole, with the node that makes it.
     """
@@ -130,8 +132,11 @@ def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -
         for node in growth.absorbed
         if element_count(node.outputs[0].type) >= area and node.op.primitive.name not in VIEWS
     }
-    matmuls = {node for node in growth.absorbed if is_matmul(node.op)}
-    left_whole = _whole_operands(growth)
+    every = graphs.in_order(member.term for member in growth.members.values())
+    operands = [x for x in every if isinstance(x, Outside)]
+    small = (x.value.producer for x in operands if not growth.is_large([x.axes]))
+    matmuls = {node for node in (*growth.absorbed, *small) if node and is_matmul(node.op)}
+    left_whole = _whole_operands(growth, operands)
     return Region(seed._replace(kind=kind), growth.nodes, matmuls, makers, replacements, left_whole)
 
 
@@ -193,15 +198,16 @@ def _is_custom(x: Term) -> bool:
 def _check_nonlinear_rules(growth: Growth, loops: Sequence[Sequence[Value]]) -> None:
     """A derivative rule that is not linear must run once for each element, in just one loop."""
     in_loops = [{*graphs.in_order(growth.members[v].term for v in values)} for values in loops]
-    seen: set[Term] = set()
+    seen: set[Resizable] = set()
     for node in growth.nodes:
         x = growth.members[node.outputs[0]].term
         if node.op.kind not in CUSTOM_DERIVATIVES or not isinstance(x, Positional):
             continue
         if not x.has_nonlinear_derivative:
             continue
-        # Equal calls have one term, and each result of a call has its own.
-        runs_once = x not in seen and len(node.outputs) == 1 and sum(x in y for y in in_loops) == 1
+        # Equal calls might come to share one term, and each result of a call has its own.
+        is_one_term = x.operation not in seen and len(node.outputs) == 1
+        runs_once = is_one_term and sum(x in terms for terms in in_loops) == 1
         # Each block would add its own share to the gradient of an operand that lacks the rows.
         rows = leaves(growth.rows[:1])
         has_rows = all({*rows} <= {*leaves(*x.layouts[array])} for array in x.nonlinear_arrays)
@@ -210,16 +216,14 @@ def _check_nonlinear_rules(growth: Growth, loops: Sequence[Sequence[Value]]) -> 
                 f"the derivative rule of {node.op.name} at {place(node.op.source)} is not linear, "
                 "and would not see its whole cotangent exactly once"
             )
-        seen.add(x)
+        seen.add(x.operation)
 
 
-def _whole_operands(growth: Growth) -> dict[Node, str]:
+def _whole_operands(growth: Growth, operands: Sequence[Outside]) -> dict[Node, str]:
     reasons = {}
-    for x in graphs.in_order(member.term for member in growth.members.values()):
-        if not isinstance(x, Outside) or not growth.is_large([x.axes]):
-            continue
+    for x in operands:
         node = x.value.producer
-        if node is not None and element_count(x.value.type) >= LARGE:
+        if node and growth.is_large([x.axes]) and element_count(x.value.type) >= LARGE:
             reasons[node] = (
                 f"an operand comes whole from {node.op.name or node.op.primitive.name} at "
                 f"{place(node.op.source)}, which cannot run on blocks"
