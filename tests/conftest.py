@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxform._fuse.loops import rows, running
+from jaxform._fuse.loops import online_softmax, rows
 
 
 def pytest_collection_finish():
@@ -52,8 +52,10 @@ def distilgpt2():
 def smaller_blocks():
     """Small arrays span several blocks, and the last is often ragged."""
     with (
-        mock.patch.multiple(running, _SIDE=25, _MASKED_SIDE=25),
-        mock.patch.multiple(rows, _SMALL=0, _ROWS_ON_CPU=0, _ON_CPU=2**13, _EXPORTED=2**13),
+        mock.patch.multiple(online_softmax, _SIDE=25, _MASKED_SIDE=25),
+        mock.patch.multiple(
+            rows, _SMALL=0, _ROWS_ON_CPU=0, _BYTES_ON_CPU=2**13, _BYTES_IF_EXPORTED=2**13
+        ),
     ):
         yield
 

@@ -6,7 +6,8 @@ import pytest
 from jax import lax
 
 import jaxform as jf
-from jaxform._fuse.loops import running
+from jaxform._fuse.loops import online_softmax
+from jaxform._fuse.loops.scores import ScoreTile
 from jaxform.axes import random_bits
 from tests.amp.fuse import spellings
 from tests.fuse.checks import assert_rows_close, assert_same_function, fusions, largest_array
@@ -28,7 +29,7 @@ def attend(edit, weigh=jax.nn.softmax):
 @pytest.fixture
 def visits(monkeypatch):
     """Counts the pairs of blocks whose scores are computed. There are 7 by 7."""
-    count, make = [], running._Tile.__init__
+    count, make = [], ScoreTile.__init__
 
     def counting(self, *args):
         make(self, *args)
@@ -38,8 +39,8 @@ def visits(monkeypatch):
             lax.stop_gradient(self.scores),
         )
 
-    monkeypatch.setattr(running, "_MASKED_SIDE", 16)
-    monkeypatch.setattr(running._Tile, "__init__", counting)
+    monkeypatch.setattr(online_softmax, "_MASKED_SIDE", 16)
+    monkeypatch.setattr(ScoreTile, "__init__", counting)
     return count
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxform import Fused
 
-from .loops import running
+from .loops import online_softmax
 from .loops.rows import TiledRows
 from .regions.seeds import ATTENTION
 from .terms import softmax
@@ -17,10 +17,10 @@ from .terms.plans import Plan
 
 
 class Tiled(Fused):
-    """A plan, run on blocks in the best way that is right for it.
+    """A plan, run as an online softmax if it is one, and otherwise on blocks of whole rows.
 
     Attributes:
-        kind: "attention" or "cross-entropy".
+        kind: `ATTENTION` or `CROSS_ENTROPY`. It is for reports and for later passes.
     """
 
     kind: str
@@ -28,15 +28,18 @@ class Tiled(Fused):
 
     def formula(self, *args: Array) -> Sequence[Array]:
         parts = softmax.split(self.plan)
-        return running.run(parts, args) if parts else TiledRows.of(self.plan, args)(*args)
+        if parts is None:
+            return TiledRows.of(self.plan, args)(*args)
+        return online_softmax.run(parts, args)
 
     def describe(self) -> str:
         """What it works on, in a few words."""
         plan = self.plan
-        widths = (
-            size(a for a in x.axes if a in plan.columns) for x in plan.terms if plan.is_large(x)
-        )
+        first_large = next(x for x in plan.terms if plan.is_large(x))
+        columns = size(axis for axis in first_large.axes if axis in plan.columns)
         if self.kind != ATTENTION:
-            return f"{next(widths)} classes"
-        text = f"{plan.length} queries, {next(widths)} keys"
-        return text if softmax.split(plan) else f"{text}, in whole rows"
+            return f"{columns} classes"
+        lengths = f"{plan.length} queries, {columns} keys"
+        if softmax.split(plan) is None:
+            return f"{lengths}, in whole rows"
+        return lengths

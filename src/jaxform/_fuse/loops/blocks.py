@@ -13,14 +13,21 @@ from ..terms.named_axes import Axes
 
 # For each axis that is cut, the dimension of an array that runs along it, or None.
 Dims = tuple[int | None, ...]
+# A cell: the block of each axis that is cut.
+Blocks = Sequence[Block]
 
 
 def dims(axes: Axes, cut: Axes) -> Dims:
-    """Those of an array that has one dimension for each of `axes`."""
+    """The dimension along each axis in `cut`, of an array that has one for each of `axes`."""
     return tuple(axes.index(axis) if axis in axes else None for axis in cut)
 
 
-def take(x: Array, dims: Dims, blocks: Sequence[Block]) -> Array:
+def shifted(dims: Dims, by: int = 1) -> Dims:
+    """The same dimensions, once `vmap` has put `by` more in front of them."""
+    return tuple(None if dim is None else dim + by for dim in dims)
+
+
+def take(x: Array, dims: Dims, blocks: Blocks) -> Array:
     """The tile of an array that lies in one block of each axis."""
     for dim, block in zip(dims, blocks, strict=True):
         if dim is not None:
@@ -28,7 +35,7 @@ def take(x: Array, dims: Dims, blocks: Sequence[Block]) -> Array:
     return x
 
 
-def put(x: Array, tile: Array, dims: Dims, blocks: Sequence[Block]) -> Array:
+def put(x: Array, tile: Array, dims: Dims, blocks: Blocks) -> Array:
     """`x`, with all that `take` would give replaced by `tile`, also where blocks overlap."""
     if tile.shape == x.shape:
         return tile

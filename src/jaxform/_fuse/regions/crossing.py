@@ -1,4 +1,13 @@
-"""Bringing a large array and its readers into one body, where a region can hold both."""
+"""Bringing a large array and its readers into one body, where a region can hold both.
+
+A region cannot reach into a checkpoint, or into a call that is too long for a graph to see through.
+If logits or scores cross the edge of one, it is *opened*: its body runs in line. The equations that
+do not touch the large array go into a new checkpoint, so they save no more than they did.
+
+    def model(x):                               hidden = checkpoint(layers)(x)
+        return layers(x) @ w          ->        logits = hidden @ w
+    loss(checkpoint(model)(x))                  loss(logits)
+"""
 
 from __future__ import annotations
 
@@ -18,73 +27,95 @@ from jaxform.graph import Graph, Node, Replacement, Value
 
 from .seeds import FEWEST_CLASSES, SHORTEST_SEQUENCE
 
+# Puts a function in a checkpoint like the one that is being opened.
 _Wrapper = Callable[[Callable[..., Sequence[Array]]], Callable[..., Sequence[Array]]]
+
+# An array with fewer elements than the shortest scores, or than a few rows of logits, is not tiled.
+_FEWEST_ELEMENTS = min(SHORTEST_SEQUENCE**2, 4 * FEWEST_CLASSES)
+# An array is much smaller than another if it is more than this many times smaller. That leaves room
+# for a slice or some padding between the logits and their softmax.
+_SLACK = 2
+# The search for the matmul behind an array gives up after this many operations.
+_FARTHEST = 64
 
 
 def steady_operands(op: Op) -> Iterator[int]:
     """The operands that the bodies of a construct get as they are, each time that they run."""
     for body in op.bodies:
-        for i, (var, index) in enumerate(zip(body.inputs, body.operands, strict=True)):
-            if index is not None and i not in body.carries and var.aval == op.in_types[index]:
-                yield index
+        for position, (var, operand) in enumerate(zip(body.inputs, body.operands, strict=True)):
+            if operand is None or position in body.carries:
+                continue
+            if var.aval == op.in_types[operand]:  # It is not one that a scan steps along.
+                yield operand
 
 
 def openings(graph: Graph) -> list[Replacement]:
     """For each checkpoint or long call that logits or scores cross: the code without that edge."""
-    return [
-        Replacement(node.outputs, node.inputs, functools.partial(_opened, node.op, *crossing), node)
-        for node in graph.nodes
-        if _may_open(node.op) and any(crossing := _crossing(node))
-    ]
+    replacements = []
+    for node in graph.nodes:
+        if not _may_open(node.op):
+            continue
+        arriving, leaving = _arriving(node), _leaving(node)
+        if arriving or leaving:
+            run = functools.partial(_opened, node.op, arriving, leaving)
+            replacements.append(Replacement(node.outputs, node.inputs, run, node))
+    return replacements
 
 
 def _may_open(op: Op) -> bool:
     if op.effects or not op.outputs or op.kind not in CALLS:
         return False
+    # Such a checkpoint is a backward pass's recomputation, which XLA must not merge with the first.
     return not op.params.get("differentiated")
 
 
-def _crossing(node: Node) -> tuple[list[int], list[int]]:
-    """The operands and the results that are the scores, logits or weights of a softmax."""
-    arriving = [i for i, v in enumerate(node.inputs) if _maker(v) is not None]
-    leaving = [i for i, v in enumerate(node.outputs) if _may_be_large(v)]
-    if not (arriving or leaving):
-        return [], []
-    inner = values_of(node.op.bodies[0])
-    makers = {i: maker for i in leaving if (maker := _maker(inner.outputs[i]))}
-    return (
-        [i for i in arriving if meets_softmax(inner.inputs[i])],
-        [i for i, x in makers.items() if any(map(meets_softmax, (node.outputs[i], *x.outputs)))],
-    )
+def _arriving(call: Node) -> list[int]:
+    """The operands that a matmul outside has made, and that go on to a softmax inside."""
+    large = [i for i, value in enumerate(call.inputs) if _maker(value) is not None]
+    if not large:
+        return []
+    inside = values_of(call.op.bodies[0])
+    return [i for i in large if meets_softmax(inside.inputs[i])]
+
+
+def _leaving(call: Node) -> list[int]:
+    """The results that a matmul inside has made, and that meet a softmax on either side."""
+    large = [i for i, value in enumerate(call.outputs) if _may_be_large(value)]
+    if not large:
+        return []
+    inside = values_of(call.op.bodies[0])
+    leaving = []
+    for i in large:
+        maker = _maker(inside.outputs[i])
+        if maker is not None and any(map(meets_softmax, (call.outputs[i], *maker.outputs))):
+            leaving.append(i)
+    return leaving
 
 
 def _may_be_large(value: Value) -> bool:
-    return element_count(value.type) >= min(SHORTEST_SEQUENCE**2, 4 * FEWEST_CLASSES)
+    return element_count(value.type) >= _FEWEST_ELEMENTS
 
 
-def _maker(value: Value) -> Node | None:
-    """The matmul that expands its operands to a value, or the call that holds it."""
-    pending, seen = [value], set[Node]()
-    while pending and len(seen) < 64:
-        current = pending.pop()
-        node = current.producer
-        if (
-            node is None
-            or node in seen
-            or 2 * element_count(current.type) < element_count(value.type)
-        ):
+def _is_much_smaller(value: Value, other: Value) -> bool:
+    return _SLACK * element_count(value.type) < element_count(other.type)
+
+
+def _maker(large: Value) -> Node | None:
+    """The matmul that expands its operands to a large value, or the call that holds that matmul."""
+    pending, seen = [large], set[Node]()
+    while pending and len(seen) < _FARTHEST:
+        value = pending.pop()
+        node = value.producer
+        if node is None or node in seen or _is_much_smaller(value, large):
             continue
         seen.add(node)
         if is_matmul(node.op):
-            if _may_be_large(value) and element_count(current.type) >= 2 * min(
-                map(element_count, node.op.in_types)
-            ):
+            smaller_operand = min(map(element_count, node.op.in_types))
+            if _may_be_large(large) and element_count(value.type) >= _SLACK * smaller_operand:
                 return node
         elif _may_open(node.op):
-            if (
-                _maker(values_of(node.op.bodies[0]).outputs[node.outputs.index(current)])
-                is not None
-            ):
+            inside = values_of(node.op.bodies[0])
+            if _maker(inside.outputs[node.outputs.index(value)]) is not None:
                 return node
         elif not node.op.bodies:
             pending += node.inputs
@@ -97,37 +128,56 @@ def _opened(
     wrap: _Wrapper | None = None
     if op.kind == "checkpoint":
         prevent_cse = op.params["prevent_cse"]
-        prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+        if isinstance(prevent_cse, tuple):  # It has one for each operand, and those will change.
+            prevent_cse = any(prevent_cse)
         wrap = functools.partial(
             jax.checkpoint, policy=op.params["policy"], prevent_cse=prevent_cse
         )
-    return _run_open(op.using(Transform()).bodies[0], arriving, leaving, wrap, args)
+    (body,) = op.using(Transform()).bodies
+    return _run_in_line(body, arriving, leaving, wrap, args)
 
 
-def _run_open(
+def _run_in_line(
     body: Body,
     arriving: Iterable[int],
     leaving: Iterable[int],
     wrap: _Wrapper | None,
     args: Sequence[Array],
 ) -> Sequence[Array]:
-    """Run a body in line. What lies between the large arrays stays in its checkpoint."""
+    """Run a body, with `wrap` around the equations that lie between the large arrays.
+
+    Those come after the last reader of an array that arrives, and before the first maker of one
+    that leaves.
+    """
+    if wrap is None:
+        return body.run(*args)
     graph = values_of(body)
-    place_of = lambda node: next(
-        i for i, op in enumerate(body.ops) if op.outputs is (*node.calls, node)[0].op.outputs
-    )
-    readers = [
-        n
-        for i in arriving
-        for n in downstream([graph.inputs[i]])
-        if any(2 * element_count(v.type) >= element_count(graph.inputs[i].type) for v in n.inputs)
-    ]
-    makers = [node for i in leaving if (node := _maker(graph.outputs[i])) is not None]
-    start = max((place_of(node) + 1 for node in readers), default=0)
-    stop = min(map(place_of, makers), default=len(body.ops))
+    readers = [node for i in arriving for node in _large_readers(graph.inputs[i])]
+    makers = list(filter(None, (_maker(graph.outputs[i]) for i in leaving)))
+    start = max((_equation_index(body, node) + 1 for node in readers), default=0)
+    stop = min((_equation_index(body, node) for node in makers), default=len(body.ops))
+
+    def run_call(call: Op, *operands: Array) -> Sequence[Array]:
+        return _run_in_line(call.bodies[0], (), range(len(call.outputs)), wrap, operands)
+
+    # If the matmul is in a `jit`, the layers before it in that call need their checkpoint too.
     rules = {}
-    if wrap and makers and (call := body.ops[stop]).kind == "call":
-        inner = range(len(call.outputs))
-        rules[call] = lambda op, *xs: _run_open(op.bodies[0], (), inner, wrap, xs)
-    regions = {range(start, stop): wrap} if wrap and start < stop else {}
-    return body.run(*args, rules=rules, regions=regions)
+    if makers and body.ops[stop].kind == "call":
+        rules[body.ops[stop]] = run_call
+    wrapped = {range(start, stop): wrap} if start < stop else {}
+    return body.run(*args, rules=rules, regions=wrapped)
+
+
+def _large_readers(large: Value) -> list[Node]:
+    """The nodes after a large value that still read an array of about its size."""
+    return [
+        node
+        for node in downstream([large])
+        if not all(_is_much_smaller(value, large) for value in node.inputs)
+    ]
+
+
+def _equation_index(body: Body, node: Node) -> int:
+    """Which of a body's own equations is a node, or is the call around it."""
+    outermost = node.calls[0] if node.calls else node
+    return next(i for i, op in enumerate(body.ops) if op.outputs is outermost.op.outputs)

@@ -1,8 +1,16 @@
-"""Finding the matmuls whose results may be worth tiling."""
+"""Finding the matmuls whose results may be worth tiling. A region grows from each such *seed*.
+
+This only guesses, from shapes and from the operations that come soon after. `finding` decides.
+
+    softmax(q @ k.T) @ v        a seed: an exponential and a sum follow, and then a matmul
+    logsumexp(hidden @ w)       a seed: they follow too, but no matmul does, so it is for a loss
+    (x @ y.T).min(1)            a seed if its result is large, and far larger than x or y
+    relu(x @ w1) @ w2           not a seed: the result is only a few times larger than x
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxform import Op
@@ -17,14 +25,16 @@ SHORTEST_SEQUENCE, FEWEST_CLASSES = 64, 256
 # Without a softmax, an array is tiled if it has this many elements, and all that comes of it is
 # this many times smaller. A feed-forward layer does not qualify.
 LARGE, SHRINKAGE = 2**22, 16
+# The keys, or a head's weights, are usually the second operand.
+_LIKELIER_FIRST = 1, 0
 
 
 class Seed(NamedTuple):
     """A matmul that a softmax follows, or whose result is large.
 
     Attributes:
-        kind: What it seems to be for.
-        sides: The operands that may bring the columns, the likelier first.
+        kind: What it seems to be for: `ATTENTION` or `CROSS_ENTROPY`.
+        sides: The indices of the operands that may bring the columns, the likelier first.
         is_notable: Whether `explain` should say why its result stays whole, if it does.
     """
 
@@ -37,21 +47,45 @@ class Seed(NamedTuple):
 def find(graph: Graph) -> Iterator[Seed]:
     for node in graph.nodes:
         op = node.op
-        if op.primitive.name != "dot_general" or not all(map(element_count, op.in_types)):
+        if op.primitive.name != "dot_general":
             continue
-        after = downstream(node.outputs)
-        later = after_exponentials(after)
-        widths = summed_lengths(later)
-        if not (widths or expands(op)):
+        if any(element_count(type_) == 0 for type_ in op.in_types):
             continue
-        is_mixed = any(is_matmul(n.op) for n in later or after)
-        kind = ATTENTION if is_mixed or op.params["dimension_numbers"][1][0] else CROSS_ENTROPY
-        sides = tuple(side for side in (1, 0) if widths & {*free_lengths(op, side)}) or (1, 0)
-        is_wide = element_count(op.out_types[0]) >= SHRINKAGE * element_count(op.in_types[0])
-        yield Seed(node, kind, sides, bool(widths) or is_wide)
+        after_matmul = downstream(node.outputs)
+        after_exp = after_exponentials(after_matmul)
+        softmax_lengths = summed_lengths(after_exp)
+        if not softmax_lengths and not expands(op):
+            continue
+        # A layer's result may be far larger than its weights, but not than its input.
+        outgrows_input = element_count(op.out_types[0]) >= SHRINKAGE * element_count(op.in_types[0])
+        yield Seed(
+            node,
+            kind=_kind(op, after_exp or after_matmul),
+            sides=_sides(op, softmax_lengths),
+            is_notable=bool(softmax_lengths) or outgrows_input,
+        )
 
 
-def expands(op: Op) -> bool:
-    """Whether a matmul's result is large, and much larger than an operand."""
-    result, operands = element_count(op.out_types[0]), [*map(element_count, op.in_types)]
-    return result >= max(LARGE, SHRINKAGE * min(operands), *operands)
+def expands(matmul: Op) -> bool:
+    """Whether its result is large, far larger than one operand, and no smaller than the other."""
+    result = element_count(matmul.out_types[0])
+    smaller, larger = sorted(map(element_count, matmul.in_types))
+    return result >= max(LARGE, SHRINKAGE * smaller, larger)
+
+
+def _kind(matmul: Op, readers: Sequence[Node]) -> str:
+    """Attention's weights go on to a second matmul, and its heads are a batch dimension."""
+    _, (batch_dims, _) = matmul.params["dimension_numbers"]
+    if batch_dims or any(is_matmul(node.op) for node in readers):
+        return ATTENTION
+    return CROSS_ENTROPY
+
+
+def _sides(matmul: Op, softmax_lengths: Collection[int]) -> tuple[int, ...]:
+    """The operands that give the result a dimension as long as a softmax, or else both."""
+    matching = tuple(
+        side
+        for side in _LIKELIER_FIRST
+        if any(length in softmax_lengths for length in free_lengths(matmul, side))
+    )
+    return matching or _LIKELIER_FIRST

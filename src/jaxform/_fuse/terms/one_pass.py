@@ -1,9 +1,21 @@
-"""Getting a row's maximum and its sum of exponentials from one reading of the row."""
+"""Getting a row's maximum and its sum of exponentials from one reading of the row.
+
+As it is written, a log-softmax reads its logits three times: for the maximum, for the sum and for
+the label. `rewritten` gives the plan on the right, whose two readings do not wait for each other:
+
+    shift = max(logits)                         top, total = MaxAndSum(logits)
+    sum_ = sum(exp(logits - shift))             shift = top
+    (logits - shift - log(sum_))[label]         sum_ = total * exp(top - shift)
+                                                logits[label] - shift - log(sum_)
+
+The factor `exp(top - shift)` makes that right for any shift, and gives the shift its derivative.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,6 +27,9 @@ from . import build, graphs, picking
 from .model import Function, Pick, Term
 from .named_axes import Axes, Axis, separate
 from .plans import Plan
+
+# The axis along which a maximum and a sum are stacked, so that one term can hold both.
+_PAIR = (Axis(2),)
 
 
 class MaxAndSum(Fused):
@@ -28,96 +43,119 @@ class MaxAndSum(Fused):
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
         if platform == "cpu":  # There, a reduction of two arrays at once is not vectorised.
             return self.formula(*args)
-
-        def merge(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
-            ratio = jnp.where(a[0] == b[0], 1, jnp.exp(-jnp.abs(a[0] - b[0])))
-            total = jnp.where(a[0] > b[0], a[1] + b[1] * ratio, b[1] + a[1] * ratio)
-            return jnp.maximum(a[0], b[0]), total
-
         (x,) = args
-        start = full((), -jnp.inf, x.dtype, x), full((), 0, x.dtype, x)
-        return lax.reduce((x, jnp.ones_like(x)), start, merge, [x.ndim - 1])
+        of_nothing = full((), -jnp.inf, x.dtype, x), full((), 0, x.dtype, x)
+        # By itself, each element is the maximum, and its sum is exp(0).
+        return lax.reduce((x, jnp.ones_like(x)), of_nothing, _merge, [x.ndim - 1])
 
     def jvp(
         self, primals: Sequence[Array | None], tangents: Sequence[Array | None]
     ) -> tuple[list[Array], list[Array | None]]:
         top, total = self(*primals)
         weights = _exponentials(jnp.asarray(primals[0]), top)
-        return [top, total], [None, jnp.sum(weights * jnp.asarray(tangents[0]), -1)]
+        d_total = jnp.sum(weights * jnp.asarray(tangents[0]), -1)
+        return [top, total], [None, d_total]
 
     def batch(self, args: Sequence[Array | None], axes: Sequence[int | None]) -> list[Array]:
         return self(jnp.moveaxis(jnp.asarray(args[0]), axes[0] or 0, 0))
 
 
+def _merge(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, Array]:
+    """The maximum and the sum of two parts of a row. The sum with the lower maximum shrinks."""
+    (max_a, sum_a), (max_b, sum_b) = first, second
+    # The difference of two equal infinities would be NaN.
+    shrink = jnp.where(max_a == max_b, 1, jnp.exp(-jnp.abs(max_a - max_b)))
+    total = jnp.where(max_a > max_b, sum_a + sum_b * shrink, sum_b + sum_a * shrink)
+    return jnp.maximum(max_a, max_b), total
+
+
 def _exponentials(x: Array, top: Array) -> Array:
-    return jnp.exp(x - jnp.where(jnp.isfinite(top), top, 0)[..., None])
+    shift = jnp.where(jnp.isfinite(top), top, 0)
+    return jnp.exp(x - shift[..., None])
 
 
-def _both(x: Array) -> Array:
-    return jnp.stack(MaxAndSum()(x), -1)
+class _Rows(NamedTuple):
+    """What a reduction reads, and along which axes."""
 
-
-def _maximum(both: Array) -> Array:
-    return lax.stop_gradient(both[..., 0])
-
-
-def _sum(both: Array) -> Array:
-    return both[..., 1]
-
-
-def _rescaled(total: Array, top: Array, shift: Array) -> Array:
-    return total * jnp.exp(top - shift)
-
-
-# The axis along which a maximum and a sum are stacked, so that one term can hold both.
-_PAIR = (Axis(2),)
+    logits: Term
+    over: Axes
 
 
 @functools.lru_cache(64)
 def rewritten(plan: Plan) -> Plan:
     """With each `sum(exp(x - shift))`, and each pick from a row, taken beside `max(x)`."""
-    plan = plan.rewritten(lambda _, x: picking.hoisted(x) if isinstance(x, Pick) else x)
-    maxima = {_rows(x) for x in plan.terms if x.name == "reduce_max"}
-    totals = {x for x in plan.terms if _is_total(x, plan.row) and _exponent_rows(x) in maxima}
-    shared = {*map(_exponent_rows, totals)}
+    plan = plan.rewritten(_hoist_pick)
+    with_maximum = {_rows_of_maximum(x) for x in plan.terms if x.name == "reduce_max"}
+    totals = {x for x in plan.terms if _is_total(x, plan.row) and _rows_of_total(x) in with_maximum}
+    with_both = {_rows_of_total(x) for x in totals}
     differentiated = set(graphs.in_order(plan.results, stop=lambda x: x.name == "stop_gradient"))
 
-    def replace(old: Term, x: Term) -> Term:
+    def replace(old: Term, new: Term) -> Term:
         if old in totals:
-            logits, shift = x.inputs[0].inputs[0].inputs
-            parts = _statistic(_sum, logits, x.over), _statistic(_maximum, logits, x.over), shift
-            return Function(parts, x.axes, x.dtype, _rescaled)
-        if old.name == "reduce_max" and _rows(old) in shared and old not in differentiated:
-            return _statistic(_maximum, x.inputs[0], x.over)
-        return x
+            rows = _rows_of_total(new)
+            _, shift = _exponent(new).inputs
+            inputs = _statistic(_sum, rows), _statistic(_maximum, rows), shift
+            return Function(inputs, new.axes, new.dtype, _rescaled)
+        is_shared_maximum = old.name == "reduce_max" and _rows_of_maximum(old) in with_both
+        # The maximum of `MaxAndSum` has no derivative, so it cannot stand for one that needs it.
+        if is_shared_maximum and old not in differentiated:
+            return _statistic(_maximum, _rows_of_maximum(new))
+        return new
 
     return plan.rewritten(replace)
 
 
-def _rows(reduction: Term) -> tuple[Term, Axes]:
-    """What a reduction reads, and along which axes."""
-    return reduction.inputs[0], reduction.over
-
-
-def _exponent_rows(total: Term) -> tuple[Term, Axes]:
-    """The same for the `x` in `sum(exp(x - shift))`."""
-    (exp,) = total.inputs
-    return exp.inputs[0].inputs[0], total.over
+def _hoist_pick(_: Term, x: Term) -> Term:
+    return picking.hoisted(x) if isinstance(x, Pick) else x
 
 
 def _is_total(x: Term, row: Axis) -> bool:
     """Whether it is `sum(exp(logits - shift))` along each row, in float32."""
     if x.name != "reduce_sum" or x.dtype != jnp.float32 or row in x.over:
         return False
-    (exp,) = x.inputs
-    if exp.name != "exp" or exp.inputs[0].name != "sub":
+    if x.inputs[0].name != "exp" or _exponent(x).name != "sub":
         return False
-    logits, shift = exp.inputs[0].inputs
+    logits, shift = _exponent(x).inputs
     return set(x.over) <= set(logits.axes) and not shift.has(x.over)
 
 
-def _statistic(choose: Callable[[Array], Array], logits: Term, over: Axes) -> Term:
+def _exponent(total: Term) -> Term:
+    """The `y` in `sum(exp(y))`."""
+    (exp,) = total.inputs
+    return exp.inputs[0]
+
+
+def _rows_of_maximum(maximum: Term) -> _Rows:
+    return _Rows(maximum.inputs[0], maximum.over)
+
+
+def _rows_of_total(total: Term) -> _Rows:
+    logits, _ = _exponent(total).inputs
+    return _Rows(logits, total.over)
+
+
+def _statistic(choose: Callable[[Array], Array], rows: _Rows) -> Term:
     """The maximum or the sum. The two share a term, and so share their reading of the logits."""
+    logits, over = rows
     kept = separate(tuple(axis for axis in logits.axes if axis not in over))
-    both = build.positional(_both, logits, (*kept, over), (*kept, _PAIR), over + _PAIR)
-    return build.positional(choose, both, (*kept, _PAIR), kept, _PAIR)
+    pair = build.positional(_max_and_sum, logits, (*kept, over), (*kept, _PAIR), over + _PAIR)
+    return build.positional(choose, pair, (*kept, _PAIR), kept, _PAIR)
+
+
+# Terms hold the next four, and are equal only if they hold the same function object.
+
+
+def _max_and_sum(x: Array) -> Array:
+    return jnp.stack(MaxAndSum()(x), -1)
+
+
+def _maximum(pair: Array) -> Array:
+    return lax.stop_gradient(pair[..., 0])
+
+
+def _sum(pair: Array) -> Array:
+    return pair[..., 1]
+
+
+def _rescaled(total: Array, top: Array, shift: Array) -> Array:
+    return total * jnp.exp(top - shift)

@@ -19,9 +19,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxform._common.meshes import full
-from jaxform._fuse.loops.blocks import put, resized
-from jaxform._fuse.loops.running import while_visible
-from jaxform._fuse.loops.sweeps import Blocks, Sweep
+from jaxform._fuse.loops.blocks import Blocks, put, resized
+from jaxform._fuse.loops.online_softmax import while_visible
+from jaxform._fuse.loops.sweeps import Sweep
 from jaxform._fuse.terms import bounds
 from jaxform._fuse.terms.cuts import Cut
 from jaxform.axes import Location

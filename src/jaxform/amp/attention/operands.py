@@ -12,8 +12,7 @@ from jax import Array
 
 from jaxform._common.mapping import mapped
 from jaxform._common.meshes import device_count
-from jaxform._fuse.loops.blocks import Dims, dims, take
-from jaxform._fuse.loops.sweeps import Blocks, shifted
+from jaxform._fuse.loops.blocks import Blocks, Dims, dims, shifted, take
 from jaxform._fuse.terms.evaluation import Evaluator
 from jaxform._fuse.terms.model import Term
 from jaxform._fuse.terms.named_axes import Axis, Layout, arrange

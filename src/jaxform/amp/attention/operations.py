@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxform._common.functions import mended, of_some
 from jaxform._common.mapping import all_mapped, mapped
-from jaxform._fuse.loops.running import TiledSoftmax, Totals
+from jaxform._fuse.loops.online_softmax import TiledSoftmax, Totals
 from jaxform._fuse.loops.sweeps import jvp_of
 from jaxform._fuse.policies import Attends
 from jaxform._fuse.terms import graphs, softmax

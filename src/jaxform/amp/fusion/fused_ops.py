@@ -15,7 +15,7 @@ from jax import Array
 from jaxform import Op
 from jaxform._analysis.matmuls import size
 from jaxform._common.trees import structs
-from jaxform._fuse.loops import running
+from jaxform._fuse.loops import online_softmax
 from jaxform._fuse.loops.rows import TiledRows
 from jaxform._fuse.loops.sweeps import Some, jvp_of
 from jaxform._fuse.operation import Tiled
@@ -58,7 +58,7 @@ class MixedTiled(Tiled):
         is_cast = self.factors and (dtype in HALVES or dtype != self.plan.operands[0].dtype)
         plan = plans.in_precision(self.plan, dtype) if is_cast else self.plan
         if parts := softmax.split(plan):
-            return running.run(parts, args, dtype if is_cast and dtype in HALVES else None)
+            return online_softmax.run(parts, args, dtype if is_cast and dtype in HALVES else None)
         if prepares and self.kind != ATTENTION:
             plan, args = logits.prepared(plan, args, is_shared=TiledRows.of(plan, args).devices > 1)
         return TiledRows.of(plan, args)(*args)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxform import Box, Op, materialize
 from jaxform._common.tables import place
-from jaxform._fuse.loops import running
+from jaxform._fuse.loops.online_softmax import TiledSoftmax
 from jaxform._fuse.operation import Tiled
 from jaxform._fuse.regions.growth import CannotTile
 from jaxform._fuse.regions.seeds import ATTENTION
@@ -121,6 +121,6 @@ def _from_lse(parts: SoftmaxParts, out: Array, lse: Array) -> dict[Term, Array]:
     """The softmax's totals, with the log-sum-exp in place of each row's maximum."""
     (mean,), shift, is_empty = parts.means, lax.stop_gradient(lse), lse == -jnp.inf
     total = jnp.where(is_empty, 0, jnp.exp(jnp.where(is_empty, 0, lse - shift)))
-    is_empty = running.TiledSoftmax(parts.softmax).spread(is_empty, out, mean.raw.axes)
+    is_empty = TiledSoftmax(parts.softmax).spread(is_empty, out, mean.raw.axes)
     means = {mean.raw: out, mean.plain: jnp.where(is_empty, mean.empty, out)}
     return means | {parts.row_max: shift, parts.smooth_max: shift, parts.total: total}
