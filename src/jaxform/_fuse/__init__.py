@@ -1,4 +1,12 @@
 """`jaxform.fuse`: running the large intermediates of a function on blocks.
 
-`regions` finds them in a program, and writes their equations as `terms`, which `loops` runs.
+A *region* is a matmul, its *seed*, with all that reads its result until only small values are left.
+Its *large* arrays lie along both its *rows* and its *columns*: the queries and the keys, or the
+tokens and the classes. For `softmax(q @ k.T) @ v`:
+
+1. `regions` grows a region from `q @ k.T` to the second matmul.
+2. It writes those equations as `terms`, over named axes, so that they run at any size. The results'
+   terms, with the axis to cut, are a *plan*.
+3. `transform` puts one operation, which holds the plan, in the place of the equations.
+4. That operation, and its derivatives, run the plan in one of the `loops`.
 """

@@ -115,7 +115,7 @@ class Fuse(Transform):
         entries = [self._with_recipes(node, each) for node, each in deferrals.items() if each]
         regions, entered = sharing.share_out(regions, entries, [miss.seed for miss in misses])
         entered.update(call for node in constructs for call in node.calls)
-        regions, blocked = _runnable(graph, regions, entries)
+        regions, stuck = _runnable(graph, regions, entries)
         replacements = [*entries, *(each for region in regions for each in region.replacements)]
 
         makers = {node for region in regions for node in region.makers}
@@ -128,7 +128,7 @@ class Fuse(Transform):
 
         # A miss in a call that is entered will be found, and noted, again there.
         searched_again = entered - sharing.opened_by(replacements)
-        for seed, reason, _ in (*misses, *blocked):
+        for seed, reason, _ in (*misses, *stuck):
             if searched_again.isdisjoint(seed.node.calls):
                 Note(seed.node, seed.kind, reason).write()
         for note in notes.of_operands(graph, regions, replacements):
@@ -195,14 +195,14 @@ def _runnable(
     """The regions that can be replaced together, and those that would wait for themselves."""
     if graph.can_run([*others, *(each for region in regions for each in region.replacements)]):
         return regions, []
-    replacements, runnable, blocked = list(others), [], []
+    replacements, runnable, stuck = list(others), [], []
     for region in regions:
         if graph.can_run([*replacements, *region.replacements]):
             replacements += region.replacements
             runnable.append(region)
         else:
-            blocked.append(Miss(region.seed, "an operand has to wait for a result", set()))
-    return runnable, blocked
+            stuck.append(Miss(region.seed, "an operand has to wait for a result", set()))
+    return runnable, stuck
 
 
 def _readers(graph: Graph, values: Sequence[Value]) -> set[Node]:

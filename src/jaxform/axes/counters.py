@@ -35,7 +35,8 @@ class Counter(NamedTuple):
     """An integer array that is `arange(n)` along one dimension.
 
     Attributes:
-        dims: That dimension. If there are several, each is for one index along the last dimension.
+        dims: That dimension. An array of index vectors has one for each component of the vector,
+            or None for a component that does not count.
         is_false: The array is instead all false, as `arange(n) < 0` is.
     """
 

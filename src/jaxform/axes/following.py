@@ -30,10 +30,12 @@ from .signatures import Signature
 
 
 class Digit(NamedTuple):
-    """`index along the axis // step % run.length`, which is this run of a dimension's index.
+    """A part of the index along the axis, and where that part lies in an array.
 
     Attributes:
         dim: The dimension, counted from the end. None if the digit is hidden.
+        run: Which part of that dimension's index it is.
+        step: Which part of the axis's index it is: `index // step % run.length`.
         owner: For a hidden digit, what it counts: the body of a scan, or a tuple of mesh axes.
     """
 
@@ -51,6 +53,8 @@ class Digit(NamedTuple):
 
 
 class Fact(NamedTuple):
+    """Where a value has the axis, and what it counts along if it is an `arange`."""
+
     digits: frozenset[Digit] = frozenset()
     counter: counters.Counter | None = None
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
-    """A dimension that holds `outer` runs of `length` positions, of `inner` elements each.
+    """A dimension that flattens `(outer, length, inner)`, with the axis in the middle.
 
     An axis need not have a dimension to itself. After an array of shape (batch, time, features)
     has been reshaped to (batch * time, features), time is at `Location(-2, batch, time, 1)`, and

@@ -48,8 +48,8 @@ class Fact(NamedTuple, Generic[Notes]):
 class Mode(enum.Enum):
     """How an operation runs."""
 
-    WHOLE = enum.auto()  # Unless only pieces of its results are wanted.
-    SELECTED = enum.auto()
+    WHOLE = enum.auto()  # On whole arrays, unless only pieces of its results are read.
+    SELECTED = enum.auto()  # On pieces, which gives pieces.
     REDUCED = enum.auto()  # On pieces, whose results are then combined.
     NESTED = enum.auto()  # As the operations in its bodies do.
     CUSTOM = enum.auto()  # On pieces, with its custom derivative.

@@ -26,7 +26,8 @@ from .policies import Fact, Mode, Notes, Step
 from .selections import Selection
 from .signatures import Shape
 
-# The locations at which pieces of a value are needed. None stands for the whole value.
+# A *form* of a value is its piece at one location, or None for the whole value. A mask of pairs may
+# be needed in several: as some of its rows, and as some of its columns.
 Forms = frozenset[Location | None]
 WHOLE: Forms = frozenset([None])
 EXTREMA = "reduce_max", "reduce_min"

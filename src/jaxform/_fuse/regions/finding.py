@@ -33,7 +33,8 @@ from .seeds import (
     Seed,
 )
 
-# Rows that may be split over devices are taken in this many runs, so each block has some of each.
+# A block of neighbouring rows would lie on one device, if the rows are split over devices. So they
+# are divided into this many runs, and each block takes some rows of every run.
 _RUNS = 16
 # A later axis is cut in place of the first if it has at least this many rows.
 _SHORTEST_CUT = 16
@@ -153,6 +154,7 @@ def _by_loop(growth: Growth) -> dict[tuple[int, Axes], list[Value]]:
 
 
 def _loop(growth: Growth, rows: Axes, kind: str) -> replacing.Loop:
+    """Cut the longest of the row axes. A reshape may have split the one that was chosen."""
     row = max(leaves(rows), key=lambda axis: axis.size, default=None)
     if row is not None and row is leaves(*growth.order)[0] and kind == CROSS_ENTROPY:
         runs = math.gcd(row.size, _RUNS)

@@ -1,4 +1,8 @@
-"""Cutting a region's terms loose from the graph that they were found in."""
+"""Cutting a region's terms loose from the graph that they were found in.
+
+While a region grows, its terms refer to the graph's values, and their axes may still be split or
+unified. Frozen terms do neither, so they can be the static parameters of an operation.
+"""
 
 from __future__ import annotations
 

@@ -3,11 +3,11 @@
 Every reader of a large value must join the region. A reader of small values joins if it is cheap
 to run on each block. For attention, with queries as rows and keys as columns:
 
-    scores = q @ k.T                   LARGE   the seed
+    scores = q @ k.T                   LARGE        the seed
     top = scores.max(-1)               ROW
     weights = exp(scores - top)        LARGE
-    out = weights @ v                  MIXED
-    out / weights.sum(-1)              MIXED   the region's result
+    out = weights @ v                  CONTRACTED
+    out / weights.sum(-1)              CONTRACTED   the region's result
 
 If a large value reads a statistic of all the rows, the region runs in *stages*. One computes the
 statistic, and the next makes the large arrays again, with it as an operand.
@@ -56,7 +56,7 @@ class CannotTile(Exception):
 class Role(enum.Enum):
     LARGE = enum.auto()
     ROW = enum.auto()  # A few numbers for each row, such as its maximum.
-    MIXED = enum.auto()  # The result of a matmul over the columns, such as attention's.
+    CONTRACTED = enum.auto()  # The result of a matmul over the columns, such as attention's.
     SUMMED = enum.auto()  # A sum over the rows, of which a block holds only its share.
     FINAL = enum.auto()  # Any other. The region does not follow it.
 
@@ -115,6 +115,7 @@ class Growth(Upstream):
         self._graph, self._choices, self.seed = graph, choices, seed
         self.members: dict[Value, Member] = {}
         self.nodes: set[Node] = set()
+        # The first stage that can read each value as an operand, and the one that makes each term.
         self._stages: dict[Value, int] = {}
         self._term_stages: dict[Term, int] = {}
         lifted = self.lift(seed)
@@ -194,7 +195,7 @@ class Growth(Upstream):
                 raise _AnotherSeed
             return [x.but(dot=self._choices.dot(node.op))]
         if isinstance(x, Reduce) and name in REDUCTIONS:
-            return [self.attempt(lambda: narrowing.reduce_pieces(x, self.unifier)) or x]
+            return [self.attempt(lambda: narrowing.reduce_segments(x, self.unifier)) or x]
         return results
 
     def _is_seed(self, matmul: Node, lifted: Lifted) -> bool:
@@ -228,7 +229,9 @@ class Growth(Upstream):
         noun = self._choices.noun
         if self.has_repeated_axis:
             raise CannotTile("an array is combined with its own transpose")
-        along_rows = (m.term for m in self.members.values() if m.role in (*_IN_BLOCK, Role.MIXED))
+        along_rows = (
+            m.term for m in self.members.values() if m.role in (*_IN_BLOCK, Role.CONTRACTED)
+        )
         # A slice of an operand is taken before the loop.
         every = graphs.in_order(along_rows, stop=lambda x: isinstance(x, Slice))
         if any(x.mixes(self.rows) and not isinstance(x, Slice) for x in every):
@@ -264,7 +267,7 @@ class Growth(Upstream):
             return False
         # A frozen model's result is left for the region that is trained. That one can then make
         # its gradient in the forward pass.
-        if all(map(_is_frozen, inside)) and any(v.producer for v in outside):
+        if all(map(_has_no_gradient, inside)) and any(v.producer for v in outside):
             return False
         largest = max(element_count(v.type) for v in inside)
         if any(element_count(v.type) > largest for v in (*node.inputs, *node.outputs)):
@@ -273,9 +276,9 @@ class Growth(Upstream):
             return name != "dot_general"
         if roles == {Role.SUMMED}:
             return _adds_up(node, inside)
-        if roles == {Role.MIXED}:
+        if roles == {Role.CONTRACTED}:
             return name in VIEWS
-        return roles == {Role.MIXED, Role.ROW} and name in ("div", "mul")
+        return roles == {Role.CONTRACTED, Role.ROW} and name in ("div", "mul")
 
     def _try_to_join(self, node: Node, roles: set[Role]) -> bool | None:
         try:
@@ -356,11 +359,11 @@ class Growth(Upstream):
             return Role.SUMMED
         if not share_any(leaves(*layout), self.rows):
             return Role.FINAL
-        is_mixed = Role.MIXED in roles or (is_new and isinstance(x, Matmul))
-        return Role.MIXED if is_mixed else Role.ROW
+        is_contracted = Role.CONTRACTED in roles or (is_new and isinstance(x, Matmul))
+        return Role.CONTRACTED if is_contracted else Role.ROW
 
     def _narrowed(self, node: Node, lifted: Lifted, x: Term) -> Term | None:
-        """A slice of the rows, or of one piece of a concatenation, moved up to the operands."""
+        """A slice of the rows, or of one segment of a concatenation, moved up to the operands."""
         if any(step != 1 for step in node.op.params["strides"] or ()):
             return None
         (old,), (new,) = lifted.inputs, lifted.outputs
@@ -399,7 +402,7 @@ def _before_views(value: Value) -> Value:
     return value
 
 
-def _is_frozen(value: Value) -> bool:
+def _has_no_gradient(value: Value) -> bool:
     node = _before_views(value).producer
     return node is not None and node.op.primitive.name == "stop_gradient"
 

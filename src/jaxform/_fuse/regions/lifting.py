@@ -108,7 +108,7 @@ def _named(op: Op, signature: Signature) -> tuple[list[Layout], Axes]:
         if shape[dim] == 1:
             return ()
         factors = signature.factors(array, dim)
-        # A factor of a concatenation would split the keys, which no kernel could then take.
+        # A factor of a concatenation would split the keys, which no vendor's kernel could take.
         is_usable = op.primitive.name == "reshape" or signature.labels(array)[dim] is not None
         axes = tuple(labelled.setdefault(f.label, Axis(f.run.length)) for f in factors if is_usable)
         if size(axes) == shape[dim]:

@@ -19,7 +19,7 @@ from ..terms.named_axes import Axes, Axis, Unifier, leaves, size
 _COMBINERS = {"reduce_sum": lax.add_p, "reduce_max": lax.max_p}
 
 
-class _Piece(NamedTuple):
+class _Segment(NamedTuple):
     """One operand of a concatenation, and where it lies along the joined dimension."""
 
     start: int
@@ -48,7 +48,7 @@ def narrow(x: Term, axis: Axis, start: int, kept: Axes, unifier: Unifier) -> Ter
         elif y.has_nonlinear_derivative:  # Its rule also gives a gradient for the rest.
             part = None
         elif y.mixes([axis]):
-            part = _matching_piece(y, axis, start, kept, unifier)
+            part = _matching_segment(y, axis, start, kept, unifier)
         elif isinstance(y, Outside | Slice):
             part = Slice((y,), rename(y.axes), y.dtype, start, kept, over=(axis,))
         else:
@@ -60,8 +60,8 @@ def narrow(x: Term, axis: Axis, start: int, kept: Axes, unifier: Unifier) -> Ter
     return parts[x]
 
 
-def reduce_pieces(reduction: Reduce, unifier: Unifier) -> Term | None:
-    """A sum or maximum over a concatenation, as one over each piece. None as for `narrow`."""
+def reduce_segments(reduction: Reduce, unifier: Unifier) -> Term | None:
+    """A sum or maximum over a concatenation, as one over each segment. None as for `narrow`."""
     over = leaves(reduction.over)
     if reduction.name not in _COMBINERS or len(over) != 1:
         return None
@@ -70,11 +70,11 @@ def reduce_pieces(reduction: Reduce, unifier: Unifier) -> Term | None:
     if not isinstance(joined, Positional):
         return None
     total = None
-    for piece in _pieces(joined):
-        part = narrow(x, axis, piece.start, piece.axes, unifier)
+    for segment in _segments(joined):
+        part = narrow(x, axis, segment.start, segment.axes, unifier)
         if part is None:
             return None
-        part = build.reduce(reduction.equation, part, piece.axes)
+        part = build.reduce(reduction.equation, part, segment.axes)
         total = build.elementwise(_COMBINERS[reduction.name], total, part) if total else part
     return total
 
@@ -85,19 +85,19 @@ def is_joined_along(x: Term, axis: Axis) -> bool:
     return leaves(x.layout[x.params["dimension"]]) == (axis,)
 
 
-def _pieces(joined: Positional) -> Iterator[_Piece]:
+def _segments(joined: Positional) -> Iterator[_Segment]:
     axes = [layout[joined.params["dimension"]] for layout in joined.layouts[:-1]]
     starts = itertools.accumulate(map(size, axes), initial=0)
-    return map(_Piece, starts, axes, joined.inputs)
+    return map(_Segment, starts, axes, joined.inputs)
 
 
-def _matching_piece(x: Term, axis: Axis, start: int, kept: Axes, unifier: Unifier) -> Term | None:
+def _matching_segment(x: Term, axis: Axis, start: int, kept: Axes, unifier: Unifier) -> Term | None:
     """The operand of a concatenation that the slice takes, if it takes exactly one."""
     if not isinstance(x, Positional) or not is_joined_along(x, axis):
         return None
-    for piece in _pieces(x):
-        if piece.start == start and unifier.unify(kept, piece.axes):
-            return piece.term
+    for segment in _segments(x):
+        if segment.start == start and unifier.unify(kept, segment.axes):
+            return segment.term
     return None
 
 

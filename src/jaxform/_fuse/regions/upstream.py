@@ -102,6 +102,7 @@ class Upstream:
         return None
 
     def build(self, node: Node, lifted: Lifted, inputs: Sequence[Term]) -> Sequence[Term]:
+        """The terms of a node's results. A subclass may put others in their place."""
         return lifted.build(*inputs)
 
     def pull(self, value: Value, layout: Layout, depth: int = 0) -> Term:

@@ -32,6 +32,7 @@ class Cut(NamedTuple):
 
     @property
     def blocks(self) -> int:
+        """How many blocks there are."""
         return -(-self.length // self.size)
 
     def block(self, index: Array | int) -> Block:

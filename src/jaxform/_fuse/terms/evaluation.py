@@ -1,4 +1,4 @@
-"""Running terms on one block of some axes."""
+"""Computing the tiles of terms, given one block of some axes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from .named_axes import Axes, Axis, Layout, arrange, separate
 
 
 class _Lengths(dict[Axis, int]):
-    """The length of each axis in a block. One that has not been cut is whole."""
+    """The length of each axis in a tile. One that has not been cut is whole."""
 
     def __missing__(self, axis: Axis) -> int:
         return axis.size
@@ -46,7 +46,7 @@ class Evaluator:
     """Computes terms, each once.
 
     Args:
-        operands: An array for each operand's index, already cut to the block.
+        operands: Each operand's tile, by its index.
         blocks: The block of each axis that is not whole.
 
     Attributes:

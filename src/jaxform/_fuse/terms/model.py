@@ -57,7 +57,7 @@ class Term(metaclass=_Interning):
 
     Attributes:
         axes: Its dimensions, in order. It does not vary along any other axis.
-        over: The axes that it reduces or mixes. A block must hold these whole, unless it is a sum.
+        over: The axes that it reduces or mixes. A tile must hold these whole, unless it is a sum.
     """
 
     inputs: tuple[Term, ...]
@@ -100,6 +100,7 @@ class Term(metaclass=_Interning):
         return share_any(self.over, axes)
 
     def but(self, **changes: object) -> Self:
+        """This term with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def renamed(self, rename: Renaming) -> Self:

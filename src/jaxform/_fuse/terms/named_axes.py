@@ -61,6 +61,7 @@ def leaves(*groups: Iterable[Axis]) -> Axes:
 
 
 def share_any(first: Iterable[Axis], second: Iterable[Axis]) -> bool:
+    """Whether two groups have an axis, or a part of one, in common."""
     return not set(leaves(first)).isdisjoint(leaves(second))
 
 

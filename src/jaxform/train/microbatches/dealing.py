@@ -27,6 +27,7 @@ class Deal:
 
     @property
     def shares(self) -> int:
+        """How many parts the batch is dealt into: one for each device in each microbatch."""
         return self.count * self.spread
 
     def size(self, length: int) -> int:

@@ -1,4 +1,9 @@
-"""The loss on one microbatch, as a function of the totals that the microbatches exchange."""
+"""The loss on one microbatch, as a function of the totals that the microbatches exchange.
+
+`(losses * mask).sum() / mask.sum()` has two exchanges, one for each sum. A microbatch gives its own
+two sums as its *parts*, but the division reads the *totals* that it was handed. So its loss is the
+whole batch's once those totals are right, and `passes` makes them so.
+"""
 
 from __future__ import annotations
 

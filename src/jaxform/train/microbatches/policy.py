@@ -43,7 +43,8 @@ class Notes(NamedTuple):
         is_weight: Whether it comes from the model's arrays.
         is_activation: Whether it comes from a matmul of examples and weights, and so is costly.
         mixings: The length of the longest chain of mixings that leads to it.
-        mixed_in: The first of those that mixed activations, with its line.
+        mixed_in: The first of those that mixed activations, with its line. It is None if only data
+            has been mixed, as when a mask's tokens are counted.
     """
 
     is_data: bool = False
@@ -54,6 +55,7 @@ class Notes(NamedTuple):
 
     @property
     def is_only_weight(self) -> bool:
+        """Whether it comes from the model's arrays, and owes nothing to the examples."""
         return self.is_weight and not self.is_data and not self.mixed_in
 
 
@@ -61,7 +63,12 @@ Fact = policies.Fact[Notes]
 
 
 class ExamplePolicy(policies.Policy[Notes]):
-    """`seeds` has the locations of the examples in the program's inputs."""
+    """Keeps the network in pieces, and makes whole whatever is cheap once it has been mixed.
+
+    Args:
+        seeds: The locations of the examples in the program's inputs. A random draw whose first
+            dimension is as long as one of those is taken to have a row for each example.
+    """
 
     def __init__(self, seeds: Collection[Location]) -> None:
         super().__init__(Notes())
@@ -199,6 +206,7 @@ def _refuse_effects(op: Op) -> None:
 
 
 def _refuse_late_layer(matmul: Op, operands: Sequence[Fact]) -> None:
+    """Refuse a matmul of weights with examples whose activations have been mixed already."""
     for side in (0, 1):
         notes, other = operands[side].notes, operands[1 - side].notes
         has_rows = matmul.in_types[side].size > contracted_size(matmul)

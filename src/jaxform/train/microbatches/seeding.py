@@ -1,5 +1,6 @@
 """Choosing which arrays of a batch hold the examples, and in what units to cut them.
 
+A *unit* is a group of examples that must go into the same microbatch. At first each is one example.
 Every choice gives the same results, so it is made by what is left to compute whole. A loss that
 reshapes 32 answers into 8 groups of 4, and compares them within each group, mixes single answers.
 It keeps the groups apart, though, so those are the units to deal out.
@@ -20,7 +21,7 @@ from . import exchanging
 from .dealing import Deal
 from .policy import Fact, Notes
 
-# How often the units of one length are made larger.
+# For each length that the batch may have, how many sizes of unit are tried.
 _MOST_TRIES = 4
 
 
