@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxform as jf
-from tests.amp.fuse.checks import derivatives
+from tests.amp.attention.checks import derivatives
 from tests.helpers import types
 
 

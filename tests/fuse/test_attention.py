@@ -9,7 +9,7 @@ import jaxform as jf
 from jaxform._fuse.loops import online_softmax
 from jaxform._fuse.loops.scores import ScoreTile
 from jaxform.axes import random_bits
-from tests.amp.fuse import spellings
+from tests.amp.attention import spellings
 from tests.fuse.checks import assert_rows_close, assert_same_function, fusions, largest_array
 from tests.helpers import assert_close, normal
 

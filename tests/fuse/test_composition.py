@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
 from jaxform import export
-from tests.amp.fuse.test_composition import WRAPPERS
+from tests.amp.attention.test_composition import WRAPPERS
 from tests.export.runtime import run
 from tests.fuse.checks import assert_same_function, fusions, largest_array
 from tests.helpers import assert_close, lowered_products, mesh, normal
@@ -144,7 +144,7 @@ def test_a_checkpoint_policy_can_save_the_result_of_attention(transform, forward
 
 @pytest.mark.parametrize("name", [name for name in WRAPPERS if name != "autocast_again"])
 def test_under_other_transformations(name, monkeypatch):
-    monkeypatch.setattr("tests.amp.fuse.test_composition.PARAMS", PARAMS)
+    monkeypatch.setattr("tests.amp.attention.test_composition.PARAMS", PARAMS)
     assert_close(*(jax.jit(WRAPPERS[name](f))(PARAMS, X, Y) for f in (jf.fuse(loss), loss)), 2e-5)
 
 

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxform as jf
-from tests.amp.fuse import spellings
+from tests.amp.attention import spellings
 from tests.fuse.checks import assert_rows_close, assert_same_function, fusions
 from tests.helpers import lowered_products, normal
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import h100
 import jaxform as jf
-from tests.amp.fuse import spellings
+from tests.amp.attention import spellings
 from tests.h100 import compiling
 from tests.helpers import assert_close, inexact
 

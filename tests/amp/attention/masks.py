@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxform.amp.attention.kernel import Takes
-from tests.amp.fuse.spellings import TRIANGLE, B, N, T, attend, causal, mix, qkv, scores_of, valid
+from tests.amp.attention.spellings import (
+    TRIANGLE,
+    B,
+    N,
+    T,
+    attend,
+    causal,
+    mix,
+    qkv,
+    scores_of,
+    valid,
+)
 from tests.helpers import normal
 
 LOWEST = jnp.finfo(jnp.float32).min

@@ -2,7 +2,7 @@ import pytest
 
 from jaxform.amp.attention import masked, native
 from jaxform.amp.attention.kernel import Kernel
-from tests.amp.fuse.checks import use
+from tests.amp.attention.checks import use
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import pytest
 import jaxform as jf
 from jaxform.amp.attention import checking, hardware, routes, splash
 from jaxform.amp.attention.kernel import Kernel, Takes
-from tests.amp.fuse import masks, spellings
-from tests.amp.fuse.checks import assert_right, fusions, gradients, use
+from tests.amp.attention import masks, spellings
+from tests.amp.attention.checks import assert_right, fusions, gradients, use
 
 
 def only(takes):

@@ -5,8 +5,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
-from tests.amp.fuse import spellings
-from tests.amp.fuse.checks import assert_like_float32, fusions
+from tests.amp.attention import spellings
+from tests.amp.attention.checks import assert_like_float32, fusions
 from tests.helpers import assert_close, mesh, normal, relative_error
 
 

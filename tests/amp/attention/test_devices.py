@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
 from jaxform.amp.attention.kernel import Kernel
-from tests.amp.fuse import masks
-from tests.amp.fuse.checks import assert_right, fusions, use
-from tests.amp.fuse.spellings import T, attend, causal, valid
+from tests.amp.attention import masks
+from tests.amp.attention.checks import assert_right, fusions, use
+from tests.amp.attention.spellings import T, attend, causal, valid
 from tests.helpers import normal
 
 GRID = Mesh(np.array(jax.devices()).reshape(2, 2), ("i", "j"))

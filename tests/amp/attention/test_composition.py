@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 import jaxform as jf
 from jaxform import debug, export, harvest
 from jaxform.train import TrainStep
-from tests.amp.fuse import spellings
-from tests.amp.fuse.checks import fusions
+from tests.amp.attention import spellings
+from tests.amp.attention.checks import fusions
 from tests.export.runtime import run
 from tests.helpers import assert_close, lowered_products, mesh, normal, relative_error
 

@@ -1,19 +1,21 @@
 """The calls to cuDNN, on a CPU that is given the maths which JAX and cuDNN document for them."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as fused  # noqa: TID251
+from jax._src.interpreters.mlir import _platform_specific_lowerings  # noqa: TID251
 from jax.interpreters import mlir
 
 from jaxform._compat import kernels
 from jaxform.amp.attention import checking, cudnn
 from jaxform.amp.attention.kernel import Takes
-from tests.amp.fuse import masks, spellings
-from tests.amp.fuse.checks import assert_right, fusions, use
+from tests.amp.attention import masks, spellings
+from tests.amp.attention.checks import assert_right, fusions, use
 
 MODIFIERS = []
 
@@ -70,10 +72,16 @@ def emulated(
     return [x.astype(dtype) for x in (dq, dk, dv, d_bias)[: 3 + has_d_bias]]
 
 
-for backward, primitive in enumerate(
-    (fused._dot_product_attention_fwd_p, fused._dot_product_attention_bwd_p)
-):
-    mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(emulated, backward)), "cpu")
+@pytest.fixture(autouse=True)
+def _cudnn_on_a_cpu():
+    """JAX cannot unregister a lowering, so its table is put back afterwards."""
+    primitives = fused._dot_product_attention_fwd_p, fused._dot_product_attention_bwd_p
+    with mock.patch.dict(_platform_specific_lowerings["cpu"]):
+        for is_backward, primitive in enumerate(primitives):
+            lowering = mlir.lower_fun(functools.partial(emulated, is_backward))
+            mlir.register_lowering(primitive, lowering, "cpu")
+        yield
+
 
 CASES = {
     **{

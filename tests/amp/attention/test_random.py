@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.amp.fuse import spellings
-from tests.amp.fuse.checks import assert_like_float32, fusions
+from tests.amp.attention import spellings
+from tests.amp.attention.checks import assert_like_float32, fusions
 from tests.helpers import normal
 
 SEEDS = range(12)
