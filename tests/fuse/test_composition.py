@@ -220,7 +220,7 @@ def test_onnx():
 
 def test_a_mask_that_cannot_run_on_blocks_is_listed():
     def fn(x):
-        mask = jnp.zeros((4096, 4096), bool).at[jnp.arange(4096), 0].set(True)
+        mask = jnp.zeros((4096, 4096), bool).at[jnp.arange(4096)[::-1], 0].set(True)
         return jax.nn.softmax(jnp.where(mask, x @ x.T, -1e9)) @ x
 
     whole, tiled = sorted(fusions(fn, normal(0, 4096, 8)), key=lambda f: f.fused)
