@@ -77,7 +77,7 @@ def invert():
 def sparse():
     rules = sparse_rules.RULES
     groups = {
-        "On each stored entry": sparse_rules._LINEAR | sparse_rules._KEEP_ZERO,
+        "On each stored entry": sparse_rules._ENTRY_BY_ENTRY | sparse_rules._KEEP_ZERO,
         "With a constant that keeps zero at zero": primitives.names(
             "clamp integer_pow max min pow"
         ),

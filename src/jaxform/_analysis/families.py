@@ -4,20 +4,21 @@ A primitive that is in no group is safe: every need for precision passes through
 are stored. A test still fails until each of JAX's has been placed.
 """
 
-from . import primitives
+from . import linearity, primitives
 from .matmuls import MATMULS
 from .primitives import names
 
 # These move numbers about without computing new ones.
-_LOCAL_MOVES = primitives.IDENTITIES | primitives.REARRANGEMENTS | names("convert_element_type")
-MOVES = _LOCAL_MOVES | primitives.EXCHANGES | names("reduce_precision")
+MOVES = primitives.EXACT_MOVES | names("convert_element_type reduce_precision")
 # These may send numbers to other devices.
 TRANSFERS = primitives.EXCHANGES | names("all_gather_reduced reshard sharding_constraint")
 POOLS = names("reduce_window_max reduce_window_min")
 ADDITIONS = names("add add_any neg psum psum_invariant reduce_scatter sub")
 SCALINGS = names("div mul")
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
-LINEAR = MOVES | ADDITIONS | SCALINGS | names("complex conj imag real select_n")
+COMPLEX = names("complex conj fft imag real")
+# These are linear in some operand, and add nothing up along an axis, as a matmul or an FFT does.
+LINEAR_WITHOUT_SUMS = (linearity.ADDITIVE - SUMS - {"fft"}) | SCALINGS
 EXPONENTIALS = names("exp exp2")
 LOGARITHMS = names("log log1p log2 log2p1")
 # These turn a large error in a large operand into a small one.
@@ -58,7 +59,8 @@ DRAWS = names(
 
 # The backward pass may repeat these. It keeps the results of every other primitive.
 CHEAP = (
-    (_LOCAL_MOVES - names("device_put optimization_barrier"))
+    (primitives.IDENTITIES - names("device_put optimization_barrier"))
+    | primitives.REARRANGEMENTS
     | primitives.ELEMENTWISE
     | primitives.REDUCTIONS
     | primitives.CUMULATIVE

@@ -1,4 +1,8 @@
-"""Whether a program's results are linear in some of its arguments."""
+"""The operands in which each primitive is linear, and so whether a whole program is.
+
+A linear primitive has terms or factors. `add`, `pad` and `select_n` are linear in all their *terms*
+together. `mul` and a matmul are linear in one *factor* at a time, while the other stays fixed.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +21,32 @@ from . import dataflow, primitives
 from .matmuls import MATMULS
 from .primitives import names
 
-# These are linear in all their floating-point operands together.
-_ADDITIVE = (primitives.IDENTITIES | primitives.REARRANGEMENTS | primitives.EXCHANGES) | names(
+# These are linear in their terms.
+ADDITIVE = primitives.EXACT_MOVES | names(
     "add add_any complex conj convert_element_type cumsum fft imag neg psum psum_invariant real "
     "reduce_precision reduce_scatter reduce_sum reduce_window_sum scatter-add scatter-sub "
     "select_n sub"
 )
+# The terms of those that also take indices.
+_TERMS = {
+    **dict.fromkeys(["dynamic_slice", "gather"], (0,)),
+    "dynamic_update_slice": (0, 1),
+    **dict.fromkeys(["scatter", "scatter-add", "scatter-sub"], (0, 2)),
+}
 # These are linear in any one of the listed operands.
-_FACTORS = {
+FACTORS = {
     **dict.fromkeys([*MATMULS, "mul"], (0, 1)),
     **dict.fromkeys(["div", "select_and_gather_add", "select_and_scatter_add"], (0,)),
     "triangular_solve": (1,),
 }
 _TRANSPARENT = primitives.ELEMENTWISE | primitives.REDUCTIONS | primitives.CUMULATIVE
+
+
+def terms(op: Op) -> Sequence[int]:
+    """The operands in which an `ADDITIVE` operation is linear. The others say where those go."""
+    if op.primitive.name == "select_n":
+        return range(1, len(op.inputs))
+    return _TERMS.get(op.primitive.name, range(len(op.inputs)))
 
 
 class Degree(enum.Enum):
@@ -70,8 +87,8 @@ class _Degrees(dataflow.Forward[Degree]):
         return result if choice.is_constant else Degree.OTHER
 
 
-def _sum(terms: Sequence[Degree]) -> Degree:
-    nonzero = set(terms) - {Degree.ZERO}
+def _sum(summands: Sequence[Degree]) -> Degree:
+    nonzero = set(summands) - {Degree.ZERO}
     return Degree.OTHER if len(nonzero) > 1 else next(iter(nonzero), Degree.ZERO)
 
 
@@ -86,16 +103,15 @@ def _of_primitive(op: Op, operands: Sequence[Degree]) -> Degree:
     is_float = lambda t: jnp.issubdtype(getattr(t, "dtype", bool), jnp.inexact)
     if Degree.OTHER in operands:
         return Degree.OTHER
-    if name in _ADDITIVE and all(map(is_float, op.out_types)) and not _quantises(op):
-        floats = [d for d, t in zip(operands, op.in_types, strict=True) if is_float(t)]
-        return _sum(floats or operands)
+    if name in ADDITIVE and all(map(is_float, op.out_types)) and not _quantises(op):
+        return _sum([operands[i] for i in terms(op)])
     linear = [i for i, degree in enumerate(operands) if degree is Degree.LINEAR]
     if not linear:
-        is_zero = any(operands[i] is Degree.ZERO for i in _FACTORS.get(name, ()))
+        is_zero = any(operands[i] is Degree.ZERO for i in FACTORS.get(name, ()))
         return Degree.ZERO if is_zero else Degree.CONSTANT
-    if name in _FACTORS:
-        return Degree.LINEAR if len(linear) == 1 and linear[0] in _FACTORS[name] else Degree.OTHER
+    if name in FACTORS:
+        return Degree.LINEAR if len(linear) == 1 and linear[0] in FACTORS[name] else Degree.OTHER
     # A kernel that takes float16 cotangents is a true derivative, written for a loss scale.
-    is_kernel = name not in _TRANSPARENT | _ADDITIVE | names("sort top_k")
+    is_kernel = name not in _TRANSPARENT | ADDITIVE | names("sort top_k")
     is_half = any(op.in_types[i].dtype == jnp.float16 for i in linear)
     return Degree.LINEAR if is_kernel and is_half else Degree.OTHER

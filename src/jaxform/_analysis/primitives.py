@@ -38,6 +38,8 @@ VIEWS = names("broadcast_in_dim reshape squeeze transpose")
 HINTS = names("copy layout_constraint name optimization_barrier pvary reshard sharding_constraint")
 # These move elements between devices.
 EXCHANGES = names("all_gather all_gather_invariant all_to_all ppermute")
+# Each element of a result is an element of an operand, bit for bit.
+EXACT_MOVES = IDENTITIES | REARRANGEMENTS | EXCHANGES
 
 TRANSCENDENTAL = names(
     "acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e "

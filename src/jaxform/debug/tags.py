@@ -61,10 +61,7 @@ def of_result(x: jax.Array, inherited: jax.Array, payload: jax.Array, backward: 
 def is_move(op: Op) -> bool:
     """Whether the tags of an operation's operands say all there is to say of its results."""
     name = op.primitive.name
-    return not op.bodies and name != "gather" and name in _MOVES
-
-
-_MOVES = primitives.IDENTITIES | primitives.REARRANGEMENTS | primitives.EXCHANGES
+    return not op.bodies and name != "gather" and name in primitives.EXACT_MOVES
 
 
 def inherit(

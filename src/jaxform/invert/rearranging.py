@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxform import Op
+from jaxform._analysis.linearity import terms
 
 from .cells import Cell, is_real, is_whole, mask
 
@@ -19,27 +20,11 @@ from .cells import Cell, is_real, is_whole, mask
 _ONE_TO_ONE = ("concatenate", "reshape", "rev", "split", "squeeze", "stack", "transpose", "unstack")
 
 
-def _data(op: Op) -> Sequence[int]:
-    """The operands that are moved. The others say how."""
-    count = len(op.inputs)
-    special = {
-        "gather": [0],
-        "dynamic_slice": [0],
-        "dynamic_update_slice": [0, 1],
-        "scatter": [0, 2],
-    }
-    return (
-        range(1, count)
-        if op.primitive.name == "select_n"
-        else special.get(op.primitive.name, range(count))
-    )
-
-
 def _apply(
     op: Op, operands: Sequence[Cell | None], data: Sequence[Any], fill: Any = None
 ) -> list[Any]:
     by_index = {i: cell.value for i, cell in enumerate(operands) if cell}
-    by_index.update(zip(_data(op), data, strict=True))
+    by_index.update(zip(terms(op), data, strict=True))
     moving = (
         op.replace(fill_value=fill) if fill is not None and op.primitive.name == "gather" else op
     )
@@ -49,7 +34,7 @@ def _apply(
 def _back(op: Op, operands: Sequence[Cell | None], results: Sequence[Any]) -> list[Any]:
     """Put elements back where they came from. That is the transpose."""
     dtype = results[0].dtype
-    blanks = [jnp.zeros(op.in_types[i].shape, dtype) for i in _data(op)]
+    blanks = [jnp.zeros(op.in_types[i].shape, dtype) for i in terms(op)]
     move = lambda data: _apply(op, operands, data, 0)
     if jnp.issubdtype(dtype, jnp.inexact):
         return jax.vjp(move, blanks)[1](list(results))[0]
@@ -75,7 +60,7 @@ def _recover(op: Op, operands: Any, results: Any, taken: Any, ildj: bool) -> lis
 
 
 def rule(op: Op, operands: list[Any], results: list[Any], ildj: bool) -> tuple[Any, Any] | None:
-    data, learnt = _data(op), list(operands)
+    data, learnt = terms(op), list(operands)
     if not any((*(operands[i] for i in data), *results)):
         return None
     indices = [cell for i, cell in enumerate(operands) if i not in data]

@@ -19,7 +19,8 @@ from .box import Sparse, Zeros, aligned, cleaned, values_at, with_entries
 
 Rule = Callable[..., Any]
 
-_LINEAR = names("conj copy imag name neg real stage stop_gradient")
+# These may be applied to each stored entry, even where several entries share a place.
+_ENTRY_BY_ENTRY = names("conj copy imag name neg real stage stop_gradient")
 _KEEP_ZERO = names(
     "abs asin asinh asinpi atan atanh atanpi bessel_i1e cbrt ceil erf erf_inv exp2m1 expm1 floor "
     "log1p log2p1 round sign sin sinh sinpi sqrt square tan tanh tanpi"
@@ -235,7 +236,7 @@ def _densify(op: Op, x: Sparse) -> Array:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_LINEAR, _linear),
+    **dict.fromkeys(_ENTRY_BY_ENTRY, _linear),
     **dict.fromkeys(_KEEP_ZERO, _keeps_zero),
     **dict.fromkeys(names("add add_any complex sub"), _add),
     "broadcast_in_dim": _by(sparse.bcoo_broadcast_in_dim, "shape", "broadcast_dimensions"),

@@ -23,6 +23,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxform import Op
+from jaxform._analysis.linearity import FACTORS
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import HINTS, REDUCTIONS, VIEWS
 from jaxform._common.tables import place
@@ -415,5 +416,5 @@ def _adds_up(node: Node, summed: Sequence[Value]) -> bool:
     if name in ("add", "sub"):
         return len(summed) == 2 and not type_.shape
     if name in ("mul", "div"):
-        return len(summed) == 1 and (name == "mul" or summed[0] is node.inputs[0])
+        return len(summed) == 1 and any(summed[0] is node.inputs[i] for i in FACTORS[name])
     return name in VIEWS or name in ("neg", "reduce_sum")

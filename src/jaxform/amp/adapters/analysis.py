@@ -8,13 +8,14 @@ from collections.abc import Hashable, Sequence
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Literal
+from jax.typing import ArrayLike
 
 from jaxform import Body, Op
-from jaxform._analysis import families, matmuls, primitives
+from jaxform._analysis import families, linearity, matmuls, primitives
 from jaxform._analysis.matmuls import contracted_size, is_matmul, size
 
 from ..analysis import summary
-from ..analysis.dataflow import Bits, Dataflow, union
+from ..analysis.bits import Bits, Demands, Facts, union
 
 ACTIVATION = 1  # The result of a matmul that is not low-rank has gone into it.
 LOW_RANK = 2  # It is a low-rank matmul, moved and scaled at most.
@@ -36,36 +37,29 @@ IS_FOLLOWED = LOW_RANK | HAS_UPDATE
 _FROM_MATMUL = ACTIVATION | LOW_RANK | DERIVED | UPDATED
 _WEIGHT = STORED | VARIES
 
-# These are linear in their first operand.
-MOVES = (
-    primitives.IDENTITIES
-    | primitives.EXCHANGES
-    | primitives.names(
-        "broadcast_in_dim convert_element_type dynamic_slice gather neg reduce_sum reshape rev "
-        "slice split squeeze tile transpose unstack"
-    )
-)
-# These are linear in all their float operands together.
-JOINS = primitives.names("concatenate dynamic_update_slice pad scatter scatter-add select_n stack")
-SUMS = primitives.names("add sub")
+# These put the elements of several arrays into one.
+_JOINS = primitives.names("concatenate dynamic_update_slice pad scatter scatter-add select_n stack")
+# An update stays one through these, which have a single term.
+_OF_ONE_TERM = (primitives.EXACT_MOVES - _JOINS) | {"convert_element_type", "neg", "reduce_sum"}
+ADD_OR_SUB = primitives.names("add sub")
 _QUANTISERS = families.ROUNDINGS | primitives.names("reduce_precision sign")
 # A factor may be an activation only at a rank this much below the sides. A layer's width is not.
 _VERY_LOW = 8
 
 
-class _Updates(Dataflow):
-    def literal_fact(self, atom: Literal) -> int:
+class _Updates(Facts):
+    def of_literal(self, atom: Literal) -> int:
         if atom.aval.shape:
             return _WEIGHT
         return ZERO * bool(atom.val == 0) | ONE * bool(atom.val == 1)
 
-    def unknown_fact(self, body: Body, operands: Bits) -> int:
+    def of_constant(self, value: ArrayLike) -> int:
         return _WEIGHT
 
-    def unknown_demand(self, body: Body) -> int:
-        return 0
+    def of_unwired(self, body: Body, operands: Bits) -> int:
+        return _WEIGHT
 
-    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
+    def transfer(self, op: Op, operands: Bits) -> Sequence[int]:
         if summary.factors(op):
             kind = LOW_RANK if _is_low_rank(op, operands) else ACTIVATION
             return [VARIES | kind] * len(op.outputs)
@@ -76,8 +70,10 @@ class _Updates(Dataflow):
         inherited = facts & (VARIES | QUANTISED) | QUANTISED * _quantises(op)
         return [kind | inherited] * len(op.outputs)
 
-    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
-        op = body.ops[index]
+
+class _Readers(Demands):
+    def transfer(self, body: Body, index: int, results: Bits, facts: Bits) -> Sequence[int]:
+        op, demand = body.ops[index], union(results)
         if is_matmul(op):
             sides = updated_sides(op, facts)
             return [MULTIPLIED * (i in sides) for i in range(len(facts))]
@@ -85,7 +81,8 @@ class _Updates(Dataflow):
         return [demand * bool(bits & IS_FOLLOWED) for bits in facts] if is_passed else ()
 
 
-ANALYSIS = _Updates()
+UPDATES = _Updates()
+READERS = _Readers(UPDATES)
 
 
 def of_arguments(body: Body) -> Bits:
@@ -134,16 +131,16 @@ def _is_low_rank(op: Op, operands: Bits) -> bool:
 def _kind(op: Op, operands: Bits) -> int:
     """What an operation's results are, or 0 if they are nothing in particular."""
     name = op.primitive.name
-    if name in MOVES:
+    if name in _OF_ONE_TERM:
         return _of_move(op, operands[0])
     if name in families.SCALINGS:
         return _of_scaling(op, operands)
     is_float32 = getattr(op.out_types[0], "dtype", None) == jnp.float32
     if not is_float32:
         return 0
-    if name in SUMS:
+    if name in ADD_OR_SUB:
         return _of_sum(op, operands)
-    return _of_join(op, operands) if name in JOINS else 0
+    return _of_join(op, operands) if name in _JOINS else 0
 
 
 def _quantises(op: Op) -> bool:
@@ -176,7 +173,7 @@ def _of_move(op: Op, bits: int) -> int:
 def _of_scaling(op: Op, operands: Bits) -> int:
     shape = op.out_types[0].shape
     kinds = 0
-    for side in (0, 1) if op.primitive.name == "mul" else (0,):
+    for side in linearity.FACTORS[op.primitive.name]:
         bits, other = operands[side], operands[1 - side]
         is_whole, is_scale = op.in_types[side].shape == shape, op.in_types[1 - side].shape != shape
         if bits & ACTIVATION or (other & ACTIVATION and not bits & IS_FOLLOWED):
@@ -246,8 +243,8 @@ def has_update(body: Body, inputs: Bits, seen: set[Hashable]) -> bool:
     if key in seen:
         return False
     seen.add(key)
-    facts = ANALYSIS.facts(body, inputs)
-    return any(reads_update(op, ANALYSIS.facts_of(facts, op.inputs), seen) for op in body.ops)
+    facts = UPDATES.solve(body, inputs)
+    return any(reads_update(op, UPDATES.read(facts, op.inputs), seen) for op in body.ops)
 
 
 def reads_update(op: Op, operands: Bits, seen: set[Hashable]) -> bool:
@@ -257,5 +254,5 @@ def reads_update(op: Op, operands: Bits, seen: set[Hashable]) -> bool:
     if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
         return False
     bodies = [body for body in op.bodies if summary.of_body(body).matmuls]
-    settled = ANALYSIS.through(op, operands)[0] if bodies else ()
-    return any(has_update(body, ANALYSIS.input_facts(body, settled), seen) for body in bodies)
+    settled = UPDATES.at_any_step(op, operands) if bodies else ()
+    return any(has_update(body, UPDATES.of_inputs(body, settled), seen) for body in bodies)

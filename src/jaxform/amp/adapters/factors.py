@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxform import Op
+from jaxform import Op, axes
 from jaxform._analysis import matmuls, primitives
 from jaxform._analysis.matmuls import contracted_size
 
@@ -27,6 +25,8 @@ Shape = tuple[int, ...]
 
 # Between float32 arrays, these change no value and no derivative.
 _COPIES = primitives.names("convert_element_type copy name pvary sharding_constraint")
+# Each result is a window on the operand, with the same dimensions.
+_WINDOWS = primitives.names("dynamic_slice slice split")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,22 +103,31 @@ def compact(x: Array, ndim: int) -> Array:
 
 def moved(x: Array, op: Op, indices: Sequence[Array], result: int) -> Array | None:
     """The compact array for one result of an operation, or None if there is no rule for it."""
-    name, params = op.primitive.name, op.params
-    old, new = op.in_types[0].shape, op.out_types[result].shape
+    name = op.primitive.name
     if name in _COPIES:
         return x
     if name == "stop_gradient":
         return lax.stop_gradient(x)
-    if name == "transpose":
-        return x.transpose(*params["permutation"], len(old))
-    if name in ("broadcast_in_dim", "reshape", "squeeze"):
-        return _reshaped(x, old, new) if _keeps_order(op) else None
-    if name == "split":
-        offset = sum(params["sizes"][:result])
-        return _window(x, [offset * (d == params["axis"]) for d in range(len(old))], new)
-    if name == "slice" and all(n == 1 for n in params["strides"] or ()):
-        return _window(x, params["start_indices"], new)
-    return _window(x, indices, new) if name == "dynamic_slice" else None
+    # A dimension that a broadcast fills would be in neither factor, so no matmul could restore it.
+    is_view = name in primitives.VIEWS and op.in_types[0].size == op.out_types[0].size
+    if not (is_view or name in _WINDOWS):
+        return None
+    signature = axes.signature(op)
+    if signature is None:
+        return None
+    shapes = []
+    for array in range(signature.operand_count, len(signature.shapes)):
+        shape = _compact_shape(signature, x.shape[:-1], array, is_view)
+        if shape is None:
+            return None
+        shapes.append(shape)
+    if not is_view and shapes[result] == x.shape[:-1]:  # It varies along nothing that is cut.
+        return x
+
+    def of_one_column(column: Array) -> Array:
+        return signature.on_pieces([column, *indices], shapes)[result]
+
+    return jax.vmap(of_one_column, in_axes=-1, out_axes=-1)(x)
 
 
 def on_result(scale: Array, op: Op, side: int) -> Array | None:
@@ -136,32 +145,36 @@ def on_result(scale: Array, op: Op, side: int) -> Array | None:
     return scale.transpose(*order, *others).reshape([lengths.get(label, 1) for label in result])
 
 
-def _keeps_order(op: Op) -> bool:
-    """Whether the result of a change of shape has the operand's elements, in the same order."""
-    name = op.primitive.name
-    order = {"reshape": "dimensions", "broadcast_in_dim": "broadcast_dimensions"}.get(name)
-    axes = list(op.params[order] or ()) if order else []
-    is_same_size = math.prod(op.in_types[0].shape) == math.prod(op.out_types[0].shape)
-    return is_same_size and axes == sorted(axes)
+def _compact_shape(
+    signature: axes.Signature, operand: Shape, array: int, is_view: bool
+) -> Shape | None:
+    """The shape of a result, if the first operand is compact and has the shape `operand`.
 
-
-def _window(x: Array, starts: Sequence[int | Array], sizes: Shape) -> Array:
-    for d, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if x.shape[d] > size:
-            x = lax.dynamic_slice_in_dim(x, start, size, d, allow_negative_indices=False)
-    return x
-
-
-def _reshaped(x: Array, old: Shape, new: Shape) -> Array | None:
-    """A run of dimensions that is regrouped must be wholly in the array, or wholly absent."""
-    if 0 in old:
-        return None
-    before, after = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (old, new))
-    shape = list(new)
-    for low, high in itertools.pairwise(sorted({*before} & {*after})):
-        size = math.prod(n for d, n in enumerate(x.shape[:-1]) if low < before[d + 1] <= high)
-        if size not in (1, high // low):
+    None if a dimension joins one along which the operand varies to one along which it does not.
+    """
+    shape = []
+    for dim, length in enumerate(signature.shapes[array]):
+        sources = _sources(signature, array, dim) if is_view else [dim]
+        varies = {operand[source] == signature.shapes[0][source] for source in sources}
+        if len(varies) > 1:
             return None
-        if size == 1:
-            shape = [1 if low < after[d + 1] <= high else n for d, n in enumerate(shape)]
-    return x.reshape(*shape, x.shape[-1])
+        shape.append(1 if False in varies else length)
+    return tuple(shape)
+
+
+def _sources(signature: axes.Signature, array: int, dim: int) -> list[int]:
+    """The dimensions of a view's operand that go into one dimension of its result."""
+    labels = {factor.label for factor in signature.factors(array, dim)}
+    is_mixed = _is_mixed(signature, array, dim)
+    sources = []
+    for source, length in enumerate(signature.shapes[0]):
+        shares_a_label = any(factor.label in labels for factor in signature.factors(0, source))
+        if length != 1 and (shares_a_label or (is_mixed and _is_mixed(signature, 0, source))):
+            sources.append(source)
+    return sources
+
+
+def _is_mixed(signature: axes.Signature, array: int, dim: int) -> bool:
+    """Whether some part of a dimension has no label, as when (4, 6) is reshaped to (6, 4)."""
+    labelled = math.prod(factor.run.length for factor in signature.factors(array, dim))
+    return labelled != signature.shapes[array][dim]

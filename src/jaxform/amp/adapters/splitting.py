@@ -16,12 +16,12 @@ from jaxform._analysis.matmuls import is_matmul
 from jaxform._common.functions import unchanged
 
 from ..analysis import summary
-from ..analysis.dataflow import Bits, read, union
+from ..analysis.bits import Bits, read, union
 from ..analysis.decisions import Decisions
 from ..analysis.unused_patterns import matched_matmuls
 from ..policy import Policy, Reason, marked_reason, requested
 from . import analysis, updated
-from .analysis import ANALYSIS, IS_FOLLOWED
+from .analysis import IS_FOLLOWED, READERS, UPDATES
 from .factors import marked
 from .updated import Updated
 
@@ -67,12 +67,12 @@ class _ProtectUpdates(Transform):
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
         inputs, outputs = self.facts, self.demands
         if self.is_nested:
-            inputs = ANALYSIS.input_facts(body, inputs)
-            outputs = ANALYSIS.output_demands(body, outputs)
-        facts, demands = ANALYSIS.facts(body, inputs), ANALYSIS.demands(body, inputs, outputs)
+            inputs = UPDATES.of_inputs(body, inputs)
+            outputs = READERS.of_outputs(body, outputs)
+        facts, demands = UPDATES.solve(body, inputs), READERS.solve(body, outputs, inputs)
         rules = {}
         for op in body.ops:
-            operands, results = ANALYSIS.facts_of(facts, op.inputs), read(demands, op.outputs)
+            operands, results = UPDATES.read(facts, op.inputs), read(demands, op.outputs)
             is_wanted = bool(union(results) and union(read(facts, op.outputs)) & IS_FOLLOWED)
             if rule := self._rule(op, operands, results, is_wanted):
                 rules[op] = rule
@@ -88,8 +88,8 @@ class _ProtectUpdates(Transform):
         if is_matmul(op) and is_wanted:
             return functools.partial(updated.low_rank, self._request(op))
         if op.kind in primitives.OPEN and (is_wanted or reads_update):
-            settled = ANALYSIS.through(op, operands)[0]
-            wanted = ANALYSIS.back_through(op, settled, demands)[1]
+            settled = UPDATES.at_any_step(op, operands)
+            wanted = READERS.at_any_step(op, demands, settled)
             inside = dataclasses.replace(self, facts=settled, demands=wanted, is_nested=True)
             return functools.partial(_enter, inside)
         if reads_update:  # The rule of its custom derivative needs the merged weight.
@@ -97,7 +97,7 @@ class _ProtectUpdates(Transform):
         if op.bodies or op.has_lazy_rules:
             return unchanged
         if is_wanted:
-            return updated.add if op.primitive.name in analysis.SUMS else updated.linear
+            return updated.add if op.primitive.name in analysis.ADD_OR_SUB else updated.linear
         return None
 
     def _request(self, op: Op) -> Reason | None:

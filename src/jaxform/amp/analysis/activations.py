@@ -13,7 +13,7 @@ from jaxform import Body, Op
 from jaxform._analysis import families
 
 from . import summary
-from .dataflow import read
+from .bits import read
 from .needs import LOGIT, NEEDS_FLOAT32
 from .origins import ACTIVATION, TANGENT
 from .uses import Uses

@@ -24,10 +24,10 @@ from ..policy import (
     requested,
 )
 from . import activations, fp8_choice, reasons, summary
-from .dataflow import Bits, read, union
+from .bits import Bits, read, union
 from .needs import LOGIT
 from .origins import PATTERNS_SHIFT, TANGENT, VARIES
-from .precision import ANALYSIS
+from .precision import NEEDS, ORIGINS
 from .uses import Uses
 
 _TOTAL = 1024
@@ -79,12 +79,12 @@ class Decisions:
             inputs = tuple(VARIES | m << PATTERNS_SHIFT for m in map(policy.matching_path, paths))
             outputs = (LOGIT,) * len(body.outputs)
         else:
-            inputs = ANALYSIS.input_facts(body, context.facts)
-            outputs = ANALYSIS.output_demands(body, context.demands)
+            inputs = ORIGINS.of_inputs(body, context.facts)
+            outputs = NEEDS.of_outputs(body, context.demands)
         self.body, self.policy, self.context = body, policy, context or Context((), ())
         self.summaries = summary.of_ops(body)
-        self.facts = ANALYSIS.facts(body, inputs)
-        self.demands = ANALYSIS.demands(body, inputs, outputs)
+        self.facts = ORIGINS.solve(body, inputs)
+        self.demands = NEEDS.solve(body, outputs, inputs)
 
     @functools.cached_property
     def matmuls(self) -> dict[int, Decision]:
@@ -113,7 +113,7 @@ class Decisions:
         return {self.body.ops[i].outputs[0] for i in (*matmuls, *self.activations)}
 
     def facts_of(self, atoms: Sequence[Var | Literal]) -> Bits:
-        return ANALYSIS.facts_of(self.facts, atoms)
+        return ORIGINS.read(self.facts, atoms)
 
     def rounds(self, index: int, var: Var) -> bool:
         """Whether an operation reads a variable only as a factor that autocast rounds."""
@@ -136,8 +136,8 @@ class Decisions:
         return by_path | self.policy.matching_op(op) if is_matmul(op) else by_path
 
     def context_of(self, op: Op, *, checkpointed: bool = False) -> Context:
-        facts = ANALYSIS.through(op, self.facts_of(op.inputs))[0]
-        demands = ANALYSIS.back_through(op, facts, read(self.demands, op.outputs))[1]
+        facts = ORIGINS.at_any_step(op, self.facts_of(op.inputs))
+        demands = NEEDS.at_any_step(op, read(self.demands, op.outputs), facts)
         # JAX differentiates these bodies itself, and they have no checkpoint policy of their own.
         is_plain = op.kind in ("branch", "call", "loop", "shard") and op.bodies[0].trips is not None
         may_checkpoint = self.context.may_checkpoint and not checkpointed and is_plain

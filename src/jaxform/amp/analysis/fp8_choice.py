@@ -7,7 +7,7 @@ from jaxform._analysis.matmuls import contracted_size, size
 from jaxform._analysis.primitives import REARRANGEMENTS
 
 from ..policy import Half
-from .dataflow import Bits
+from .bits import Bits
 from .origins import ACTIVATION
 from .uses import Uses
 

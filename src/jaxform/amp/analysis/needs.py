@@ -17,7 +17,7 @@ from jaxform._analysis import families
 from jaxform._analysis.matmuls import is_matmul, size
 
 from . import gains, structure, summary
-from .dataflow import Bits, union
+from .bits import Bits, union
 from .origins import ACTIVATION, IS_NAN, LAYER, MAGNIFIED, NORM, ZERO, has_kind, is_activation
 
 EXACT = 1  # It is factorised, or is the matrix of a solve.
@@ -41,6 +41,7 @@ _TURN = 6
 _LONGEST_BAND = 2048
 # After one of these, a value is a network's activation, which was not meant to be exact.
 _NONLINEARITIES = families.BOUNDED | families.EXPONENTIALS
+_KEEPS_AN_EXPONENT = families.LINEAR_WITHOUT_SUMS | {"clamp", "max", "min", "sqrt"}
 
 
 def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
@@ -137,7 +138,7 @@ def _distance(op: Op, facts: Bits, demand: int) -> int:
     name = op.primitive.name
     if name in families.ADDITIONS and demand & EXPONENT and union(facts) & NORM:
         return DISTANCE
-    return demand & DISTANCE if name in families.LINEAR else 0
+    return demand & DISTANCE if name in families.LINEAR_WITHOUT_SUMS else 0
 
 
 def _tests_sign(op: Op, facts: Bits) -> bool:
@@ -183,7 +184,7 @@ def _of_any_operand(body: Body, op: Op, demand: int) -> int:
         return ANGLE
     if name in families.SUMS:
         return SUMMED | PHASE * bool(demand & ANGLE)
-    if name not in families.LINEAR:
+    if name not in families.LINEAR_WITHOUT_SUMS:
         return 0
     grows = demand & ANGLE and (_magnifies(op) or _accumulates(body, op))
     return demand & (ANGLE if name == "div" else ANGLE | SUMMED) | PHASE * bool(grows)
@@ -194,7 +195,7 @@ def _exponent(op: Op, demand: int) -> int:
     name = op.primitive.name
     if name in families.EXPONENTIALS:
         return EXPONENT
-    if not demand & EXPONENT or name not in families.LINEAR | {"clamp", "max", "min", "sqrt"}:
+    if not demand & EXPONENT or name not in _KEEPS_AN_EXPONENT:
         return 0
     is_pairwise = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
     return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_pairwise

@@ -12,11 +12,11 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Literal
 
 from jaxform import Op
-from jaxform._analysis import families
+from jaxform._analysis import families, linearity
 from jaxform._analysis.matmuls import is_matmul, size
 
 from . import gains, summary
-from .dataflow import Bits, union
+from .bits import Bits, union
 
 VARIES = 1  # It is not a constant.
 ACTIVATION = 2  # It is an activation: a matmul's result has gone into it.
@@ -133,7 +133,7 @@ def _solved(op: Op, operands: Bits) -> int:
     name = op.primitive.name
     if name in families.LINEAR_ALGEBRA:
         return SOLVED
-    is_linear = name in families.LINEAR and not is_activation(op, operands)
+    is_linear = name in families.LINEAR_WITHOUT_SUMS and not is_activation(op, operands)
     return union(operands) & SOLVED if is_linear else 0
 
 
@@ -175,15 +175,16 @@ def _is_sparse(op: Op, operands: Bits) -> bool:
         return bool(operands[0] & SPARSE) and operands[1] == ZERO
     if name == "gather":
         return bool(operands[0] & SPARSE)
-    is_linear = name in families.MOVES or name in families.ADDITIONS
-    return is_linear and all(bits & SPARSE or bits == ZERO for bits in operands)
+    keeps_zeros = name in families.MOVES or name in families.ADDITIONS
+    return keeps_zeros and all(bits & SPARSE or bits == ZERO for bits in operands)
 
 
 def _scaled(op: Op, operands: Bits) -> int:
     """The facts of the operand that is multiplied or divided by one number, or 0 if none is."""
-    if size(op.in_types[1]) == 1:
-        return operands[0]
-    return operands[1] if op.primitive.name == "mul" and size(op.in_types[0]) == 1 else 0
+    for i in linearity.FACTORS[op.primitive.name]:
+        if size(op.in_types[1 - i]) == 1:
+            return operands[i]
+    return 0
 
 
 def _roles(op: Op, operands: Bits) -> int:
@@ -208,7 +209,7 @@ def _roles(op: Op, operands: Bits) -> int:
 
 def _stays_linear(name: str, operands: Bits) -> bool:
     if name in families.SCALINGS:
-        return not operands[1] & VARIES or (name == "mul" and not operands[0] & VARIES)
+        return any(not operands[1 - i] & VARIES for i in linearity.FACTORS[name])
     if name == "select_n":
         return not operands[0] & ACTIVATION
     return name in families.MOVES or name in families.ADDITIONS

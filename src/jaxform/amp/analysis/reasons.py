@@ -7,7 +7,7 @@ from jaxform._analysis.matmuls import contracted_size, is_matmul
 
 from ..policy import Reason, has_precision, tagged_reason
 from . import gains, needs
-from .dataflow import Bits, union
+from .bits import Bits, union
 from .needs import DIFFERENCED, DISTANCE, EXACT, EXPONENT, INTEGER, LOGARITHM, PHASE, UPSTREAM
 from .origins import (
     ACTIVATION,

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxform import Body, Op
-from jaxform._analysis import families, primitives
+from jaxform._analysis import families, linearity, primitives
 from jaxform._analysis.matmuls import contracted_size, is_matmul, size
 
 from . import matmul_ids, summary
-from .dataflow import Bits, Dataflow, read, union
+from .bits import Bits, Demands, Facts, read, union
 from .origins import has_kind
 
 # Facts.
@@ -34,28 +34,27 @@ _EXTREMES = primitives.names("approx_top_k reduce_max reduce_min sort top_k")
 _INDEXED = primitives.SCATTERS | primitives.names(
     "cond dynamic_slice dynamic_update_slice gather ragged_all_to_all scatter select_n"
 )
-_KEEPS_A_SELECTION = families.MOVES | families.SUMS | families.ADDITIONS | {"select_n"}
+_KEEPS_A_SELECTION = linearity.ADDITIVE - families.COMPLEX
 # The share of all the work that routers may have. A choice among more options than any codebook
 # has is a language model's head, whose weights take much of the time to decode a token.
 _SHARE, _SHARE_OF_A_HEAD, _MOST_CODES = 1 / 8, 1 / 50, 2**14
 
 
-class _Choices(Dataflow):
-    def unknown_fact(self, body: Body, operands: Bits) -> int:
-        return 0
-
-    def unknown_demand(self, body: Body) -> int:
-        return _LIVE
-
-    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
+class _Scores(Facts):
+    def transfer(self, op: Op, operands: Bits) -> Sequence[int]:
         name, facts = op.primitive.name, union(operands)
         if is_matmul(op):
             return [_ACTIVATION]
         is_extreme = name in _EXTREMES or (name in families.MOVES and facts & _EXTREME)
         return [facts & _ACTIVATION | _EXTREME * bool(is_extreme)] * len(op.outputs)
 
-    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
-        op = body.ops[index]
+
+class _Choices(Demands):
+    def of_unwired(self, body: Body) -> int:
+        return _LIVE
+
+    def transfer(self, body: Body, index: int, results: Bits, facts: Bits) -> Sequence[int]:
+        op, demand = body.ops[index], union(results)
         if not (demand & _LIVE or op.effects):
             return ()
         return [bits | _LIVE for bits in self._of_operands(op, facts, demand)]
@@ -82,7 +81,8 @@ class _Choices(Dataflow):
         return demands
 
 
-_ANALYSIS = _Choices()
+_SCORES = _Scores()
+_CHOICES = _Choices(_SCORES)
 
 
 def _is_float(type_: ShapedArray) -> bool:
@@ -113,17 +113,17 @@ def find(program: Body) -> frozenset[str]:
 
 def _matmuls(body: Body, inputs: Bits, outputs: Bits, trips: int) -> Iterator[tuple[Op, int, int]]:
     """Each matmul that may be a router, with the demands on its result and how often it runs."""
-    facts, demands = _ANALYSIS.facts(body, inputs), _ANALYSIS.demands(body, inputs, outputs)
+    facts, demands = _SCORES.solve(body, inputs), _CHOICES.solve(body, outputs, inputs)
     for op in body.ops:
         results = read(demands, op.outputs)
         if matmul_ids.has_id(op):
             yield op, union(results), trips
         for inner in matmul_ids.bodies(op):
-            operands = _ANALYSIS.through(op, read(facts, op.inputs))[0]
-            settled = _ANALYSIS.back_through(op, operands, results)[1]
-            edges = _ANALYSIS.input_facts(inner, operands), _ANALYSIS.output_demands(inner, settled)
-            if summary.of_body(inner).has_ranking or union(edges[1]) & (_RANKED | _THRESHOLDED):
-                yield from _matmuls(inner, *edges, trips * _trips(inner))
+            operands = _SCORES.at_any_step(op, read(facts, op.inputs))
+            wanted = _CHOICES.of_outputs(inner, _CHOICES.at_any_step(op, results, operands))
+            if summary.of_body(inner).has_ranking or union(wanted) & (_RANKED | _THRESHOLDED):
+                given = _SCORES.of_inputs(inner, operands)
+                yield from _matmuls(inner, given, wanted, trips * _trips(inner))
 
 
 def _trips(body: Body) -> int:

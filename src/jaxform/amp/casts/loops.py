@@ -99,8 +99,7 @@ class RoundOnce(Transform):
         return op.using(self)(*args) if is_entered else unchanged(op, *args)
 
     def _loop(self, around: Body, op: Op, *args: Operand) -> Results:
-        results = reads.lookup(reads.of_body(around, self.dtype), op.outputs)
-        operands, step = reads.of_operands(op, self.dtype, results), op.bodies[-1]
+        operands, step = reads.of_operands(around, op, self.dtype), op.bodies[-1]
         carries = {step.operands[i] for i in step.carries if i is not None}
         plain = [i for i, x in enumerate(args) if not isinstance(x, Box) and size(x) > 1]
         pairs = zip(step.operands, step.inputs, strict=True)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
 from jaxform import Body, Op
-from jaxform._analysis import primitives
+from jaxform._analysis import dataflow, primitives
 from jaxform._analysis.matmuls import size
 
 # These only choose among their operands' elements, so rounding before is the same as after.
@@ -34,9 +34,6 @@ class Reads(NamedTuple):
     rounded: int = 0
     in_float32: bool = False
 
-    def join(self, other: Reads) -> Reads:
-        return Reads(self.rounded + other.rounded, self.in_float32 or other.in_float32)
-
     @property
     def only_rounded(self) -> bool:
         return self.rounded > 0 and not self.in_float32
@@ -55,67 +52,52 @@ def is_selection(op: Op) -> bool:
     return op.primitive.name in SELECTIONS and is_float32 and not op.bodies
 
 
-_SOLVED: weakref.WeakKeyDictionary[object, dict[Hashable, dict[Var, Reads]]]
-_SOLVED = weakref.WeakKeyDictionary()
+class _Reading(dataflow.Backward[Reads, None]):
+    """How each value is read, if only a cast to `dtype` counts as rounding."""
+
+    nothing = Reads()
+
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def transfer(
+        self, body: Body, index: int, results: tuple[Reads, ...], facts: tuple[None, ...]
+    ) -> Sequence[Reads]:
+        op = body.ops[index]
+        if is_cast(op, self._dtype):
+            return [Reads(rounded=size(op.in_types[0]))]
+        if is_selection(op):
+            total = functools.reduce(self.join, results, self.nothing)
+            # A mask or an index chooses the elements, and is not among them.
+            return [total if type_.dtype == np.float32 else EXACTLY for type_ in op.in_types]
+        return () if self.bodies(op) else [EXACTLY] * len(op.inputs)
+
+    def join(self, first: Reads, second: Reads) -> Reads:
+        return Reads(first.rounded + second.rounded, first.in_float32 or second.in_float32)
+
+    def of_unwired(self, body: Body) -> Reads:
+        return EXACTLY
+
+    def across_steps(self, demand: Reads) -> Reads:
+        """What is rounded later is counted there, and not again in each step."""
+        return demand._replace(rounded=0)
+
+    def leave(self, body: Body, demand: Reads) -> Reads:
+        trips = body.trips if isinstance(body.trips, int) else _TRIPS
+        return demand._replace(rounded=trips * demand.rounded)
 
 
-def of_body(body: Body, dtype: np.dtype, outputs: Sequence[Reads] = ()) -> dict[Var, Reads]:
-    """The reads of each variable. By default the outputs are read exactly."""
-    outputs = tuple(outputs) or (EXACTLY,) * len(body.outputs)
-    solved = _SOLVED.setdefault(body.jaxpr, {})
-    if (dtype, outputs) not in solved:
-        table: dict[Var, Reads] = {}
-        _add(table, body.outputs, outputs)
-        for op in reversed(body.ops):
-            _add(table, op.inputs, of_operands(op, dtype, lookup(table, op.outputs)))
-        solved[dtype, outputs] = table
-    return solved[dtype, outputs]
+_reading = functools.cache(_Reading)
 
 
-def lookup(table: dict[Var, Reads], variables: Sequence[Var]) -> list[Reads]:
-    return [table.get(v, Reads()) for v in variables]
+def of_body(body: Body, dtype: np.dtype) -> dict[Var, Reads]:
+    """The reads of each variable that has any, if the outputs are read exactly."""
+    return _reading(dtype).solve(body, [EXACTLY] * len(body.outputs))
 
 
-def of_operands(op: Op, dtype: np.dtype, results: Sequence[Reads]) -> list[Reads]:
-    if is_cast(op, dtype):
-        return [Reads(rounded=size(op.in_types[0]))]
-    if is_selection(op):
-        total = Reads(sum(x.rounded for x in results), any(x.in_float32 for x in results))
-        # A mask or an index chooses the elements, and is not among them.
-        return [total if type_.dtype == np.float32 else EXACTLY for type_ in op.in_types]
-    if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
-        return [EXACTLY] * len(op.inputs)
-    carries = [
-        (b.operands[i], j) for b in op.bodies for j, i in enumerate(b.carries) if i is not None
-    ]
-    results = list(results)
-    while True:
-        operands = _through_bodies(op, dtype, results)
-        spoilt = [j for i, j in carries if operands[i or 0].in_float32 > results[j].in_float32]
-        if not spoilt:
-            break
-        for j in spoilt:
-            results[j] = results[j].join(EXACTLY)
-    for i, j in carries:  # With no step at all, the first carry is the last.
-        operands[i or 0] = operands[i or 0].join(results[j]._replace(rounded=0))
-    return operands
-
-
-def _through_bodies(op: Op, dtype: np.dtype, results: Sequence[Reads]) -> list[Reads]:
-    operands = [Reads()] * len(op.inputs)
-    for body in op.bodies:
-        trips = _TRIPS if body.trips is None or not isinstance(body.trips, int) else body.trips
-        outputs = [EXACTLY if j is None else results[j] for j in body.results]
-        if op.kind == "loop":  # What is rounded after the loop is not rounded in each step.
-            outputs = [x._replace(rounded=0) for x in outputs]
-        inputs = lookup(of_body(body, dtype, outputs), body.inputs)
-        for i, reads in zip(body.operands, inputs, strict=True):
-            if i is not None:
-                operands[i] = operands[i].join(reads._replace(rounded=trips * reads.rounded))
-    return operands
-
-
-def _add(table: dict[Var, Reads], atoms: Sequence[Var | Literal], reads: Sequence[Reads]) -> None:
-    for atom, new in zip(atoms, reads, strict=True):
-        if isinstance(atom, Var):
-            table[atom] = table.get(atom, Reads()).join(new)
+def of_operands(around: Body, loop: Op, dtype: np.dtype) -> Sequence[Reads]:
+    """How a loop in the body `around` reads each of its operands."""
+    reading = _reading(dtype)
+    results = reading.read(of_body(around, dtype), loop.outputs)
+    return reading.through(loop, results)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from jaxform import Body, Op
 from jaxform._analysis.matmuls import is_matmul
 
-from ..analysis.dataflow import Bits
+from ..analysis.bits import Bits
 from ..analysis.origins import ACTIVATION, PATTERNS_SHIFT, VARIES
-from ..analysis.precision import ANALYSIS
+from ..analysis.precision import ORIGINS
 
 
 def suppliers(
@@ -23,9 +23,9 @@ def suppliers(
     """
     if facts is None:
         facts = tuple(VARIES | 1 << (PATTERNS_SHIFT + i) for i in range(len(body.inputs)))
-    table = ANALYSIS.facts(body, facts)
+    table = ORIGINS.solve(body, facts)
     for op in body.ops:
-        operands = ANALYSIS.facts_of(table, op.inputs)
+        operands = ORIGINS.read(table, op.inputs)
         if is_wanted(op):
             ranked = sorted(
                 operands, key=lambda b: (b & ACTIVATION, (b >> PATTERNS_SHIFT).bit_count())
@@ -33,5 +33,5 @@ def suppliers(
             each = (bits >> PATTERNS_SHIFT for bits in ranked)
             yield op, [i for bits in each for i in range(bits.bit_length()) if bits >> i & 1]
         for inner in op.bodies:
-            inputs = ANALYSIS.input_facts(inner, ANALYSIS.through(op, operands)[0])
+            inputs = ORIGINS.of_inputs(inner, ORIGINS.at_any_step(op, operands))
             yield from suppliers(inner, is_wanted, inputs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxform._analysis.primitives import names
 from jaxform.graph import Graph, Value
 
 from ..analysis import summary
-from ..analysis.dataflow import Bits, Dataflow, read, union
+from ..analysis.bits import Bits, Demands, read, union
 
 # The demands of a test with no limit on the steps, and of one with a limit.
 UNBOUNDED, BOUNDED = 1, 2
@@ -24,30 +23,21 @@ _CASTS = names("broadcast_in_dim convert_element_type copy pvary")
 _ENDS_FALSE, _ENDS_TRUE = {"lt": 0, "le": 0, "gt": 1, "ge": 1}, {"lt": 1, "le": 1, "gt": 0, "ge": 0}
 
 
-class _Tests(Dataflow):
-    def __init__(self) -> None:
-        super().__init__()
-        self._bounded = weakref.WeakSet[object]()
+class _Tests(Demands):
+    def enter(self, op: Op, body: Body, results: Bits) -> Bits:
+        if body.role != "test":
+            return super().enter(op, body, results)
+        is_bounded = op.kind == "loop" and _has_limit(*op.bodies)
+        return (BOUNDED if is_bounded else UNBOUNDED,) * len(body.outputs)
 
-    def through(self, op: Op, incoming: Bits) -> tuple[Bits, Sequence[int]]:
-        if op.kind == "loop" and op.bodies[0].role == "test" and _has_limit(*op.bodies):
-            self._bounded.add(op.bodies[0].jaxpr)
-        return super().through(op, incoming)
-
-    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
-        return [0] * len(op.outputs)
-
-    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
-        """A choice, such as a token, does not converge, so rounding does not delay it."""
-        op = body.ops[index]
-        demand &= ~BOUNDED if op.primitive.name in families.RANKINGS else -1
-        return () if summary.code_of(op) else [demand] * len(facts)
-
-    def unknown_fact(self, body: Body, operands: Bits) -> int:
-        return 0
-
-    def unknown_demand(self, body: Body) -> int:
-        return (body.role == "test") * (BOUNDED if body.jaxpr in self._bounded else UNBOUNDED)
+    def transfer(self, body: Body, index: int, results: Bits, facts: Bits) -> Sequence[int]:
+        op, demand = body.ops[index], union(results)
+        if self.bodies(op):
+            return ()
+        # A choice, such as a token, does not converge, so rounding does not delay it.
+        if op.primitive.name in families.RANKINGS:
+            demand &= ~BOUNDED
+        return [demand] * len(op.inputs)
 
 
 def tested(program: Body) -> Iterator[tuple[Op, bool]]:
@@ -56,14 +46,14 @@ def tested(program: Body) -> Iterator[tuple[Op, bool]]:
 
 
 def _tested(analysis: _Tests, body: Body, outputs: Bits) -> Iterator[tuple[Op, bool]]:
-    table = analysis.demands(body, (0,) * len(body.inputs), outputs)
+    table = analysis.solve(body, outputs)
     for op, inner_summary in zip(body.ops, summary.of_ops(body), strict=False):
         demands = read(table, op.outputs)
         if is_matmul(op) and any(demands) and "loop" in op.inside_kinds:
             yield op, not union(demands) & UNBOUNDED
-        for inner in summary.code_of(op) if inner_summary.matmuls else ():
-            settled = analysis.back_through(op, (0,) * len(op.inputs), demands)[1]
-            yield from _tested(analysis, inner, analysis.output_demands(inner, settled))
+        if inner_summary.matmuls:
+            for inner in analysis.inside(op, demands):
+                yield from _tested(analysis, inner.body, inner.outputs)
 
 
 def _has_limit(test: Body, step: Body) -> bool:

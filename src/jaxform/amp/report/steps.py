@@ -9,23 +9,14 @@ from jax.extend.core import Var
 
 from jaxform import Body, Op, Program
 
-from ..analysis.dataflow import Bits, Dataflow, read, union
+from ..analysis.bits import Bits, Facts, union
 
 _FROM_BACKWARD = 1  # An operation of a backward pass has gone into it.
 
 
-class _Gradients(Dataflow):
-    def forward(self, op: Op, operands: Bits) -> Sequence[int]:
+class _Gradients(Facts):
+    def transfer(self, op: Op, operands: Bits) -> Sequence[int]:
         return [union(operands) | _FROM_BACKWARD * op.backward] * len(op.outputs)
-
-    def backward(self, body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
-        return ()
-
-    def unknown_fact(self, body: Body, operands: Bits) -> int:
-        return 0
-
-    def unknown_demand(self, body: Body) -> int:
-        return 0
 
 
 def is_step(program: Program) -> bool:
@@ -34,8 +25,8 @@ def is_step(program: Program) -> bool:
     A loss may hold a gradient too, such as a force or a penalty. If its first result is a scalar
     that depends on one, it has yet to be differentiated.
     """
-    facts = _Gradients().facts(program, (0,) * len(program.inputs))
-    pairs = zip(program.outputs, read(facts, program.outputs), strict=True)
+    facts = _Gradients().outputs(program, (0,) * len(program.inputs))
+    pairs = zip(program.outputs, facts, strict=True)
     from_backward = [v for v, bits in pairs if bits]
     shapes = {v.aval.shape for v in program.inputs}
     if not any(v.aval.shape in shapes for v in from_backward):

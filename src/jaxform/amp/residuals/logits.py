@@ -13,15 +13,13 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
 from jaxform import Op
-from jaxform._analysis import families, primitives
+from jaxform._analysis import families, linearity, primitives
 from jaxform._analysis.matmuls import is_matmul
 
 from ..analysis.decisions import Decisions
 from ..analysis.origins import LINEAR_SINCE_MATMUL
 from . import storage
 
-# The derivatives of these need no value of a float operand.
-_LINEAR = families.MOVES | families.ADDITIONS | families.SUMS | {"select_n"}
 _SMOOTH = primitives.TRANSCENDENTAL | families.SCALINGS | primitives.names("integer_pow square")
 
 
@@ -82,9 +80,10 @@ def _after(op: Op, worst: _Stage) -> _Stage | None:
     if not all(jnp.issubdtype(type_.dtype, jnp.floating) for type_ in op.out_types):
         return None
     is_scaled = name in families.SCALINGS and type(op.inputs[1]) is Literal
+    is_additive = name in linearity.ADDITIVE  # Then its derivative needs no float operand.
     if worst >= _Stage.LOGITS:
-        return _Stage.RAW if name in _LINEAR or is_scaled else None
-    is_linear = name in _LINEAR or name == "mul" or is_scaled or is_matmul(op)
+        return _Stage.RAW if is_additive or is_scaled else None
+    is_linear = is_additive or name == "mul" or is_scaled or is_matmul(op)
     if worst >= _Stage.SHIFTED:
         return _Stage.LOGARITHM if is_linear else None
     if name in ("log", "log2"):

@@ -18,7 +18,7 @@ from jax.extend.core import Literal, Var
 from jaxform._analysis import families
 from jaxform._analysis.matmuls import size
 
-from ..analysis.dataflow import read, union
+from ..analysis.bits import read, union
 from ..analysis.decisions import Decisions
 from ..analysis.origins import ACTIVATION, LINEAR_SINCE_MATMUL, has_kind
 

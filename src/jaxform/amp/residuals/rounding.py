@@ -14,7 +14,7 @@ from jaxform._analysis import families
 from jaxform._analysis.primitives import REDUCTIONS, TRANSCENDENTAL, names
 
 from ..analysis import structure, summary
-from ..analysis.dataflow import read
+from ..analysis.bits import read
 from ..analysis.decisions import Decisions
 from ..analysis.origins import ACTIVATION, TANGENT, VARIES
 from ..policy import HALVES
