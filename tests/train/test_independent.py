@@ -114,3 +114,46 @@ def test_a_table_that_would_be_cut_is_refused():
         jf.UnsupportedError, match=r"batch\['weights'\] is used as a table at .*test_indep"
     ):
         step(step.init(PARAMS), {"x": BATCH["x"], "y": np.arange(32)[::-1], "weights": np.ones(32)})
+
+
+def aux_of(fn, size, *, is_fixed=False):
+    """`fn(x, key)` as the `aux` of four shares of `size` examples, and how often it is traced."""
+    traces = []
+
+    def loss(params, x, key):
+        traces.append(1)
+        x = x.reshape(size, 6) if is_fixed else x
+        return predict(params, x).mean(), fn(x, key)
+
+    step = TrainStep(loss, optax.sgd(0.1), microbatches=4, has_aux=True, independent=True)
+    state = step.init(PARAMS, key=jax.random.key(0))
+    return step.evaluate(state, BATCH["x"][: 4 * size]).aux, len(traces)
+
+
+@pytest.mark.parametrize("size", [1, 6])  # An example has 6 features too.
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_aux_is_joined_along_the_examples_and_no_other_axis(size, is_fixed):
+    def fn(x, key):
+        draw = jax.random.normal(key, (len(x), 2))
+        return x.T, x.ravel(), x.mean(0), jnp.arange(len(x)), draw
+
+    (columns, flat, mean, counted, drawn), _ = aux_of(fn, size, is_fixed=is_fixed)
+    x = BATCH["x"][: 4 * size]
+    assert_close((columns, mean), (x.T, x.mean(0)))
+    np.testing.assert_array_equal(counted, np.tile(np.arange(size), 4))
+    assert drawn.shape == (4 * size, 2)
+    if size > 1 or not is_fixed:  # Otherwise nothing tells one example's row from a total.
+        assert_close(flat, x.ravel())
+
+
+def test_aux_that_is_as_long_as_a_share_by_chance_is_not_joined():
+    histogram = lambda x: jnp.zeros(6, int).at[x.argmax(1)].add(jnp.ones(len(x), int))
+    (counts, grid), _ = aux_of(lambda x, _: (histogram(x), jnp.arange(6.0)), 6)
+    np.testing.assert_array_equal(counts, histogram(BATCH["x"][:24]))
+    assert_close(grid, jnp.arange(6.0))
+
+
+def test_aux_that_can_be_followed_needs_no_trace_at_another_size():
+    (columns, _), traces = aux_of(lambda x, _: (x.T, x.sum()), 6)
+    assert_close(columns, BATCH["x"][:24].T)
+    assert traces == 2  # For the analysis, and under autocast.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,14 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxform import UnsupportedError, stage
+from jaxform import Body, Op, UnsupportedError, stage
 from jaxform._common import trees
 from jaxform._common.functions import mended, values_of
 from jaxform._common.trees import PyTree, widened
 from jaxform.axes import Location
 
-from . import batches
-from .loss import Inputs, Loss, Outcome, Outputs
+from . import auxiliary, batches
+from .loss import Inputs, Loss, Outcome, Outputs, UnsuitableError
 from .microbatches.dealing import Deal
 from .parameters import Role
 
@@ -83,10 +83,10 @@ class _Shares:
         self._trained = loss.layout.pick(Role.TRAINED, inputs.arrays)
         self._before = loss.layout.pick(Role.STATE, inputs.arrays), inputs.model_state
         examples, self._rebuild = trees.partition(inputs.batch, batches.is_split)
-        tiles = (deal.split(x, Location.along(x.shape, 0)) for x in examples)
+        pieces = (deal.split(x, Location.along(x.shape, 0)) for x in examples)
         examples = [
             x.reshape(deal.count, lanes, -1, *x.shape[2:]) if lanes > 1 else x[:, None]
-            for x in tiles
+            for x in pieces
         ]
         first = lax.axis_index(self._manual) * deal.count if self._manual else 0
         numbers = first + lax.iota(jnp.int32, lanes * deal.count).reshape(lanes, -1).T
@@ -99,11 +99,19 @@ class _Shares:
         self._all = _Share(numbers, examples, weights / total)
 
     def outcome(self, differentiate: bool) -> Outcome:
-        first, place_gradients = (
-            jax.tree.map(lambda x: x[0, 0], self._all),
-            self._loss.context.place_gradients,
-        )
-        self._refuse_tables(first)
+        first = jax.tree.map(lambda x: x[0, 0], self._all)
+        place_gradients = self._loss.context.place_gradients
+
+        def loss_and_aux(*examples: Array) -> list[Array]:
+            share = first._replace(examples=[*examples])
+            outputs = self._outputs(self._trained, self._before, share, cast=False)
+            return [outputs.loss, *jax.tree.leaves(outputs.aux)]
+
+        program = stage(loss_and_aux, *first.examples)
+        self._refuse_tables(program, first)
+        if self._lanes > 1:
+            self._check_lanes(program)
+        example_dims = auxiliary.example_dims(program, lambda *xs: loss_and_aux(*xs)[1:])
 
         def step(carry: tuple[list[Array], _Mutable], shares: _Share) -> tuple[PyTree, PyTree]:
             sums, mutable = carry
@@ -128,9 +136,7 @@ class _Shares:
         (grads, mutable), (losses, auxes) = lax.scan(step, (zeros, self._before), self._all)
         mutable = jax.tree.map(agreed, self._before, mutable) if self._manual else mutable
         leaves, structure = jax.tree.flatten(auxes)
-        aux = structure.unflatten(
-            map(self._combine_shares, leaves, self._example_axes(leaves, first))
-        )
+        aux = structure.unflatten(map(self._combine_shares, leaves, example_dims))
         return Outputs(self._combine_shares(losses, None), aux, *mutable), self._total(grads)
 
     def _scaled(
@@ -188,64 +194,46 @@ class _Shares:
             changed=[new if varied is old else old for new, old, varied in kept]
         )
 
-    def _refuse_tables(self, share: _Share) -> None:
+    def _check_lanes(self, program: Body) -> None:
+        """Raise `UnsuitableError` unless a share's program can be mapped over the devices.
+
+        It cannot if it splits its own arrays along the batch's axes, or a primitive has no rule.
+        """
+        lanes = [x[0] for x in self._all.examples]
+        try:
+            stage(lambda: self._each_lane(lambda examples: program(*examples), lanes))
+        except (ValueError, NotImplementedError) as error:
+            raise UnsuitableError(str(error)) from error
+
+    def _refuse_tables(self, program: Body, share: _Share) -> None:
         """An array that the batch's other arrays index is a table, or links examples together."""
-        loss = lambda *xs: (
-            self._outputs(self._trained, self._before, share._replace(examples=[*xs]), False).loss
-        )
-        graph = values_of(stage(loss, *share.examples))
-        copies, derived = {v: i for i, v in enumerate(graph.inputs)}, set(graph.inputs)
+        graph = values_of(stage(lambda *xs: program(*xs)[0], *share.examples))
+        positions = {value: i for i, value in enumerate(graph.inputs)}
+        from_batch = set(graph.inputs)
         for node in graph.nodes:
-            name, operand = node.op.primitive.name, next(iter(node.inputs), None)
-            if name == "sharding_constraint" and operand in copies:
-                copies[node.outputs[0]] = copies[operand]
-            is_lookup = (
-                name == "gather" and 0 in node.op.params["dimension_numbers"].start_index_map
-            )
-            if (
-                is_lookup
-                and operand in copies
-                and node.inputs[1] in derived
-                and len(node.op.params["dimension_numbers"].start_index_map) == 1
-            ):
-                paths = [
-                    path
-                    for path, x in jax.tree.leaves_with_path(self._inputs.batch)
-                    if batches.is_split(x)
-                ]
+            if from_batch.isdisjoint(node.inputs):
+                continue
+            from_batch.update(node.outputs)
+            position = positions.get(node.inputs[0])
+            if position is None:
+                continue
+            if node.op.primitive.name == "sharding_constraint":
+                positions[node.outputs[0]] = position
+            elif _looks_up_rows(node.op) and node.inputs[1] in from_batch:
+                named = jax.tree.leaves_with_path(self._inputs.batch)
+                paths = [path for path, x in named if batches.is_split(x)]
                 raise UnsupportedError(
-                    f"batch{jax.tree_util.keystr(paths[copies[operand]])} is used as a table at "
+                    f"batch{jax.tree_util.keystr(paths[position])} is used as a table at "
                     f"{node.op.source}, but independent=True would cut it into shares. Close over "
                     "it, or put it in the model state."
                 )
-            if not derived.isdisjoint(node.inputs):
-                derived.update(node.outputs)
-
-    def _example_axes(self, auxes: Sequence[Array], share: _Share) -> list[int | None]:
-        """For each auxiliary output, the axis that grows with the batch, or None."""
-        shapes = [x.shape[2:] for x in auxes]
-        if not any(shapes):
-            return [None] * len(shapes)
-        size = len(share.examples[0])
-        larger = [jax.ShapeDtypeStruct((2 * size, *x.shape[1:]), x.dtype) for x in share.examples]
-        aux_of = lambda xs: (
-            self._outputs(self._trained, self._before, share._replace(examples=xs), False).aux
-        )
-        try:
-            grown = jax.tree.leaves(jax.eval_shape(aux_of, larger))
-        except Exception:  # The loss is written for one size of batch, so go by that size.
-            return [shape.index(size) if size in shape else None for shape in shapes]
-        return [
-            next((i for i, d in enumerate(shape) if d != x.shape[i]), None)
-            for shape, x in zip(shapes, grown, strict=True)
-        ]
 
     def _combine_shares(self, each: Array, axis: int | None) -> Array:
         """The value for the whole batch, from those of this device's shares."""
         if axis is not None:
-            tiles = lax.collapse(jnp.moveaxis(each, 1, axis + 1), axis + 1, axis + 3)
-            length = tiles.shape[axis + 1] * self._deal.count
-            rows = self._deal.join(tiles, Location(axis + 1 - tiles.ndim, 1, length, 1))
+            pieces = lax.collapse(jnp.moveaxis(each, 1, axis + 1), axis + 1, axis + 3)
+            length = pieces.shape[axis + 1] * self._deal.count
+            rows = self._deal.join(pieces, Location(axis + 1 - pieces.ndim, 1, length, 1))
             return (
                 lax.all_gather(rows, self._manual, axis=axis, tiled=True) if self._manual else rows
             )
@@ -256,6 +244,13 @@ class _Shares:
         weights = lax.expand_dims(self._all.weight, range(2, each.ndim)).astype(widened(each).dtype)
         terms = jnp.where(weights != 0, widened(each) * weights, 0)
         return self._total(terms.sum((0, 1))).astype(each.dtype)
+
+
+def _looks_up_rows(op: Op) -> bool:
+    """Whether it is `table[indices]`. With two indices, it may be `logits[arange(n), labels]`."""
+    if op.primitive.name != "gather":
+        return False
+    return tuple(op.params["dimension_numbers"].start_index_map) == (0,)
 
 
 def _merge_copies(old: Array, copies: Array) -> Array:

@@ -50,6 +50,10 @@ class Outputs(NamedTuple):
 Outcome = tuple[Outputs, list[Array]]
 
 
+class UnsuitableError(Exception):
+    """One way of sharing out a batch has read the loss's program, and leaves it to the next."""
+
+
 class ShardingContext:
     """How the loss is adapted to a mesh. This base class, for one device, changes nothing."""
 

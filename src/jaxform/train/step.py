@@ -48,8 +48,8 @@ class TrainStep:
         optimizer: An Optax optimiser. It gets unscaled gradients of the whole batch.
         dtype: The dtype for `autocast`. `jnp.float16` turns loss scaling on.
         mesh: The devices to share each batch among.
-        microbatches: Each device works through its share in this many parts. If the examples
-            meet in the middle of the network, as in a batch norm, that is refused.
+        microbatches: Each device works through its share in this many parts. If the middle of
+            the network mixes the examples, as a batch norm does, that is refused.
         has_aux: Whether there is an `aux`.
         loss_scale: The scale to start from, in place of the default for `dtype`.
         keep: As for `autocast`.

@@ -1,35 +1,63 @@
-"""Choosing how a batch's loss and gradient are computed."""
+"""Choosing how a batch's loss and gradient are computed.
+
+The options and the mesh give a list of plans, the best first. A plan traces the loss and reads its
+program. If that shows that the plan does not suit, it gives way to the next.
+
+A loss that is written for another view of the mesh has no program to read: JAX will not trace
+`out_sharding=` on Auto axes, a sharding constraint on Manual ones, or `psum` over an unbound name.
+Only such an error, which is about the mesh, leads to another trace. Any other is the user's, and is
+raised as it is.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax import Array
 
-from jaxform import UnsupportedError
 from jaxform._common.trees import PyTree
-from jaxform.amp.budget.fitting import BudgetError
 
 from .independent import Independent
-from .loss import Inputs, Loss, Outcome, ShardingContext
+from .loss import Inputs, Loss, Outcome, ShardingContext, UnsuitableError
 from .microbatches.methods import Microbatches, OnEachDevice
 from .sharding.placement import Placement
 from .sharding.settings import OnAutoAxes, OnExplicitAxes
 from .state import TrainState
 
 Method = Callable[[Loss, Inputs, bool], Outcome]
-# What JAX raises when a loss names shardings that its `ShardingContext` does not have.
-_MISMATCH_ERRORS = ValueError, TypeError, NotImplementedError
+# JAX has no class for an error about the mesh, but each of its messages has one of these words.
+_ABOUT_THE_MESH = re.compile(
+    r"\b((abstract)?mesh|(named|out_)?sharding|partitionspec|shard_map|spmd_axis_name)\b",
+    re.IGNORECASE,
+)
 
 
-class _Attempt(NamedTuple):
+class _Plan(NamedTuple):
     """`device_count` is how many devices each run the loss on their own examples."""
 
     method: Method
     context: ShardingContext
     device_count: int = 1
+
+    def run(
+        self, loss: Loss, inputs: Inputs, differentiate: bool, axis_names: tuple[str, ...]
+    ) -> Outcome:
+        """The mesh's `axis_names` are bound only if the loss turns out to use them.
+
+        A `shard_map` inside the loss would object to names that are already bound.
+        """
+        autocast = loss.autocast if differentiate else loss.autocast.with_budget(None)
+        autocast = dataclasses.replace(autocast, device_count=self.device_count)
+        loss = dataclasses.replace(loss, context=self.context, autocast=autocast)
+        try:
+            return self.method(loss, inputs, differentiate)
+        except NameError as error:
+            if not axis_names or "unbound axis name" not in str(error):
+                raise
+        return self.method(dataclasses.replace(loss, names=axis_names), inputs, differentiate)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,75 +75,60 @@ class Strategy:
         return self.microbatches * (self.placement.shards if self.placement else 1)
 
     def method(self, specs: TrainState | None) -> Method:
-        """A function that tries each way of computing the loss, and remembers those that failed.
+        """A function that follows the best plan that suits the loss, and remembers which that is.
 
         `specs` says how the state is split.
         """
-        attempts = list(self._attempts(specs))
-        names = self.placement.mesh.axis_names if self.placement else ()
+        plans = list(self._plans(specs))
+        axis_names = self.placement.mesh.axis_names if self.placement else ()
 
         def compute(loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
-            method, context, device_count = attempts[0]
-            autocast = loss.autocast if differentiate else loss.autocast.with_budget(None)
-            autocast = dataclasses.replace(autocast, device_count=device_count)
-            attempted = dataclasses.replace(loss, context=context, autocast=autocast)
-            try:
-                return _retry_with_axis_names(names, method, attempted, inputs, differentiate)
-            except (UnsupportedError, *_MISMATCH_ERRORS) as error:
-                # XLA's partitioner may support a loss that cannot run on each device by itself.
-                is_final = isinstance(error, BudgetError) or (
-                    isinstance(error, UnsupportedError) and not isinstance(method, OnEachDevice)
-                )
-                if is_final or len(attempts) == 1:
-                    raise
-            del attempts[0]
-            return compute(loss, inputs, differentiate)
+            while len(plans) > 1:
+                try:
+                    return plans[0].run(loss, inputs, differentiate, axis_names)
+                except Exception as error:
+                    if not _calls_for_another_plan(error):
+                        raise
+                del plans[0]
+            return plans[0].run(loss, inputs, differentiate, axis_names)
 
         return compute
 
-    def _attempts(self, specs: TrainState | None) -> Sequence[_Attempt]:
+    def _plans(self, specs: TrainState | None) -> Sequence[_Plan]:
+        """The best first. The last never raises `UnsuitableError`."""
         placement, count = self.placement, self.microbatches
-        axes, shards = (placement.batch_axes, placement.shards) if placement else ((), 1)
-        method: Method = Loss.of_whole_batch
-        if count > 1:
-            method = (
-                Independent(count, self.weight, axes)
-                if self.independent
-                else Microbatches(count, shards)
-            )
         if placement is None or specs is None:
-            return [_Attempt(method, ShardingContext())]
-        kinds = (OnAutoAxes, OnExplicitAxes) if placement.mesh.explicit_axes else (OnAutoAxes,)
-        xla_partitioned = [_Attempt(method, kind(placement, specs)) for kind in kinds]
+            return [_Plan(self._on_all_devices(), ShardingContext())]
+        auto = OnAutoAxes(placement, specs)
+        by_compiler = [_Plan(self._on_all_devices(), auto)]
+        if placement.mesh.explicit_axes:
+            by_compiler.append(_Plan(self._on_all_devices(), OnExplicitAxes(placement, specs)))
+        axes, shards = placement.batch_axes, placement.shards
         if shards == 1:
-            return xla_partitioned
-        if placement.sharding is None and self.independent:
-            return [
-                _Attempt(
-                    Independent(count, self.weight, axes, "shard_map"), ShardingContext(), shards
-                )
-            ]
-        if placement.sharding is None:
-            return [
-                _Attempt(OnEachDevice(count, axes), ShardingContext(), shards),
-                *xla_partitioned,
-            ]
-        mapped_over_shards = _Attempt(
-            Independent(count, self.weight, axes, "vmap"), xla_partitioned[0].context, shards
-        )
-        return [mapped_over_shards, *xla_partitioned] if self.independent else xla_partitioned
+            return by_compiler
+        has_copies = placement.sharding is None  # Each device has the whole state.
+        if self.independent and has_copies:
+            method = Independent(count, self.weight, axes, "shard_map")
+            return [_Plan(method, ShardingContext(), shards)]
+        if self.independent:
+            method = Independent(count, self.weight, axes, "vmap")
+            return [_Plan(method, auto, shards), *by_compiler]
+        if has_copies:
+            return [_Plan(OnEachDevice(count, axes), ShardingContext(), shards), *by_compiler]
+        return by_compiler
+
+    def _on_all_devices(self) -> Method:
+        """The method that runs each microbatch on all the devices together."""
+        placement, count = self.placement, self.microbatches
+        if count == 1:
+            return Loss.of_whole_batch
+        if self.independent:
+            return Independent(count, self.weight, placement.batch_axes if placement else ())
+        return Microbatches(count, placement.shards if placement else 1)
 
 
-def _retry_with_axis_names(
-    names: tuple[str, ...], method: Method, loss: Loss, inputs: Inputs, differentiate: bool
-) -> Outcome:
-    """Run `method`, and bind the mesh's axis names only if the loss turns out to use them.
-
-    A `shard_map` inside the loss would object to names that are already bound.
-    """
-    try:
-        return method(loss, inputs, differentiate)
-    except NameError:  # This is how JAX reports an unbound axis name.
-        if not names:
-            raise
-    return method(dataclasses.replace(loss, names=names), inputs, differentiate)
+def _calls_for_another_plan(error: Exception) -> bool:
+    if isinstance(error, UnsuitableError):
+        return True
+    may_be_jaxs = isinstance(error, ValueError | TypeError | NotImplementedError)
+    return may_be_jaxs and _ABOUT_THE_MESH.search(str(error)) is not None

@@ -1,4 +1,9 @@
-"""The whole batch's loss and gradient, computed on tiles of its examples."""
+"""The two ways to get a whole batch's loss and gradient from microbatches of its examples.
+
+`Microbatches` runs them in turn, and leaves any mesh to the compiler. `OnEachDevice` gives each
+device microbatches of its own. Both trace the loss once, on the whole batch, and hand that program
+to `Passes`.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +15,15 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxform import Body, UnsupportedError, stage
+from jaxform import Body, Op, UnsupportedError, stage
 from jaxform._common import trees
-from jaxform._common.trees import PyTree
 from jaxform.axes import Location
 
 from .. import batches
-from ..loss import Inputs, Loss, Outcome
+from ..loss import Inputs, Loss, Outcome, UnsuitableError
 from ..parameters import Role
 from .dealing import Deal
-from .passes import Flat, Passes, Wrappers
+from .passes import Flat, Numbered, Passes, Wrappers
 from .policy import Fact, Notes
 from .seeding import seeded
 
@@ -40,9 +44,11 @@ class Microbatches:
 
     def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
         def run(inputs: Inputs) -> Outcome:
-            deal = Deal(self.count, math.lcm(self.spread, batches.typed_shards(inputs.batch)))
-            passes, structure = _passes(loss, inputs, deal, _tiles(inputs, deal), ())
-            return _outcome(passes, structure, inputs, differentiate)
+            spread = math.lcm(self.spread, batches.typed_shards(inputs.batch))
+            deal = Deal(self.count, spread)
+            traced = _TracedLoss(loss, inputs)
+            passes = traced.passes(deal, _pieces(inputs, deal), axes=())
+            return traced.outcome(passes, differentiate)
 
         try:
             return loss.context.run(run, inputs)
@@ -52,93 +58,118 @@ class Microbatches:
 
 @dataclasses.dataclass(frozen=True)
 class OnEachDevice:
-    """Each device along `axes` has `count` tiles of its own, and gradients are reduced once."""
+    """Each device along `axes` has `count` microbatches, and gradients are reduced once."""
 
     count: int
     axes: batches.MeshAxes
 
     def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
-        """Raises `UnsupportedError` also if the compiler would do better with the whole batch."""
+        """Raises `UnsuitableError` if the program shows that the compiler must split the work."""
         mesh = jax.sharding.get_abstract_mesh()
-        deal = Deal(self.count * math.prod(mesh.shape[axis] for axis in self.axes))
+        device_count = math.prod(mesh.shape[axis] for axis in self.axes)
+        deal = Deal(self.count * device_count)
+        # In the `shard_map`, a collective in the loss would otherwise span the devices.
         loss = dataclasses.replace(loss, names=mesh.axis_names)
 
-        def run(inputs: Inputs, tiles: dict[int, Array]) -> Outcome:
-            passes, structure = _passes(loss, inputs, deal, tiles, self.axes)
-            if self.count == 1 and (
-                passes.repeats_network or passes.largest_whole > _LARGEST_GATHERED
-            ):
-                raise UnsupportedError("The devices need too much of one another's examples.")
-            return _outcome(passes, structure, inputs, differentiate)
+        def run(inputs: Inputs, pieces: Numbered) -> Outcome:
+            traced = _TracedLoss(loss, inputs)
+            if _names_shardings(traced.program):
+                raise UnsuitableError("The loss says itself how its arrays are split.")
+            try:
+                passes = traced.passes(deal, pieces, self.axes)
+                if self.count == 1 and _is_wasteful(passes):
+                    raise UnsuitableError("The devices need too much of one another's examples.")
+                return traced.outcome(passes, differentiate)
+            except (UnsupportedError, NotImplementedError) as error:
+                # The policy refuses how the examples are mixed, or JAX lacks a rule for a piece.
+                raise UnsuitableError(str(error)) from error
 
-        whole = PartitionSpec()
+        whole, split = PartitionSpec(), PartitionSpec(self.axes)
         # Varying types are off, or a model's own loops would have to declare theirs.
-        return jax.shard_map(
-            run,
-            mesh=mesh,
-            in_specs=(whole, PartitionSpec(self.axes)),
-            out_specs=whole,
-            check_vma=False,
-        )(inputs, _tiles(inputs, deal))
+        on_each_device = jax.shard_map(
+            run, mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False
+        )
+        return on_each_device(inputs, _pieces(inputs, deal))
 
 
-def _batch(inputs: Inputs) -> range:
+class _TracedLoss:
+    """The loss on the whole batch, in the dtypes that it was written in.
+
+    Attributes:
+        program: From the leaves of the `Inputs` to those of the `Outputs`, with the loss first.
+    """
+
+    def __init__(self, loss: Loss, inputs: Inputs) -> None:
+        leaves, structure = jax.tree.flatten(inputs)
+
+        def flat(*leaves: Array) -> list[Array]:
+            outputs = loss(structure.unflatten(leaves), cast=False)
+            self._output_structure = jax.tree.structure(outputs)
+            return jax.tree.leaves(outputs)
+
+        self._loss, self._inputs, self._paths = loss, inputs, loss.paths(inputs)
+        # A pass has only a part of the program, so matmuls are judged while it is still whole.
+        tagged = loss.autocast.tag_matmuls(stage(flat, *leaves), leaves, self._paths)
+        self.program = tagged.pruned()
+
+    def passes(self, deal: Deal, pieces: Numbered, axes: batches.MeshAxes) -> Passes:
+        inputs = self._inputs
+
+        def cast(fn: Flat, origins: Sequence[int | None]) -> Flat:
+            paths = tuple("" if i is None else self._paths[i] for i in origins)
+            return self._loss.cast(fn, inputs.scale, paths)
+
+        facts = seeded(self.program, self._facts(), _batch_positions(inputs), deal)
+        wrappers = Wrappers(cast, self._loss.context.place_gradients)
+        return Passes(self.program, facts, deal, jax.tree.leaves(inputs), pieces, axes, wrappers)
+
+    def outcome(self, passes: Passes, differentiate: bool) -> Outcome:
+        if differentiate:
+            outputs, grads = passes.outputs_and_gradients(self._inputs.scaled)
+        else:
+            outputs, grads = passes.outputs(), []
+        return self._output_structure.unflatten(outputs), grads
+
+    def _facts(self) -> list[Fact]:
+        """Those of the program's inputs, before `seeded` finds which of them hold examples."""
+        inputs = self._inputs
+        trained = set(self._loss.layout.pick(Role.TRAINED, range(len(inputs.arrays))))
+        facts = []
+        for i, leaf in enumerate(jax.tree.leaves(inputs)):
+            is_key = trees.is_key(leaf) or leaf is inputs.key
+            facts.append(Fact(Notes(is_weight=not is_key), is_differentiated=i in trained))
+        return facts
+
+
+def _is_wasteful(passes: Passes) -> bool:
+    """Whether the compiler, given the whole batch, would need less work or memory."""
+    return passes.repeats_network or passes.largest_whole > _LARGEST_GATHERED
+
+
+def _batch_positions(inputs: Inputs) -> range:
     """The positions of the batch's leaves among those of all the inputs."""
-    return range(len(inputs.arrays), len(inputs.arrays) + len(jax.tree.leaves(inputs.batch)))
+    first = len(inputs.arrays)
+    return range(first, first + len(jax.tree.leaves(inputs.batch)))
 
 
-def _tiles(inputs: Inputs, deal: Deal) -> dict[int, Array]:
+def _pieces(inputs: Inputs, deal: Deal) -> Numbered:
     """Each array of the batch, cut into microbatches. XLA drops any that is not read."""
-    leaves = jax.tree.leaves(inputs)
-    arrays = {i: leaves[i] for i in _batch(inputs) if leaves[i].ndim and len(leaves[i]) > 1}
-    return {i: deal.split(x, Location.along(x.shape, 0)) for i, x in arrays.items()}
+    leaves, pieces = jax.tree.leaves(inputs), {}
+    for i in _batch_positions(inputs):
+        array = leaves[i]
+        if array.ndim and len(array) > 1:
+            pieces[i] = deal.split(array, Location.along(array.shape, 0))
+    return pieces
 
 
 def _names_shardings(body: Body) -> bool:
     """Whether the loss places its own arrays on the mesh, which a `shard_map` forbids."""
-    return any(
-        op.primitive.name in ("sharding_constraint", "shard_map")
-        or any(
-            isinstance(x, NamedSharding)
-            for name in ("devices", "in_shardings", "out_shardings")
-            for x in op.params.get(name, ())
-        )
-        or any(map(_names_shardings, op.bodies))
-        for op in body.ops
-    )
+    return any(_places_arrays(op) or any(map(_names_shardings, op.bodies)) for op in body.ops)
 
 
-def _passes(
-    loss: Loss, inputs: Inputs, deal: Deal, tiles: dict[int, Array], axes: batches.MeshAxes
-) -> tuple[Passes, jax.tree_util.PyTreeDef]:
-    """The passes, and the structure of their outputs."""
-    (leaves, structure), structures = jax.tree.flatten(inputs), []
-
-    def flat(*leaves: Array) -> list[Array]:
-        outputs, of_outputs = jax.tree.flatten(loss(structure.unflatten(leaves), cast=False))
-        structures.append(of_outputs)
-        return outputs
-
-    def cast(fn: Flat, origins: Sequence[int | None]) -> Flat:
-        return loss.cast(fn, inputs.scale, tuple("" if i is None else paths[i] for i in origins))
-
-    paths = loss.paths(inputs)
-    program = loss.autocast.tag_matmuls(stage(flat, *leaves), leaves, paths).pruned()
-    trained = set(loss.layout.pick(Role.TRAINED, range(len(inputs.arrays))))
-    if axes and _names_shardings(program):
-        raise UnsupportedError("The loss says itself how its arrays are split.")
-    is_weight = lambda x: not trees.is_key(x) and x is not inputs.key
-    facts = [
-        Fact(Notes(is_weight=is_weight(x)), is_differentiated=i in trained)
-        for i, x in enumerate(leaves)
-    ]
-    facts = seeded(program, facts, _batch(inputs), deal)
-    wrappers = Wrappers(cast, loss.context.place_gradients)
-    return Passes(program, facts, deal, leaves, tiles, axes, wrappers), structures[-1]
-
-
-def _outcome(passes: Passes, structure: PyTree, inputs: Inputs, differentiate: bool) -> Outcome:
-    outputs, grads = (
-        passes.outputs_and_gradients(inputs.scaled) if differentiate else (passes.outputs(), [])
-    )
-    return structure.unflatten(outputs), grads
+def _places_arrays(op: Op) -> bool:
+    if op.primitive.name in ("sharding_constraint", "shard_map"):
+        return True
+    # These are parameters of `device_put` and of `jit`.
+    listed = (op.params.get(name, ()) for name in ("devices", "in_shardings", "out_shardings"))
+    return any(isinstance(x, NamedSharding) for shardings in listed for x in shardings)
