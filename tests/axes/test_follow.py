@@ -32,13 +32,18 @@ def until_small(row):
     return lax.while_loop(lambda y: jnp.abs(y).max() > 1, lambda y: y / 2, row)
 
 
+def accumulate(x):
+    total = jax.new_ref(jnp.zeros(x.shape[1:]))
+    return lax.map(lambda row: (jax.ref.addupdate(total, ..., row), total[...])[1], x)
+
+
 def swap_carries(x):
     step = lambda pair, _: ((pair[1], jnp.sin(pair[0])), None)
     return lax.scan(step, (jnp.zeros_like(x), x), length=3)[0][0]
 
 
 # Each gives a result whose first two dimensions are the batch and time. With it are the operations
-# that mix each of those.
+# that mix each of those, or None if only the batch is followed.
 CASES = {
     "dense": (lambda x: jax.nn.gelu(x @ W), [], []),
     "flattened": (lambda x: (x.reshape(24, 8) @ W).reshape(x.shape), [], []),
@@ -59,6 +64,23 @@ CASES = {
         ["reduce_max", "reduce_sum", "dot_general"],
     ),
     "labels": (lambda x: x[jnp.arange(4)[:, None], jnp.arange(6), jnp.ones((4, 6), int)], [], []),
+    "interleaved": (
+        lambda x: x.reshape(2, 2, 6, 8).swapaxes(0, 1).reshape(x.shape),
+        ["reshape"],
+        [],
+    ),
+    "named_axis": (jax.vmap(lambda x: x - lax.pmean(x, "b"), axis_name="b"), ["psum"], None),
+    "through_a_ref": (accumulate, ["addupdate"], None),
+    "other_devices": (
+        jax.shard_map(
+            jnp.sin,
+            mesh=jax.make_mesh((2, 2), ("i", "j"), (jax.sharding.AxisType.Auto,) * 2),
+            in_specs=P(("i", "j")),
+            out_specs=P(("j", "i")),
+        ),
+        ["shard_map"],
+        [],
+    ),
     "permuted": (lambda x: x[np.array([1, 0, 3, 2])], ["gather"], []),
     "empty_slice": (lambda x: jnp.concatenate([x, x[:, 6:]], 1), [], []),
     "recurrent": (recur, [], ["scan"]),
@@ -100,6 +122,8 @@ def leaks(fn, axis):
 def test_mixing_is_reported_exactly_where_positions_leak(name):
     fn, *expected = CASES[name]
     for axis, names in enumerate(expected):
+        if names is None:
+            continue
         report = axes.follow(fn, X, in_axes=axis)
         assert list(dict.fromkeys(op.primitive.name for op in report.mixing)) == names
         assert bool(names) == leaks(fn, axis)

@@ -226,7 +226,8 @@ def test_every_rule_has_a_case():
         jf.stage(fn, *args).pruned().ops[-1].primitive.name for fn, args, _ in CASES.values()
     }
     with_rules = {*table._RULES, *table._MIXING, *table._DROPPING, *primitives.WINDOWS}
-    collectives = {name for name, rule in table._RULES.items() if rule is table._collective}
+    of_collectives = table._collective, table._across_devices  # `test_follow.py` has these.
+    collectives = {name for name, rule in table._RULES.items() if rule in of_collectives}
     assert with_rules - collectives <= checked
 
 

@@ -98,7 +98,7 @@ def test_a_loss_without_a_softmax_is_tiled_once_it_is_large():
         (lambda z: (jax.nn.logsumexp(z, -1), z), "logits are returned"),
         (lambda z: jax.nn.logsumexp(jnp.cumsum(z, 1), -1), "rows by cumsum at test_losses.py"),
         (lambda z: jax.nn.logsumexp(z.at[0, 0].set(1), -1), "rows by scatter at test_losses.py"),
-        (lambda z: jax.nn.logsumexp(lax.map(jnp.sin, z), -1), "go into scan at test_losses.py"),
+        (lambda z: jax.nn.logsumexp(jax.pure_callback(np.sin, z, z), -1), "go into pure_callback"),
     ],
 )
 def test_logits_that_stay_whole_are_listed_with_the_reason(fn, reason):

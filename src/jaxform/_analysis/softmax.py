@@ -82,7 +82,8 @@ def summed_lengths(nodes: Sequence[Node]) -> set[int]:
 
 def _ends_search(op: Op) -> bool:
     """Whether what comes of an operation no longer belongs to the softmax of its operand."""
-    is_construct = op.kind is not None and op.kind not in CUSTOM_DERIVATIVES
+    has_code = any(body.role != "combiner" for body in op.bodies)
+    is_construct = has_code and op.kind not in CUSTOM_DERIVATIVES
     is_next_layer = is_matmul(op) and not _mixes_heads(op)
     gives_scalars = all(size(type_) <= 1 for type_ in op.out_types)
     return is_construct or is_next_layer or gives_scalars

@@ -18,6 +18,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
@@ -59,10 +60,15 @@ class Fact(NamedTuple):
     counter: counters.Counter | None = None
 
     @property
-    def has_pairs(self) -> bool:
-        """Whether it has the axis twice: two of its digits hold the same part of the index."""
-        parts = [Run(digit.step, digit.run.length) for digit in self.digits]
-        return any(a == b or a.overlap(b) for a, b in itertools.combinations(parts, 2))
+    def is_scrambled(self) -> bool:
+        """Whether it has the axis twice, or has its positions in another order."""
+        for low, high in itertools.combinations(sorted(self.digits, key=lambda x: x.step), 2):
+            first, second = Run(low.step, low.run.length), Run(high.step, high.run.length)
+            is_twice = first == second or first.overlap(second) is not None
+            is_swapped = low.dim is not None and low.dim == high.dim and low.run > high.run
+            if is_twice or is_swapped:
+                return True
+        return False
 
 
 Facts = tuple[Fact, ...]
@@ -93,7 +99,7 @@ class Following(dataflow.Forward[Fact]):
         return [_entered(op, body, i, operands)[0] for i in range(len(body.inputs))]
 
     def leave(self, op: Op, body: Body, outputs: Facts) -> Sequence[Fact]:
-        return [_left(op, body, i, fact) for i, fact in enumerate(outputs)]
+        return [_left(op, body, i, fact)[0] for i, fact in enumerate(outputs)]
 
     def mixes(self, op: Op, operands: Facts) -> bool:
         """Whether an operation itself, apart from those inside it, combines different positions."""
@@ -104,10 +110,10 @@ class Following(dataflow.Forward[Fact]):
         for body in bodies:
             if any(_entered(op, body, i, settled)[1] for i in range(len(body.inputs))):
                 return True
-            # A carry takes what one step has seen on to the next.
+            # A hidden digit gets no dimension back in a carry, which takes what one step has seen
+            # on to the next, or in a result that is split over other mesh axes than it came from.
             outputs = self.outputs(body, self.enter(op, body, settled))
-            carried = (outputs[carry.output] for carry in dataflow.carries(body))
-            if any(digit.owner == id(body.jaxpr) for fact in carried for digit in fact.digits):
+            if any(_left(op, body, i, fact)[1] for i, fact in enumerate(outputs)):
                 return True
         return False
 
@@ -128,10 +134,13 @@ def _step(op: Op, operands: Facts) -> tuple[list[Fact], bool]:
     counts = [fact.counter for fact in operands]
     counter = counters.of_result(op, counts)
     results: list[set[Digit]] = [set() for _ in op.outputs]
-    is_mixed = False
+    has_axis = any(fact.digits for fact in operands)
+    # What goes into a Ref or a callback may come out at any position. A print gives nothing back.
+    has_ref = any(isinstance(type_, jax.ref.AbstractRef) for type_ in op.in_types)
+    is_mixed = has_axis and (has_ref or (op.has_side_effects and bool(op.outputs)))
     # An empty array depends on nothing.
     has_results = any(getattr(type_, "size", 0) != 0 for type_ in op.out_types)
-    if has_results and any(fact.digits for fact in operands):
+    if has_axis and has_results:
         signature = table.of_primitive(op, counters.of_indices(op, counts))
         for array, fact in enumerate(operands):
             for digit in fact.digits:
@@ -225,11 +234,11 @@ def _entered(op: Op, body: Body, index: int, operands: Facts) -> tuple[Fact, boo
     return Fact(frozenset(digits)), is_mixed
 
 
-def _left(op: Op, body: Body, index: int, fact: Fact) -> Fact:
-    """The fact of an output, with the digits that its construct hid back in their dimension."""
+def _left(op: Op, body: Body, index: int, fact: Fact) -> tuple[Fact, bool]:
+    """The fact of an output with its hidden digits put back, and whether one has no place."""
     result = body.results[index]
     if op.kind not in ("loop", "shard") or result is None:
-        return fact
+        return fact, False
     outer, inner = op.out_types[result].shape, body.outputs[index].aval.shape
     # For each owner that this output has a dimension for: that, and the stride of its index there.
     places: dict[Hashable, tuple[int, int]] = {}
@@ -238,14 +247,16 @@ def _left(op: Op, body: Body, index: int, fact: Fact) -> Fact:
         places = {_mesh_axes(spec, dim): (dim - len(outer), n) for dim, n in enumerate(inner)}
     elif len(outer) > len(inner):
         places = {id(body.jaxpr): (-len(outer), 1)}
-    digits = set()
+    digits, is_lost = set(), False
     for digit in fact.digits:
         if digit.dim is None and digit.owner in places:
             dim, stride = places[digit.owner]
             digits.add(Digit(dim, Run(digit.run.stride * stride, digit.run.length), digit.step))
-        elif digit.dim is not None or not _hides(op, body, digit):
+        elif digit.dim is None and _hides(op, body, digit):
+            is_lost = True
+        else:
             digits.add(digit)
-    return Fact(_joined(digits))
+    return Fact(_joined(digits)), is_lost
 
 
 def _hides(op: Op, body: Body, hidden: Digit) -> bool:

@@ -73,17 +73,17 @@ def follow(fn: Callable[..., PyTree], *args: PyTree, in_axes: PyTree = 0) -> Rep
     for i, each in enumerate(arguments.mapped):
         inputs[i] = Fact(frozenset([Digit(each.location.dim, each.location.run)]))
     outputs = analysis.outputs(body, inputs)
-    # A result that has the axis twice is a function of pairs, even if nothing is reduced.
-    has_pairs = any(fact.has_pairs for fact in outputs)
+    # Pairing the positions, or shuffling them, is harmless only if that is undone before the end.
+    is_scrambled = any(fact.is_scrambled for fact in outputs)
     mixing = []
     for op, operands, results in analysis.walk(body, inputs) if arguments.length != 1 else ():
-        makes_pairs = (
-            has_pairs
+        scrambles = (
+            is_scrambled
             and not analysis.bodies(op, operands)
-            and any(fact.has_pairs for fact in results)
-            and not any(fact.has_pairs for fact in operands)
+            and any(fact.is_scrambled for fact in results)
+            and not any(fact.is_scrambled for fact in operands)
         )
-        if makes_pairs or analysis.mixes(op, operands):
+        if scrambles or analysis.mixes(op, operands):
             mixing.append(op)
     ranks = (v.aval.ndim for v in body.outputs)
     out_axes = program.unflatten([*map(_dimensions, outputs, ranks)])

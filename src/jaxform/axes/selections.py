@@ -22,7 +22,7 @@ class Selection(abc.ABC):
 
     The positions are all in range, so the user's equations meet no value that they would not have
     met anyway. To fill the fixed number, some may be repeats, which are not *real*: a sum over the
-    axis leaves them out.
+    axis leaves them out. The real ones are distinct.
 
     A subclass is a pytree. Each method gets the axis's `length`.
     """
@@ -49,10 +49,12 @@ class Selection(abc.ABC):
     def put(self, whole: Array, piece: Array, axis: int | Location = 0) -> Array:
         """A whole array, with a piece's real positions in place of its own."""
         location = _located(whole, axis)
-        beyond = whole.shape[location.dim]
-        elements = self.masked(self.elements(location), location._replace(dim=-1), beyond)
-        before = (slice(None),) * (whole.ndim + location.dim)
-        result = replicated(whole).at[*before, elements].set(replicated(piece), mode="drop")
+        elements = self.elements(location)
+        # The repeats are dropped. Each gets an index of its own, as the derivative is then cheaper.
+        beyond = whole.shape[location.dim] + lax.iota(jnp.int32, len(elements))
+        elements = self.masked(elements, location._replace(dim=-1), beyond)
+        target = replicated(whole).at[*[slice(None)] * (whole.ndim + location.dim), elements]
+        result = target.set(replicated(piece), mode="drop", unique_indices=True)
         return sharded_as(result, jax.typeof(whole))
 
     def shape(self, whole: Sequence[int], location: Location | None) -> Shape:

@@ -26,7 +26,7 @@ from .signatures import Dimension, Factor, Factored, Label, Shape, Signature
 _Table = list[list[Dimension]]
 
 _POINTWISE = primitives.ELEMENTWISE | names(
-    "iota pmax pmin ppermute psum psum_invariant random_clone random_seed shard_alike threefry2x32"
+    "iota ppermute random_clone random_seed shard_alike threefry2x32"
 )
 _WINDOWED = primitives.WINDOWS | names("reduce_window select_and_gather_add select_and_scatter_add")
 # The parameter that lists the dimensions which each of these mixes.
@@ -382,6 +382,11 @@ def _collective(op: Op) -> _Table | None:
     return _all_but(op, [op.params[key] for key in keys if key in op.params])
 
 
+def _across_devices(op: Op) -> _Table | None:
+    """A sum or the like over mesh axes. Under `vmap` it may reduce dimensions too."""
+    return None if any(isinstance(axis, int) for axis in op.params["axes"]) else _pointwise(op)
+
+
 def _fold_in(op: Op) -> _Table | None:
     return _pointwise(op) if str(op.out_types[0].dtype) == _THREEFRY else None
 
@@ -441,6 +446,7 @@ _RULES: dict[str, Callable[[Op], _Table | None]] = {
     **dict.fromkeys(
         names("all_gather all_gather_invariant all_to_all reduce_scatter"), _collective
     ),
+    **dict.fromkeys(names("pmax pmin psum psum_invariant"), _across_devices),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,

@@ -264,7 +264,9 @@ class Growth(Upstream):
         inside = [v for v in node.inputs if v in self.members]
         outside = [v for v in node.inputs if v not in self.members]
         stage = max(map(self._stage_after, inside))
-        if node in self._choices.taken or any(self._stage_after(v) >= stage for v in outside):
+        if node.op.effects or node in self._choices.taken:
+            return False
+        if any(self._stage_after(v) >= stage for v in outside):
             return False
         # A frozen model's result is left for the region that is trained. That one can then make
         # its gradient in the forward pass.

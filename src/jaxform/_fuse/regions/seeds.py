@@ -82,10 +82,13 @@ def _kind(matmul: Op, readers: Sequence[Node]) -> str:
 
 
 def _sides(matmul: Op, softmax_lengths: Collection[int]) -> tuple[int, ...]:
-    """The operands that give the result a dimension as long as a softmax, or else both."""
+    """The operands to try: first those that give the result a dimension as long as a softmax.
+
+    The likelier one is tried in any case, as a slice may have changed the softmax's length.
+    """
     matching = tuple(
         side
         for side in _LIKELIER_FIRST
         if any(length in softmax_lengths for length in free_lengths(matmul, side))
     )
-    return matching or _LIKELIER_FIRST
+    return tuple(dict.fromkeys([*matching, _LIKELIER_FIRST[0]])) if matching else _LIKELIER_FIRST

@@ -170,8 +170,9 @@ class _Reading:
         weights = self._weights(scores)
         in_weights = dict.fromkeys(weighted.in_weights for weighted in self.sums.values())
         sums = tuple(x for x in in_weights if not _is_total(x, weights))
-        # Without the user's own maximum, a mask on the exponentials may hide the largest score.
-        if not maxima and len(sums) == len(in_weights):
+        # The loop subtracts each row's largest score. If the user's code does not, and then masks
+        # that score, all that it leaves might underflow here.
+        if any(not x.shift and x.in_weights.inputs[0] is not weights for x in self.sums.values()):
             return None
         column = max(columns, key=lambda axis: axis.size)
         return Softmax(plan.operands, scores, weights, sums, plan.row, column, columns)

@@ -84,8 +84,8 @@ def _tried(body: Body, inputs: list[Fact], deal: Deal) -> _Trial:
         gathered = [i for i, x in enumerate(operands) if x.is_selected and x.notes.is_activation]
         work += sum(op.in_types[i].size for i in gathered)
         work += op.out_types[0].size if is_matmul(op) else 0
-        location = operands[0].location
-        if coarser is None and 0 in gathered and location:
+        location = operands[0].location if 0 in gathered else None
+        if coarser is None and location:
             larger = _larger_units(op, location)
             coarser = (location, larger) if larger else None
     return _Trial(inputs, math.inf if is_refused else work, coarser)
