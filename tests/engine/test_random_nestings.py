@@ -61,5 +61,5 @@ def test_nesting(seed):
 
     transform = [Swap(), Swap().eager, SwapBoxed(), SwapBoxed().eager][seed % 4]
     assert_close(run(transform(build(lax.sin))), run(build(lax.cos)))
-    _, count = Count().with_state(build(lax.sin), eager=seed % 2)(0, normal(seed, 3))
+    _, count = Count().with_state(build(lax.sin), eager=bool(seed % 2))(0, normal(seed, 3))
     assert count == 3 * functools.reduce(lambda n, w: n * w[1], chosen, 1)
