@@ -6,6 +6,7 @@ nav:
   - Using it:
       - autocast.md
       - fusion.md
+      - padding.md
       - memory.md
       - training.md
       - generation.md

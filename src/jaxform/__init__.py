@@ -21,6 +21,8 @@ if typing.TYPE_CHECKING:
     from ._fuse.transform import fuse
     from ._patterns import Pattern, rewrite
     from ._simplify import simplify
+    from ._unpad.counting import live_rows
+    from ._unpad.transform import unpad
     from .amp.autocast import autocast
     from .amp.loss_scale import LossScale, all_finite
     from .amp.policy import full_precision
@@ -34,8 +36,10 @@ else:
         "autocast": ".amp.autocast",
         "full_precision": ".amp.policy",
         "fuse": "._fuse.transform",
+        "live_rows": "._unpad.counting",
         "rewrite": "._patterns",
         "simplify": "._simplify",
+        "unpad": "._unpad.transform",
     }
 
     def __getattr__(name: str) -> object:
@@ -68,6 +72,7 @@ __all__ = [
     "full_precision",
     "fuse",
     "graph",
+    "live_rows",
     "markers",
     "materialize",
     "named",
@@ -76,5 +81,6 @@ __all__ = [
     "rule",
     "simplify",
     "stage",
+    "unpad",
     "walk",
 ]

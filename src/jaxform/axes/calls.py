@@ -29,6 +29,7 @@ from jaxform import Body, Op, Transform, UnsupportedError
 from jaxform._analysis import primitives
 from jaxform._common.meshes import vary
 from jaxform._common.trees import PyTree, is_key
+from jaxform.graph import Node
 
 from . import counters, derivatives, table
 from .signatures import Label, Shape, Signature
@@ -60,7 +61,17 @@ def signature(op: Op, counted: Sequence[int | None] = ()) -> Signature | None:
     return _signature(op, counted, ())
 
 
-def can_run_anywhere(op: Op) -> bool:
+def of_node(node: Node) -> Signature | None:
+    """The signature of an operation of a graph, if `on_pieces` may run it outside that graph."""
+    op = node.op
+    if not _can_run_anywhere(op):
+        return None
+    is_indexing = op.primitive.name == "gather" or op.primitive.name.startswith("scatter")
+    counted = counters.of_indices(op, counters.of_values(node.inputs)) if is_indexing else ()
+    return signature(op, counted)
+
+
+def _can_run_anywhere(op: Op) -> bool:
     """Whether an operation means the same outside its program, so that `on_pieces` may run it."""
     if op.effects or op.primitive.name in primitives.MARKERS | {"device_put"}:
         return False
@@ -231,7 +242,7 @@ class _Code:
         for op in body.ops:
             operands = [None if type(v) is Literal else counts.get(v) for v in op.inputs]
             counted = counters.of_indices(op, operands)
-            inner = _signature(op, counted, around) if can_run_anywhere(op) else None
+            inner = _signature(op, counted, around) if _can_run_anywhere(op) else None
             if inner is None:
                 return None
             steps.append(_Step(inner, read(op.inputs)))

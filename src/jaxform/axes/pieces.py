@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxform import Op
 from jaxform._analysis.primitives import SCATTERS
-from jaxform._common.meshes import replicated, sharded_as
+from jaxform._common.meshes import sharded_as
 
 from . import random_bits
 from .locations import Alignment, Location
@@ -51,20 +50,8 @@ def _at_positions(
     dim = type_.ndim + location.dim
     if op.primitive.name == "iota":
         return lax.broadcast_in_dim(elements.astype(type_.dtype), shape, [dim])
-    (key,) = operands
-    data = replicated(jax.random.key_data(key))
-    words = [lax.broadcast_in_dim(data[..., i], shape, range(key.ndim)) for i in (0, 1)]
-    ramp = []
-    for each in range(key.ndim, len(shape)):
-        positions = elements if each == dim else lax.iota(jnp.int32, shape[each])
-        others = [other for other in range(len(shape)) if other != each]
-        stride = math.prod(type_.shape[each + 1 :])
-        ramp.append((lax.expand_dims(positions.astype(jnp.uint32), others), stride))
-    if type_.size >= 2**32:
-        return random_bits.at(words, ramp, 0, type_.dtype)
-    # The flat index fits in one word, which is much less work.
-    flat = functools.reduce(jnp.add, (positions * np.uint32(stride) for positions, stride in ramp))
-    return random_bits.hashed(words, (jnp.uint32(0), flat), type_.dtype)
+    others = [other for other in range(type_.ndim) if other != dim]
+    return random_bits.piece(operands[0], type_, shape, {dim: lax.expand_dims(elements, others)})
 
 
 def reduced(

@@ -6,16 +6,18 @@ which has 64 bits. JAX may have no 64-bit integers, so an index is a pair of 32-
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from jaxform import Op, stage
-from jaxform._common.meshes import vary
+from jaxform._common.meshes import replicated, vary
 
 _Words = tuple[Array, Array]
 _WORD, _HALF_WORD = 2**32, 2**16
@@ -28,6 +30,26 @@ def follow_from_indices(op: Op) -> bool:
     with jax.threefry_partitionable(True):
         probe = stage(jax.lax.neg, jax.ShapeDtypeStruct((), jnp.float32))
     return op.settings == probe.ops[0].settings
+
+
+def piece(
+    key: Array, whole: jax.core.ShapedArray, shape: Sequence[int], positions: Mapping[int, Array]
+) -> Array:
+    """The bits of a piece of a draw. `positions` has its indices along each cut dimension."""
+    data = replicated(jax.random.key_data(key))
+    words = [lax.broadcast_in_dim(data[..., i], shape, range(key.ndim)) for i in (0, 1)]
+    ramp = []
+    for dim in range(key.ndim, len(shape)):
+        along = [length if each == dim else 1 for each, length in enumerate(shape)]
+        indices = (
+            positions[dim] if dim in positions else lax.broadcasted_iota(jnp.int32, along, dim)
+        )
+        ramp.append((indices.astype(jnp.uint32), math.prod(whole.shape[dim + 1 :])))
+    if whole.size >= _WORD:
+        return at(words, ramp, 0, whole.dtype)
+    # The flat index fits in one word, which is much less work.
+    flat = functools.reduce(jnp.add, (indices * np.uint32(stride) for indices, stride in ramp))
+    return _hashed(words, (jnp.uint32(0), flat), whole.dtype)
 
 
 def at(
@@ -44,10 +66,10 @@ def at(
     index: _Words = jnp.uint32(offset // _WORD), jnp.uint32(offset % _WORD)
     for positions, stride in ramp:
         index = _add(index, _multiply(positions.astype(jnp.uint32), stride))
-    return hashed(key, index, dtype)
+    return _hashed(key, index, dtype)
 
 
-def hashed(key: Sequence[Array], index: _Words, dtype: np.dtype) -> Array:
+def _hashed(key: Sequence[Array], index: _Words, dtype: np.dtype) -> Array:
     """The bits at an index that is given as its high and low words."""
     words = [*key, *(jnp.broadcast_to(word, key[0].shape) for word in index)]
     first, second = threefry2x32_p.bind(*(vary(word, *words) for word in words))

@@ -21,7 +21,7 @@ from jax import Array
 from jaxform import Op
 from jaxform._analysis.matmuls import is_matmul
 from jaxform._analysis.primitives import ELEMENTWISE, HINTS, REDUCTIONS, VIEWS, names
-from jaxform.axes import calls, counters
+from jaxform.axes import calls
 from jaxform.axes.resizing import Equation, Resized
 from jaxform.axes.signatures import Label, Signature
 from jaxform.graph import Node
@@ -66,13 +66,11 @@ class Lifted(NamedTuple):
 def lift(node: Node) -> Lifted | None:
     """None if the operation cannot run on blocks at all."""
     op, name = node.op, node.op.primitive.name
-    if not calls.can_run_anywhere(op) or any(t.size == 0 for t in (*op.in_types, *op.out_types)):
+    if any(getattr(type_, "size", 0) == 0 for type_ in (*op.in_types, *op.out_types)):
         return None
     if is_matmul(op) and name != "dot_general":  # Autocast would not find it inside a term.
         return None
-    is_indexing = name == "gather" or name.startswith("scatter")
-    counted = counters.of_indices(op, counters.of_values(node.inputs)) if is_indexing else ()
-    signature = calls.signature(op, counted)
+    signature = calls.of_node(node)
     if signature is None:
         return None
     layouts, over = _named(op, signature)

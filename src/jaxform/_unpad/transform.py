@@ -1,0 +1,128 @@
+"""`unpad`: the transform that runs a function's layers on their live rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxform import Body, Transform, UnsupportedError, stage
+from jaxform._common import promotion, trees
+
+from .groups import Analysis, Group, row_lengths
+from .packing import Packing, Rows
+from .running import Plan, Run
+from .sizes import LiveRows, Size
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def unpad(fn: Callable[P, R], rows: LiveRows) -> Callable[P, R]:
+    """The same function, with each layer computed only on the rows that a result depends on.
+
+    Its value and gradients do not change, and neither do dropout's bits. The result is an ordinary
+    function with static shapes: apply `fuse` or `autocast` to it, and then `jax.grad`.
+
+    Args:
+        fn: The function that `rows` was counted for.
+        rows: The sizes to compile for, from `live_rows`. They suit any batch of the same shapes
+            that has no more live rows.
+
+    Raises:
+        ValueError: When it is called outside `jit`, if the batch has more live rows than that.
+            Under `jit`, its float results and their gradients are NaN.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxform as jf
+        >>> loss = lambda w, x, mask: jnp.where(mask, (x @ w).sum(1), 0).sum()
+        >>> args = jnp.ones((4, 4)), jnp.ones((100, 4)), jnp.arange(100) < 30
+        >>> float(jf.unpad(loss, jf.live_rows(loss, *args))(*args))
+        480.0
+    """
+    if not isinstance(rows, LiveRows):
+        raise TypeError(f"unpad takes the result of live_rows as its rows, not {rows!r}.")
+    is_full = all(size.computed == size.length for size in rows.sizes)
+    return fn if is_full else _Unpad(rows)(fn)
+
+
+class _Unpad(Transform):
+    traces_floats: ClassVar[bool] = False
+    accepts_boxes: ClassVar[bool] = False
+
+    rows: LiveRows
+
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
+        # The analysis makes many masks that nothing reads, so its program is pruned before it runs.
+        unpadded = functools.partial(self._unpadded, body.using(Transform()).pruned(), body.paths)
+        program = stage(unpadded, *args)
+        results, needed = program.unflatten(program.pruned()(*args))
+        fits = [self._fits(number, count) for number, count in needed.items()]
+        if not any(isinstance(x, jax.core.Tracer) for x in fits):
+            return results
+        # A factor reaches the gradients too, where a `where` would not.
+        factor = jnp.where(functools.reduce(jnp.logical_and, fits), 1, jnp.nan)
+        return [x * factor.astype(x.dtype) if trees.is_inexact(x) else x for x in results]
+
+    @promotion.standard()
+    def _unpadded(
+        self, body: Body, paths: Sequence[str], *args: Array
+    ) -> tuple[list[Array], dict[int, Array]]:
+        """The results, and the size that each group which is packed needs for this batch."""
+        reading, sizes = self.rows._reading, self.rows.sizes
+        analysis = Analysis(body, args, reading)
+        _check_lengths(analysis.groups, sizes)
+        starts, needed = {}, {}
+        for number, (group, size) in enumerate(zip(analysis.groups, sizes, strict=True)):
+            if group.is_live is None or size.computed == size.length:
+                continue
+            rows = Rows.of(group.is_live, size.computed // reading.runs, number)
+            starts.update(
+                {use.value: Packing(rows, use.dims, row_lengths(use)) for use in group.uses}
+            )
+            needed[number] = group.is_live.sum(1).max() * reading.runs
+        guarded = list(args)
+        for i in reading.float_masks:
+            guarded[i] = _guarded(paths[i] or "a mask", args[i])
+        run = Run(analysis.site, Plan(starts, analysis.narrowed), guarded)
+        return [jnp.asarray(run.whole(value)) for value in analysis.site.graph.outputs], needed
+
+    def _fits(self, group: int, needed: Array) -> Array:
+        room = self.rows.sizes[group].computed
+        if not isinstance(needed, jax.core.Tracer) and needed > room:
+            raise ValueError(
+                f"The layers from {self.rows._lines[group].source} need {needed} rows for this "
+                f"batch, but unpad was given room for {room}. Call live_rows on this batch."
+            )
+        return needed <= room
+
+
+def _check_lengths(groups: Sequence[Group], sizes: Sequence[Size]) -> None:
+    lengths, counted = [group.length for group in groups], [size.length for size in sizes]
+    if lengths != counted:
+        raise ValueError(
+            f"These rows were counted for layers on {counted} rows, but this call has layers on "
+            f"{lengths}. Call live_rows with this function, and arguments of the same shapes."
+        )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guarded(path: str, mask: Array) -> Array:
+    """The identity. A weight of zero has a derivative, for which its row would be needed."""
+    return mask
+
+
+@functools.partial(_guarded.defjvp, symbolic_zeros=True)
+def _(path: str, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    if not isinstance(tangents[0], SymbolicZero):
+        raise UnsupportedError(
+            f"unpad skips the rows where {path} is zero, so it cannot differentiate by {path}. If "
+            "that is a weight, give live_rows a jax.ShapeDtypeStruct in its place."
+        )
+    return primals[0], tangents[0]
