@@ -73,7 +73,7 @@ CASES = {
     "approx_top_k": (lambda x: lax.approx_max_k(x, 2, 1), [X], 2),
     "sort": (lambda x, y: lax.sort((x, y), 1), [X, Y], 2),
     "rev": (lambda x: lax.rev(x, [0, 2]), [X], 1),
-    "fft": (lambda x: lax.fft(x, "RFFT", (3,)), [X], 2),
+    "fft": (lambda x: lax.fft_p.bind(x, fft_type=lax.FftType.RFFT, fft_lengths=(3,)), [X], 2),
     "window_sum": (window(lax.add, 0.0), [X], 2),
     "window_max": (window(lax.max, -np.inf), [X], 2),
     "window_min": (window(lax.min, np.inf), [X], 2),

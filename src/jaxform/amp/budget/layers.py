@@ -74,7 +74,8 @@ def _costly_joins(
         stream = live[end.stop]
         if end.stop not in cuts:
             start = max(cut for cut in cuts if cut < end.stop)
-            held = sum(map(_matmul_bytes, ops[start : end.stop]))
+            # The last matmul's result becomes the stream, which is held with a cut too.
+            held = sum(map(_matmul_bytes, ops[start : end.stop])) - stream
             if held <= released + (trips - 1) * stream:
                 continue
             costly.add(end.stop)
