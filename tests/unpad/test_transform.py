@@ -63,6 +63,20 @@ def test_a_batch_that_does_not_fit_gives_nan_under_jit(unpadded):
     assert np.isnan(value) and np.isnan(grad).all()
 
 
+def test_a_batch_that_does_not_fit_gives_no_plausible_integer():
+    fn = lambda w, x, m: jnp.where(m, (x @ w).argmax(-1), 0)
+    unpadded = jax.jit(jf.unpad(fn, jf.live_rows(fn, W, X, IS_REAL)))
+    np.testing.assert_array_equal(unpadded(W, X, IS_REAL), fn(W, X, IS_REAL))
+    assert (unpadded(W, X, ~IS_REAL) == np.iinfo(np.int32).min).all()
+
+
+def test_python_numbers_in_a_mask_that_is_packed():
+    fn = lambda w, x, m: (x @ w + (1 - m[..., None]) * -1e9).max(1)[:2].sum()
+    unpadded = jf.unpad(fn, jf.live_rows(fn, W, X, IS_REAL))
+    assert unpadded is not fn
+    assert_close(gradient(unpadded, W, X, IS_REAL), gradient(fn, W, X, IS_REAL))
+
+
 def test_rows_for_other_shapes_are_refused(unpadded):
     with pytest.raises(ValueError, match="arguments of the same shapes"):
         unpadded(W, X[:2], IS_REAL[:2])

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxform import Transform
@@ -139,7 +140,7 @@ class Run:
         pieces, is_broadcast = [], False
         for value, dims in zip(node.inputs, places, strict=False):
             if not dims:
-                pieces.append(self.whole(value))
+                pieces.append(_with_shape(self.whole(value), value))
             elif len(dims) == len(packing.dims):
                 pieces.append(self.piece(value, packing.at(dims), depth))
             else:  # It is the same for each example, as a table of positions is.
@@ -241,6 +242,11 @@ class Run:
             last, results = lax.scan(step, first, rows, **options)
         results |= {result: as_operand(last[i], i) for i, _, result in carries}
         return [results[i] for i in range(len(outputs))]
+
+
+def _with_shape(x: Array, value: Value) -> Array:
+    """A literal may be a Python number. As a NumPy scalar, it stays a literal in the program."""
+    return np.asarray(x, value.type.dtype) if isinstance(x, int | float | complex) else x  # type: ignore[return-value]
 
 
 def _in_scopes(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[object]:

@@ -36,7 +36,8 @@ def unpad(fn: Callable[P, R], rows: LiveRows) -> Callable[P, R]:
 
     Raises:
         ValueError: When it is called outside `jit`, if the batch has more live rows than that.
-            Under `jit`, its float results and their gradients are NaN.
+            Under `jit`, its float results and their gradients are NaN, and its signed integers
+            have their dtype's least value.
 
     Example:
         >>> import jax.numpy as jnp
@@ -66,9 +67,8 @@ class _Unpad(Transform):
         fits = [self._fits(number, count) for number, count in needed.items()]
         if not any(isinstance(x, jax.core.Tracer) for x in fits):
             return results
-        # A factor reaches the gradients too, where a `where` would not.
-        factor = jnp.where(functools.reduce(jnp.logical_and, fits), 1, jnp.nan)
-        return [x * factor.astype(x.dtype) if trees.is_inexact(x) else x for x in results]
+        all_fit = functools.reduce(jnp.logical_and, fits)
+        return [_spoilt_unless(all_fit, x) for x in results]
 
     @promotion.standard()
     def _unpadded(
@@ -101,6 +101,16 @@ class _Unpad(Transform):
                 f"batch, but unpad was given room for {room}. Call live_rows on this batch."
             )
         return needed <= room
+
+
+def _spoilt_unless(fits: Array, result: Array) -> Array:
+    """NaN, or the integer that stands for it where `jnp.take` reads out of bounds."""
+    if trees.is_inexact(result):
+        # A factor reaches the gradients too, where a `where` would not.
+        return result * jnp.where(fits, 1, jnp.nan).astype(result.dtype)
+    if jnp.issubdtype(result.dtype, jnp.signedinteger):
+        return jnp.where(fits, result, jnp.iinfo(result.dtype).min)
+    return result
 
 
 def _check_lengths(groups: Sequence[Group], sizes: Sequence[Size]) -> None:
