@@ -126,6 +126,21 @@ def long_loss():
     return fn, (normal(0, tokens, 64), normal(1, 64, words) / 4)
 
 
+def padded_step():
+    """The layers and the head run on their live rows. It is compared with the padded function."""
+    attend, _ = attention(causal)
+
+    def fn(x, projections, head, has_label):
+        q, k, v = ((x @ w).reshape(2, 256, 4, 64) for w in projections)
+        logits = (x + attend(q, k, v, None).reshape(x.shape)) @ head
+        return -jax.nn.log_softmax(logits)[..., 0].mean(where=has_label)
+
+    has_label = (np.arange(256) >= 20) & (np.arange(256) < np.array([[50], [131]]))
+    weights = normal(1, 3, 256, 256) / 16, normal(2, 256, 5001) / 16
+    args = normal(0, 2, 256, 256), *weights, has_label
+    return jf.unpad(fn, jf.live_rows(fn, *args)), args, fn
+
+
 def layers():
     fn = lambda x, a, b: jax.nn.gelu(x @ a) @ b
     return fn, (normal(0, 512, 256), normal(1, 256, 512) / 16, normal(2, 512, 256) / 16)
@@ -167,11 +182,12 @@ HALF = {
     "a capped, smoothed loss": long_loss,
 }
 CASES = [(name, dtype, HALF[name]) for name in HALF for dtype in ("bfloat16", "float16")]
+CASES += [("a padded step", dtype, padded_step) for dtype in ("bfloat16", "float16")]
 CASES.append(("two layers", "float8_e4m3fn", layers))
 
 
-def worst_error(dtype, fn, args):
-    """Of the result and of each gradient, against float32."""
+def worst_error(dtype, fn, args, original=None):
+    """Of the result and of each gradient, against float32. `fn` may come from an `original`."""
 
     count = sum(x.dtype == np.float32 for x in args)
 
@@ -182,7 +198,7 @@ def worst_error(dtype, fn, args):
     cast = jf.autocast(fn, dtype, force="*" if "float8" in dtype else ())
     found = jax.jit(both, static_argnums=0)(cast, *args)
     with jax.default_matmul_precision("highest"):
-        exact = jax.jit(both, static_argnums=0)(fn, *args)
+        exact = jax.jit(both, static_argnums=0)(original or fn, *args)
     pairs = zip(map(flat, found), map(flat, exact), strict=True)
     return np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs])
 

@@ -46,6 +46,11 @@ def test_each_way_of_reading_some_rows(read):
     assert computed(fn, W, X, IS_LABEL) == [16]
 
 
+def test_a_weight_may_be_one_of_a_stack():
+    fn = lambda ws, x, m: sum(x @ w for w in (*ws, ws[0])).sum(where=m[..., None])
+    assert computed(fn, jnp.stack([W, W]), X, IS_LABEL) == [16]
+
+
 def test_a_causal_mask_keeps_the_rows_up_to_the_last_label():
     assert computed(attention_model(np.tri(LENGTH, dtype=bool)), W, X, IS_LABEL) == [32, 16]
 

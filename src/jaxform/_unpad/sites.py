@@ -21,6 +21,8 @@ from jaxform.graph import Graph, Node, Value
 
 # A constant this large may be a mask's fill, and so may be what comes of it.
 _HUGE = 1e4
+# A weight is still a weight after these.
+_READS = VIEWS | HINTS | {"convert_element_type", "dynamic_slice", "slice", "split", "unstack"}
 
 
 class Traits(NamedTuple):
@@ -196,9 +198,9 @@ def _is_huge(value: Value) -> bool:
 
 
 def _is_stored(value: Value) -> bool:
-    """Whether it is an argument or a constant, rearranged or cast at most."""
+    """Whether it is an argument or a constant, sliced, rearranged or cast at most."""
     while value.producer:
-        if value.producer.op.primitive.name not in VIEWS | HINTS | {"convert_element_type"}:
+        if value.producer.op.primitive.name not in _READS:
             return False
         value = value.producer.inputs[0]
     return True
