@@ -115,6 +115,19 @@ def test_a_flax_model_keeps_its_dropout_and_its_batch_statistics():
     assert_close(run(jf.unpad(fn, rows)), run(fn))
 
 
+def test_grouped_keys_are_repeated_after_their_padding_is_restored():
+    def fn(w, x, mask):
+        keys = jnp.repeat((x @ w).reshape(4, LENGTH, 2, 8), 3, 2)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", keys, keys)
+        weights = jax.nn.softmax(jnp.where(jnp.tri(LENGTH, dtype=bool), scores, -jnp.inf))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, keys).sum(where=mask[..., None, None])
+
+    unpadded = jf.unpad(fn, jf.live_rows(fn, W, X, IS_REAL))
+    assert_close(gradient(unpadded, W, X, IS_REAL), gradient(fn, W, X, IS_REAL))
+    scatters = [op for op in jf.walk(unpadded, W, X, IS_REAL) if "scatter" in op.primitive.name]
+    assert max(op.out_types[0].size for op in scatters) == X.size
+
+
 def test_under_fuse(unpadded, expected):
     assert_close(gradient(jf.fuse(unpadded), W, X, IS_REAL), expected)
 

@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from jaxform import Transform
 from jaxform._analysis import dataflow
-from jaxform._analysis.primitives import ELEMENTWISE
+from jaxform._analysis.primitives import ELEMENTWISE, VIEWS
 from jaxform.axes import Signature, random_bits
 from jaxform.graph import Node, Value
 
@@ -71,7 +71,10 @@ class Run:
     def whole(self, value: Value) -> Array:
         if value in self._whole:
             return self._whole[value]
-        if value in self._packed:
+        if value in self._packed and value.producer and self._is_repeated(value):
+            # Less is moved, and attention still sees that its keys are grouped.
+            (self._whole[value],) = self._as_written(value.producer)
+        elif value in self._packed:
             self._whole[value] = self._packed[value].unpacked()
         elif value.producer is None:
             return value.constant  # type: ignore[return-value]
@@ -87,6 +90,13 @@ class Run:
             made = None if held else self._made_from_pieces(value, packing, depth)
             self._pieces[key] = packing.take(self.whole(value)) if made is None else made
         return self._pieces[key]
+
+    def _is_repeated(self, value: Value) -> bool:
+        """Whether it is a view of a smaller packed value."""
+        size = value.type.size
+        while value.producer and value.producer.op.primitive.name in VIEWS:
+            value = value.producer.inputs[0]
+        return value in self._packed and value.type.size < size
 
     def _store(self, values: Sequence[Value], results: Sequence[Operand]) -> None:
         for value, x in zip(values, results, strict=True):
