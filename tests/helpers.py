@@ -3,6 +3,8 @@
 import inspect
 import math
 import re
+import sys
+import traceback
 
 import jax
 import jax.numpy as jnp
@@ -108,3 +110,19 @@ def lowered_products(fn, *args):
 
 def primitives(fn, *args):
     return [op.primitive.name for op in jf.walk(fn, *args)]
+
+
+def check_seeds(check, rewritten):
+    """Check the command line's range of seeds. `check` says if a seed's program was `rewritten`."""
+    outcomes = []
+    for seed in range(*map(int, sys.argv[1:])):
+        try:
+            outcomes.append(check(seed))
+        except Exception:
+            outcomes.append(None)
+            print(f"Seed {seed} failed.\n{traceback.format_exc(-4)}", flush=True)
+        if seed % 20 == 0:
+            jax.clear_caches()
+    print(f"{outcomes.count(True)} {rewritten}, {outcomes.count(False)} left as written, ", end="")
+    print(f"{outcomes.count(None)} failed")
+    sys.exit(None in outcomes)

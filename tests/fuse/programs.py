@@ -6,8 +6,6 @@ give what plain JAX gives either way. `python -m tests.fuse.programs 0 1000` che
 
 import contextlib
 import random
-import sys
-import traceback
 from unittest import mock
 
 import tests.conftest  # isort: skip  # It sets XLA's flags before JAX starts.
@@ -19,7 +17,7 @@ from jax import lax
 
 import jaxform as jf
 from jaxform._fuse.regions import finding, masks, seeds
-from tests.helpers import normal
+from tests.helpers import check_seeds, normal
 
 BATCH, WIDTH, TABLE = 2, 4, 9
 
@@ -390,15 +388,4 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    outcomes = []
-    for seed in range(*map(int, sys.argv[1:])):
-        try:
-            outcomes.append(check(seed))
-        except Exception:
-            outcomes.append(None)
-            print(f"Seed {seed} failed.\n{traceback.format_exc(-3)}", flush=True)
-        if seed % 20 == 0:
-            jax.clear_caches()
-    print(f"{outcomes.count(True)} fused, {outcomes.count(False)} left whole, ", end="")
-    print(f"{outcomes.count(None)} failed")
-    sys.exit(None in outcomes)
+    check_seeds(check, "fused")

@@ -1,8 +1,6 @@
 """Random networks, masks and readers. `python -m tests.unpad.networks 0 300` checks many seeds."""
 
 import random
-import sys
-import traceback
 
 import tests.conftest  # noqa: F401  # isort: skip  # It sets XLA's flags before JAX starts.
 
@@ -14,7 +12,7 @@ from jax import lax
 
 import jaxform as jf
 from tests.fuse.programs import with_backward
-from tests.helpers import normal
+from tests.helpers import check_seeds, normal
 
 BATCH, LENGTH, WIDTH, HEADS, WORDS = 4, 24, 8, 2, 11
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -209,15 +207,4 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    outcomes = []
-    for seed in range(*map(int, sys.argv[1:])):
-        try:
-            outcomes.append(check(seed))
-        except Exception:
-            outcomes.append(None)
-            print(f"Seed {seed} failed.\n{traceback.format_exc(-4)}", flush=True)
-        if seed % 20 == 0:
-            jax.clear_caches()
-    print(f"{outcomes.count(True)} unpadded, {outcomes.count(False)} left as they were, ", end="")
-    print(f"{outcomes.count(None)} failed")
-    sys.exit(None in outcomes)
+    check_seeds(check, "unpadded")
