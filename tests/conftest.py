@@ -14,10 +14,13 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxform._fuse.loops import online_softmax, rows
+from jaxform._fuse.loops.scores import ScoreTile
 
 
 def pytest_collection_finish():
@@ -52,7 +55,7 @@ def distilgpt2():
 def smaller_blocks():
     """Small arrays span several blocks, and the last is often ragged."""
     with (
-        mock.patch.multiple(online_softmax, _SIDE=25, _MASKED_SIDE=25),
+        mock.patch.multiple(online_softmax, _SIDE=25, _MASKED_SIDE=25, _FEWEST_SCORES_ON_CPU=0),
         mock.patch.multiple(
             rows, _SMALL=0, _ROWS_ON_CPU=0, _BYTES_ON_CPU=2**13, _BYTES_IF_EXPORTED=2**13
         ),
@@ -64,3 +67,21 @@ def smaller_blocks():
 def small_blocks():
     with smaller_blocks():
         yield
+
+
+@pytest.fixture
+def visits(monkeypatch):
+    """Counts the cells whose scores are computed, with blocks of 16."""
+    count, make = [], ScoreTile.__init__
+
+    def counting(self, *args):
+        make(self, *args)
+        self.scores += 0 * jax.pure_callback(
+            lambda _: count.append(1) or np.float32(0),
+            jax.ShapeDtypeStruct((), jnp.float32),
+            lax.stop_gradient(self.scores),
+        )
+
+    monkeypatch.setattr(online_softmax, "_MASKED_SIDE", 16)
+    monkeypatch.setattr(ScoreTile, "__init__", counting)
+    return count

@@ -3,11 +3,8 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jaxform as jf
-from jaxform._fuse.loops import online_softmax
-from jaxform._fuse.loops.scores import ScoreTile
 from jaxform.axes import random_bits
 from tests.amp.attention import spellings
 from tests.fuse.checks import assert_rows_close, assert_same_function, fusions, largest_array
@@ -24,24 +21,6 @@ def attend(edit, weigh=jax.nn.softmax):
         return weigh(edit(q @ k.mT, jnp.arange(q.shape[-2])[:, None], j, *rest)) @ v
 
     return fn
-
-
-@pytest.fixture
-def visits(monkeypatch):
-    """Counts the pairs of blocks whose scores are computed. There are 7 by 7."""
-    count, make = [], ScoreTile.__init__
-
-    def counting(self, *args):
-        make(self, *args)
-        self.scores += 0 * jax.pure_callback(
-            lambda _: count.append(1) or np.float32(0),
-            jax.ShapeDtypeStruct((), jnp.float32),
-            lax.stop_gradient(self.scores),
-        )
-
-    monkeypatch.setattr(online_softmax, "_MASKED_SIDE", 16)
-    monkeypatch.setattr(ScoreTile, "__init__", counting)
-    return count
 
 
 LONG = tuple(normal(i, 112, 4) for i in range(3))

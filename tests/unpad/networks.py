@@ -54,10 +54,15 @@ def norm(x):
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def attend(p, layer, x, sees, hide=lambda s, m, p: jnp.where(m, s, LOWEST)):
+def with_a_sink(scores):
+    joined = jnp.concatenate([scores, jnp.full((*scores.shape[:-1], 1), 0.5)], -1)
+    return jax.nn.softmax(joined - joined.max(-1, keepdims=True))[..., :-1]
+
+
+def attend(p, layer, x, sees, hide=lambda s, m, p: jnp.where(m, s, LOWEST), weigh=jax.nn.softmax):
     q, k, v = ((x @ layer[name]).reshape(BATCH, LENGTH, HEADS, -1) for name in "qkv")
     q = q * jnp.cos(jnp.arange(LENGTH))[:, None, None]
-    weights = jax.nn.softmax(hide(jnp.einsum("bqhd,bkhd->bhqk", q, k), sees, p))
+    weights = weigh(hide(jnp.einsum("bqhd,bkhd->bhqk", q, k), sees, p))
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape) @ layer["o"]
 
 
@@ -154,6 +159,8 @@ def random_network(seed):
     steps = [pick.choice(ROW_WISE), pick.choice(ROW_WISE * 3 + MIXING)]
     readers = pick.sample(READERS, pick.choice([1, 1, 2]))
     has_attention, is_scanned = pick.random() < 0.7, pick.random() < 0.4
+    padding = pick.choice(["end", "end", "start", "anywhere"])
+    weigh = pick.choice([jax.nn.softmax] * 3 + [with_a_sink])
 
     def fn(p, b):
         mask = sees(b)
@@ -161,7 +168,7 @@ def random_network(seed):
         @wrap
         def block(x, layer):
             if has_attention:
-                x = x + attend(p, layer, norm(x), mask, hide)
+                x = x + attend(p, layer, norm(x), mask, hide, weigh)
             for step in steps:
                 x = x + step(norm(x), layer, p, b)
             return x, None
@@ -173,7 +180,7 @@ def random_network(seed):
             x, _ = block(x, layer)
         return [read(norm(x), p["head"], b) for read in readers]
 
-    return fn, pick.choice(["end", "end", "start", "anywhere"])
+    return fn, padding
 
 
 def results_and_gradients(fn, params, data):

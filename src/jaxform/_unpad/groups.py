@@ -64,7 +64,7 @@ class Analysis:
         self.reliances: list[Reliance] = []
         knowledge = Knowledge(self.site, of_argument, reading.float_masks, self.reliances)
         liveness = Liveness(self.site, knowledge, [Demand()] * len(body.outputs))
-        self.narrowed = liveness.narrowed
+        self.narrowed, self.queries = liveness.narrowed, liveness.queries
         by_key: dict[Hashable, list[Use]] = collections.defaultdict(list)
         for use in reversed(liveness.uses):
             by_key[_key(use, reading.runs)].append(use)

@@ -23,7 +23,7 @@ from jax import Array
 
 from jaxform._analysis import linearity
 from jaxform._analysis.families import DRAWS
-from jaxform._analysis.primitives import HINTS, VIEWS
+from jaxform._analysis.primitives import HINTS, VIEWS, names
 from jaxform._common import trees
 from jaxform._common.trees import has_inexact_dtype
 from jaxform.graph import Node, Value
@@ -43,6 +43,9 @@ _LONGEST_CHAIN = 48
 _NO_MASK = -1
 # These keep their operand's offset.
 _COPIES = VIEWS | HINTS | {"convert_element_type", "stop_gradient"}
+# The offset of the result of one of these is that result for its operands' offsets. For a maximum,
+# the two differ by a moderate number at most.
+_OF_OFFSETS = _COPIES | names("add concatenate max reduce_max select_n slice sub")
 
 
 class Known(NamedTuple):
@@ -148,21 +151,21 @@ class Knowledge:
         if node is None or node.op.primitive.name == "dot_general":
             return None if traits.may_be_huge else zero
         inputs = node.inputs
-        if (traits.is_scores or traits.may_be_huge) and self._is_linear(node):
+        if (traits.is_scores or traits.may_be_huge) and self._passes_offsets(node):
             return self._applied(node, value, [*map(self.offset, inputs)])
         # Any other function of moderate numbers is taken to give moderate numbers.
         is_masked = traits.is_scores and any(map(self._has_offset, inputs))
         return None if traits.may_be_huge or is_masked else zero
 
-    def _is_linear(self, node: Node) -> bool:
-        """Whether an operation is linear in those of its operands that are not known."""
+    def _passes_offsets(self, node: Node) -> bool:
+        """Whether an operation can be applied to the offsets of its operands that are not known."""
         name = node.op.primitive.name
         unknown = [i for i, value in enumerate(node.inputs) if self.known(value) is None]
         if not all(has_inexact_dtype(node.inputs[i].type) for i in unknown):
             return False
         if name in ("div", "mul"):
             return len(unknown) == 1 and unknown[0] in linearity.FACTORS[name]
-        return name in _COPIES | {"add", "select_n", "sub"}
+        return name in _OF_OFFSETS
 
     def _has_offset(self, value: Value) -> bool:
         if not self._site.traits(value).is_scores or not has_inexact_dtype(value.type):
@@ -204,9 +207,14 @@ class Knowledge:
             return either(*cases)
         if name in ("convert_element_type", "div", "neg", "stop_gradient"):
             return self.along_rows(inputs[0], value)
-        signature = self._site.signature(node) if name in VIEWS else None
+        signature = self._site.signature(node) if name in VIEWS | {"slice"} else None
         mask = self.support(inputs[0]) if signature else None
-        return mask.renamed(moved_dims(signature, 0, 1)) if mask and signature else None
+        if mask is None or signature is None:
+            return None
+        if name == "slice":
+            (array,) = on_compact(signature, [mask.along(range(value.type.ndim))])
+            return Mask.of(array, mask.arguments)
+        return mask.renamed(moved_dims(signature, 0, 1))
 
     def along_rows(self, value: Value, like: Value) -> Mask | None:
         """The support of a value, unless it varies along the features of one that it meets.

@@ -60,6 +60,7 @@ class Liveness:
         inputs: The demand on each input.
         uses: Those here and further in, the last first.
         narrowed: Each operation and operand of which fewer rows may be live than of the result.
+        queries: For the maximum of each softmax of scores, the rows of those that are live.
     """
 
     def __init__(self, site: Site, knowledge: Knowledge, outputs: Demands, trips: int = 1) -> None:
@@ -67,12 +68,16 @@ class Liveness:
         self._demands: dict[Value, Demand | None] = {}
         self.uses: list[Use] = []
         self.narrowed: set[tuple[Node, int]] = set()
+        self.queries: dict[Node, Mask] = {}
         self._add(site.graph.outputs, outputs)
         for node in reversed(site.graph.nodes):
             results = [*map(self._demands.get, node.outputs)]
             if any(results) or node.op.effects:
                 self._add(node.inputs, self._of_operands(node, results))
         self.inputs = [*map(self._demands.get, site.graph.inputs)]
+        for node in site.graph.nodes:
+            if node.op.primitive.name == "reduce_max":
+                self._note_queries(node)
 
     def _add(self, values: Sequence[Value], demands: Demands) -> None:
         for value, demand in zip(values, demands, strict=True):
@@ -177,6 +182,15 @@ class Liveness:
             work = self._trips * matmul_flops(matmul.op)
             self.uses.append(Use(matmul.op, result, tuple(rows), demand, work))
 
+    def _note_queries(self, maximum: Node) -> None:
+        (scores,), keys = maximum.inputs, maximum.op.params["axes"]
+        demand = self._demands.get(scores)
+        if demand is None or demand.rows is None or not self._site.traits(scores).is_scores:
+            return
+        rows = demand.rows.within([dim for dim in demand.rows.dims if dim not in keys])
+        if rows.dims:
+            self.queries[maximum] = rows
+
     def _of_construct(self, node: Node, results: Demands) -> Demands:
         """The demands on the operands of a checkpoint or a scan."""
         site, op = self._site.inner[node], node.op
@@ -190,6 +204,7 @@ class Liveness:
         inner = Liveness(site, knowledge, outputs, self._trips * (site.body.trips or 1))
         self.uses += inner.uses
         self.narrowed |= inner.narrowed
+        self.queries |= inner.queries
         demands = [Demand(cause=op) if i in sliced else x for i, x in enumerate(inner.inputs)]
         for operand, output, _ in carries:
             demand, value = outputs[output], inputs[operand]

@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxform import Transform
-from jaxform._analysis import dataflow
+from jaxform import Op, Transform
+from jaxform._analysis import dataflow, needed
 from jaxform._analysis.primitives import ELEMENTWISE, VIEWS
 from jaxform.axes import Signature, random_bits
 from jaxform.graph import Node, Value
 
+from .masks import Mask
 from .packing import Packed, Packing
 from .shapes import moved_dims
 from .sites import Site
@@ -31,6 +31,8 @@ from .sites import Site
 Operand = Array | Packed
 # The piece of a mask or of a lookup is made from pieces, through at most this many operations.
 _LONGEST_CHAIN = 32
+# Attention over fewer keys than this is not fused, and costs little.
+_FEWEST_KEYS = 64
 
 
 class Plan(NamedTuple):
@@ -39,10 +41,12 @@ class Plan(NamedTuple):
     Attributes:
         starts: How to pack each layer's result and each carry, whatever their operands are.
         narrowed: As `Liveness` gives it.
+        queries: As `Liveness` gives it.
     """
 
     starts: Mapping[Value, Packing]
     narrowed: Container[tuple[Node, int]]
+    queries: Mapping[Node, Mask]
 
 
 class Run:
@@ -107,7 +111,17 @@ class Run:
 
     def _has_start(self, node: Node) -> bool:
         inner = self._site.inner.get(node)
+        if self._has_queries(node):
+            return True
         return any(v in self._plan.starts for v in (inner.values() if inner else node.outputs))
+
+    def _has_queries(self, node: Node) -> bool:
+        """Whether it is the maximum of a softmax whose dead rows `fuse` could skip."""
+        if node not in self._plan.queries:
+            return False
+        (scores,) = node.inputs
+        is_long = scores.type.size // node.outputs[0].type.size >= _FEWEST_KEYS
+        return is_long and not scores.type.sharding.mesh.explicit_axes
 
     def _reads_packed(self, node: Node) -> bool:
         return any(value in self._packed for value in node.inputs)
@@ -133,6 +147,11 @@ class Run:
     def _as_written(self, node: Node) -> list[Array]:
         operands = [*map(self.whole, node.inputs)]
         with _in_scopes(node.calls):
+            if self._has_queries(node):
+                (scores,) = operands
+                with node.op.at_source():
+                    is_needed = self._plan.queries[node].along(range(scores.ndim))
+                    operands = [needed.marked(scores, is_needed)]
             return node.op.using(Transform()).run(*operands)
 
     def _on_pieces(
@@ -150,7 +169,7 @@ class Run:
         pieces, is_broadcast = [], False
         for value, dims in zip(node.inputs, places, strict=False):
             if not dims:
-                pieces.append(_with_shape(self.whole(value), value))
+                pieces.append(self.whole(value))
             elif len(dims) == len(packing.dims):
                 pieces.append(self.piece(value, packing.at(dims), depth))
             else:  # It is the same for each example, as a table of positions is.
@@ -161,6 +180,8 @@ class Run:
                 results = [jnp.broadcast_to(pieces[0], shapes[0])]
             elif node.op.primitive.name == "name":  # A checkpoint's policy may go by it.
                 results = node.op.bind(*pieces)
+            elif node.op.primitive.name == "dot_general":
+                results = [_without_unit_dims(node.op, *pieces).reshape(shapes[0])]
             else:
                 results = signature.on_pieces(pieces, shapes)
         return [*map(Packed, results, of_results)]
@@ -254,9 +275,18 @@ class Run:
         return [results[i] for i in range(len(outputs))]
 
 
-def _with_shape(x: Array, value: Value) -> Array:
-    """A literal may be a Python number. As a NumPy scalar, it stays a literal in the program."""
-    return np.asarray(x, value.type.dtype) if isinstance(x, int | float | complex) else x  # type: ignore[return-value]
+def _without_unit_dims(matmul: Op, x: Array, y: Array) -> Array:
+    """Unless its operands are matrices, XLA on a CPU transposes them for a weight's gradient."""
+    summed, batch = matmul.params["dimension_numbers"]
+    operands, new_summed, new_batch = [], [], []
+    for array, own_summed, own_batch in zip((x, y), summed, batch, strict=True):
+        kept = [d for d, n in enumerate(array.shape) if n != 1 or d in (*own_summed, *own_batch)]
+        operands.append(lax.reshape(array, [array.shape[dim] for dim in kept]))
+        new_summed.append(tuple(map(kept.index, own_summed)))
+        new_batch.append(tuple(map(kept.index, own_batch)))
+    numbers = tuple(new_summed), tuple(new_batch)
+    (result,) = matmul.replace(dimension_numbers=numbers).bind(*operands)
+    return result
 
 
 def _in_scopes(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[object]:

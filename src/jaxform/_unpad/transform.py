@@ -90,7 +90,7 @@ class _Unpad(Transform):
         guarded = list(args)
         for i in reading.float_masks:
             guarded[i] = _guarded(paths[i] or "a mask", args[i])
-        run = Run(analysis.site, Plan(starts, analysis.narrowed), guarded)
+        run = Run(analysis.site, Plan(starts, analysis.narrowed, analysis.queries), guarded)
         return [jnp.asarray(run.whole(value)) for value in analysis.site.graph.outputs], needed
 
     def _fits(self, group: int, needed: Array) -> Array:

@@ -152,7 +152,7 @@ class CustomCall:
     nonlinear: frozenset[int] = frozenset()
 
     def __call__(self, operands: Sequence[Array], shapes: Sequence[Shape], /) -> list[Array]:
-        every = [*(x.shape for x in operands), *shapes]
+        every = [*map(np.shape, operands), *shapes]
 
         def run(varied: tuple[int, ...] | None, _: PyTree, pieces: Sequence[Array]) -> list[Array]:
             if varied is None:
@@ -283,7 +283,7 @@ class _Code:
 
     def can_run(self, operands: Sequence[Array], shapes: Sequence[Shape]) -> bool:
         """Whether only dimensions that can be cut have been, and those of one class alike."""
-        pieces, lengths = [*(x.shape for x in operands), *shapes], self._lengths(operands, shapes)
+        pieces, lengths = [*map(np.shape, operands), *shapes], self._lengths(operands, shapes)
         return all(
             new == (old if label is None else lengths[label])
             for each in zip(self.edges, self.shapes, pieces, strict=True)
@@ -303,7 +303,7 @@ class _Code:
         return read(self.outputs)
 
     def _lengths(self, operands: Sequence[Array], shapes: Sequence[Shape]) -> dict[int, int]:
-        pieces = [*(x.shape for x in operands), *shapes]
+        pieces = [*map(np.shape, operands), *shapes]
         return {
             label: length
             for labels, shape in zip(self.edges, pieces, strict=True)

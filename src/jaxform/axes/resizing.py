@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
@@ -57,7 +58,7 @@ class Resized:
     def __call__(self, operands: Sequence[Array], shapes: Sequence[Shape], /) -> list[Array]:
         if self.equation.primitive.name in HINTS:
             return list(operands)
-        changes = self.changes([*(x.shape for x in operands), *shapes])
+        changes = self.changes([*map(np.shape, operands), *shapes])
         return self.equation.bind(*self.renumbered(operands), **changes)
 
     def changes(self, shapes: Sequence[Shape]) -> Params:

@@ -13,6 +13,9 @@ The row's mean of the values is then `sum / total`.
 A cell is skipped only if an upper bound on its scores lies so far below the maximum of each of its
 rows that every weight in it is exactly zero. So a row that sees no key still averages all the
 values, and a weak mask hides nothing from a large score.
+
+A row that is not needed starts with a maximum of infinity. All its weights are then zero, so it
+keeps no cell from being skipped.
 """
 
 from __future__ import annotations
@@ -30,16 +33,16 @@ from jax import Array, lax
 
 from jaxform import Fused
 from jaxform._common.mapping import all_mapped, mapped
-from jaxform._common.meshes import full, vary
+from jaxform._common.meshes import device_count, full, vary
 
 from ..terms import bounds, graphs
 from ..terms.cuts import Cut
 from ..terms.evaluation import Evaluator
-from ..terms.named_axes import Axes, arrange, estimated_size, separate
+from ..terms.named_axes import Axes, Axis, arrange, estimated_size, separate
 from ..terms.softmax import Softmax, SoftmaxParts
 from .blocks import Blocks, Dims, dims, put, resized, shifted, take
 from .scores import NormalisedSums, ScoreTile, Ties, sum_axes
-from .sweeps import Some, Sweep
+from .sweeps import Some, Sweep, blocks_of
 from .tile_functions import TileFunction
 
 # The longest block on a CPU, which wants one head's tile in its cache. A shorter block follows a
@@ -49,6 +52,8 @@ _SIDE, _MASKED_SIDE = 512, 256
 _SHORTEST_SIDE = 8
 # The most scores in a tile. An accelerator wants few, large matmuls.
 _SCORES_ON_CPU, _SCORES_ON_ACCELERATOR = 2**24, 2**26
+# With fewer than this, XLA runs a tile's matmuls on one core.
+_FEWEST_SCORES_ON_CPU = 2**18
 
 # From the index of a block and a loop's state to its next state.
 _Step = Callable[[Array, list[Array]], list[Array]]
@@ -58,8 +63,9 @@ def run(
     parts: SoftmaxParts, args: Sequence[Array], rounding: np.dtype | None = None
 ) -> list[Array]:
     """The results of the plan that was split into `parts`."""
-    operation = TiledSoftmax(parts.softmax, rounding)
-    row_max, total, means = operation.totals(*args)
+    operation = TiledSoftmax.of(parts.softmax, args, rounding)
+    totals = operation.totals(*args)
+    row_max, total, means = operation.filled(totals, args)
     evaluate = Evaluator(args)
     evaluate.values.update({parts.row_max: row_max, parts.total: total})
     if parts.smooth_max in graphs.in_order(parts.results):
@@ -94,16 +100,37 @@ class TiledSoftmax(Fused):
     rounding: np.dtype | None = None
     depth: int = 0
 
+    @classmethod
+    def of(
+        cls, softmax: Softmax, args: Sequence[Array], rounding: np.dtype | None, depth: int = 0
+    ) -> TiledSoftmax:
+        """If the examples have masks of their own, each skips its own cells."""
+        first, terms = softmax.row_axes[0], graphs.in_order([softmax.scores, *softmax.sums])
+        is_apart = first is not softmax.row and not any(x.mixes([first]) for x in terms)
+        has_own_masks = any(first in x.axes for x in bounds.hiders(softmax))
+        # One example of a batch that is split would lie on one device.
+        if is_apart and has_own_masks and isinstance(first.size, int) and device_count(args) == 1:
+            softmax = dataclasses.replace(softmax, example=first)
+        return cls(softmax, rounding, depth)
+
     def totals(self, *args: Array) -> Totals:
         row_max, total, *means = self(*args)
         return Totals(row_max, total, means)
+
+    def filled(self, totals: Totals, args: Sequence[Array]) -> Totals:
+        """With numbers that make no NaN in the rows that are not needed."""
+        is_needed = self._is_needed(args)
+        if is_needed is None:
+            return totals
+        row_max = jnp.where(is_needed, totals.row_max, 0)
+        return Totals(row_max, jnp.where(is_needed, totals.total, 1), totals.means)
 
     def formula(self, *args: Array) -> list[Array]:
         # JAX may have to differentiate this, which needs loops of a known length.
         return self._run(self._cutter(None), args, may_skip=False)
 
     def lower(self, platform: str, *args: Array) -> list[Array]:
-        return self._run(self._cutter(platform), args, may_skip=bounds.may_hide(self.softmax))
+        return self._run(self._cutter(platform), args, may_skip=bool(bounds.hiders(self.softmax)))
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
         results = self(*primals)
@@ -165,8 +192,16 @@ class TiledSoftmax(Fused):
         return _SquareCutter(self.softmax)
 
     def _dims(self, axes: Axes) -> Dims:
-        """The dimensions along which an array has the rows and the columns."""
-        return shifted(dims(axes, (self.softmax.row, self.softmax.column)), self.depth)
+        """The dimension along which an array has each axis that is cut."""
+        return shifted(dims(axes, self.softmax.cut_axes), self.depth)
+
+    def _is_needed(self, args: Sequence[Array]) -> Array | None:
+        """A Boolean for each row, unless all are needed."""
+        softmax, needed = self.softmax, self.softmax.needed
+        if needed is None:
+            return None
+        arranged = lambda *xs: Evaluator(xs).arranged(needed, separate(softmax.row_axes))
+        return mapped(arranged, self.depth)(*args)
 
     def _sweep(self, function: TileFunction, results: Sequence[Axes]) -> Sweep:
         """A sweep of the softmax's operands, each row's maximum, and one more number for each."""
@@ -177,50 +212,68 @@ class TiledSoftmax(Fused):
             self._cutter,
             operands=tuple(map(self._dims, operands)),
             results=tuple(map(self._dims, results)),
-            live=_VisibleCells(self) if bounds.may_hide(softmax) else None,
+            live=_VisibleCells(self) if bounds.hiders(softmax) else None,
         )
 
     def _run(self, cuts: Sequence[Cut], args: Sequence[Array], *, may_skip: bool) -> list[Array]:
         """The outer loop, over the blocks of rows."""
-        rows, columns = cuts
-        highest = None
-        if may_skip and columns.blocks > 1:
-            highest = self.highest_scores(cuts, args)
+        *rows, columns = cuts
+        highest, is_needed = None, self._is_needed(args)
+        if may_skip and (columns.blocks > 1 or is_needed is not None):
+            highest = self.highest_scores(cuts, args).reshape(-1, columns.blocks)
 
         # If a transform rewrites the formula, JAX differentiates that, one block at a time.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def of_rows(index: Array, *arrays: Array) -> list[Array]:
-            return self._of_rows(cuts, index, arrays, highest)
+            return self._of_rows(cuts, index, arrays, highest, is_needed)
 
         def write(index: Array, results: list[Array]) -> list[Array]:
             tiles = of_rows(index, *args)
             return [
-                put(result, tile, self._dims(axes)[:1], [rows.block(index)])
+                put(result, tile, self._dims(axes)[:-1], blocks_of(index, rows))
                 for result, tile, axes in zip(results, tiles, self._result_axes, strict=True)
             ]
 
-        return _repeat(rows.blocks, write, self._empty_rows(rows.length, args[0]))
+        empty = self._empty_rows([cut.length for cut in rows], args[0])
+        return _repeat(math.prod(cut.blocks for cut in rows), write, empty)
 
     def _of_rows(
-        self, cuts: Sequence[Cut], index: Array, args: Sequence[Array], highest: Array | None
+        self,
+        cuts: Sequence[Cut],
+        index: Array,
+        args: Sequence[Array],
+        highest: Array | None,
+        is_needed: Array | None,
     ) -> list[Array]:
         """The inner loop: the results for the block of rows at `index`."""
         softmax = self.softmax
-        rows, columns = cuts
-        row_block = rows.block(index)
+        *rows, columns = cuts
+        row_blocks = blocks_of(index, rows)
         places = [self._dims(x.axes) for x in softmax.operands]
-        strips = [take(x, at[:1], [row_block]) for x, at in zip(args, places, strict=True)]
+        # An operand that lacks the columns has the same tile in every step.
+        steady = {
+            i: take(x, at[:-1], row_blocks)
+            for i, (x, at) in enumerate(zip(args, places, strict=True))
+            if at[-1] is None
+        }
 
         def visit(column_index: Array, running: list[Array]) -> list[Array]:
-            column_block = columns.block(column_index)
-            tiles = [take(x, at[1:], [column_block]) for x, at in zip(strips, places, strict=True)]
-            update = functools.partial(self._update, (row_block, column_block))
+            blocks = *row_blocks, columns.block(column_index)
+            tiles = [
+                steady[i] if i in steady else take(x, at, blocks)
+                for i, (x, at) in enumerate(zip(args, places, strict=True))
+            ]
+            update = functools.partial(self._update, blocks)
             return mapped(update, self.depth)(running, tiles)
 
+        running = self._empty_rows([cut.size for cut in rows], args[0])
+        if is_needed is not None:
+            is_needed = take(is_needed, self._dims(softmax.row_axes)[:-1], row_blocks)
+            running[0] = jnp.where(is_needed, running[0], jnp.inf)
         if highest is None:
-            running = _repeat(columns.blocks, visit, self._empty_rows(rows.size, args[0]))
+            running = _repeat(columns.blocks, visit, running)
         else:
-            running = while_visible(highest[index], visit, self._empty_rows(rows.size, args[0]))
+            running = while_visible(highest[index], visit, running)
         row_max, total, *sums = running
         divisor = jnp.where(total == 0, 1, total)
         pairs = zip(sums, softmax.sums, strict=True)
@@ -234,12 +287,12 @@ class TiledSoftmax(Fused):
     def _result_axes(self) -> list[Axes]:
         return [self.softmax.row_axes, *sum_axes(self.softmax)]
 
-    def _empty_rows(self, count: int, like: Array) -> list[Array]:
-        """The maximum and the sums of `count` rows that have seen no column yet."""
+    def _empty_rows(self, lengths: Sequence[int], like: Array) -> list[Array]:
+        """The maximum and the sums of some rows that have seen no column yet."""
 
         def filled(axes: Axes, value: float) -> Array:
             whole = [*like.shape[: self.depth], *(axis.size for axis in axes)]
-            shape = resized(whole, self._dims(axes)[:1], [count])
+            shape = resized(whole, self._dims(axes)[:-1], lengths)
             return full(shape, value, self.softmax.weights.dtype, like)
 
         row_max = filled(self.softmax.row_axes, -jnp.inf)
@@ -258,13 +311,14 @@ class _VisibleCells:
 
     def __call__(self, cuts: Sequence[Cut], *operands: Array) -> Array:
         *args, row_max = operands
-        softmax = self.operation.softmax
-        row_dim = self.operation.depth + softmax.row_axes.index(softmax.row)
+        softmax, depth = self.operation.softmax, self.operation.depth
+        cut_dims = shifted(dims(softmax.row_axes, softmax.cut_axes[:-1]), depth)
         # A cell spans all the heads, so the lowest maximum of any of them decides.
-        lowest_in_row = row_max.min([dim for dim in range(row_max.ndim) if dim != row_dim])
-        lowest_in_block = bounds.over_blocks(jnp.min, lowest_in_row, 0, cuts[0])
+        lowest = row_max.min([dim for dim in range(row_max.ndim) if dim not in cut_dims])
+        for dim, cut in enumerate(cuts[:-1]):
+            lowest = bounds.over_blocks(jnp.min, lowest, dim, cut)
         highest = self.operation.highest_scores(cuts, args)
-        return ~bounds.is_negligible(highest, lowest_in_block[:, None])
+        return ~bounds.is_negligible(highest, lowest[..., None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,15 +328,26 @@ class _SquareCutter:
     softmax: Softmax
 
     def __call__(self, platform: str | None) -> list[Cut]:
-        cut_axes = self.softmax.row, self.softmax.column
+        softmax, example = self.softmax, self.softmax.example
+        grid = softmax.row, softmax.column
         # A tile has a square of scores for each head of each example.
-        squares = estimated_size(axis for axis in self.softmax.scores.axes if axis not in cut_axes)
+        squares = estimated_size(axis for axis in softmax.scores.axes if axis not in grid)
+        of_examples = []
+        if example is not None:
+            count = self._examples_on_cpu(example, squares) if platform == "cpu" else example.size
+            of_examples, squares = [Cut(example.size, count)], squares // example.size * count
         if platform in ("cpu", None):
-            longest = _MASKED_SIDE if bounds.may_hide(self.softmax) else _SIDE
+            longest = _MASKED_SIDE if bounds.hiders(softmax) else _SIDE
             side = min(_side_of(_SCORES_ON_CPU // squares), longest)
         else:
             side = _side_of(_SCORES_ON_ACCELERATOR // squares)
-        return [Cut.of(axis.size, side) for axis in cut_axes]
+        return [*of_examples, *(Cut.of(axis.size, side) for axis in grid)]
+
+    def _examples_on_cpu(self, example: Axis, squares: int) -> int:
+        """As few as keep the cores busy. The number divides the batch, so no block overlaps."""
+        area = math.prod(min(x.size, _MASKED_SIDE) for x in (self.softmax.row, self.softmax.column))
+        most = max(_FEWEST_SCORES_ON_CPU * example.size // (squares * area), 1)
+        return next(count for count in range(most, 0, -1) if example.size % count == 0)
 
 
 def _side_of(area: int) -> int:

@@ -32,7 +32,7 @@ class ScoreTile:
 
     def __init__(self, softmax: Softmax, blocks: Blocks, tiles: Sequence[Array]) -> None:
         self._softmax = softmax
-        self._blocks = dict(zip((softmax.row, softmax.column), blocks, strict=True))
+        self._blocks = dict(zip(softmax.cut_axes, blocks, strict=True))
         self._evaluate = Evaluator(tiles, self._blocks)
         axes = softmax.scores.axes
         scores = vary(self._evaluate(softmax.scores).astype(softmax.weights.dtype), *tiles)
@@ -44,6 +44,8 @@ class ScoreTile:
         old_max, *old_sums = running
         row_max = jnp.maximum(old_max, lax.stop_gradient(self.scores).max(self.column_dims))
         shrink = jnp.exp(old_max - _finite(row_max))
+        if self._softmax.needed is not None:  # Such a row's maximum starts as infinity.
+            shrink = jnp.where(old_max == jnp.inf, 0, shrink)
         new_sums = self.sums(jnp.exp(self.shifted(row_max)))
         triples = zip(old_sums, new_sums, sum_axes(self._softmax), strict=True)
         return [row_max, *(old * self.spread(shrink, axes) + new for old, new, axes in triples)]

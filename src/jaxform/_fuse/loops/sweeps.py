@@ -94,7 +94,7 @@ class Sweep(Fused):
         """With `may_peel`, the first cell may run before the loop, so that no zeros are written."""
 
         def tiles_of(cell: Array, *arrays: Array) -> Sequence[Array]:
-            blocks = _blocks_of(cell, cuts)
+            blocks = blocks_of(cell, cuts)
             pairs = zip(arrays, self.operands, strict=True)
             return self.function(blocks, *(take(x, dims, blocks) for x, dims in pairs))
 
@@ -112,7 +112,7 @@ class Sweep(Fused):
 
         def add_cell(cell: Array, sums: list[Array]) -> list[Array]:
             cell = cell.astype(jnp.int32)
-            blocks = _blocks_of(cell, cuts)
+            blocks = blocks_of(cell, cuts)
             tiles = run_cell(vary(cell, *args), *args)
             triples = zip(sums, tiles, self.results, strict=True)
             return [_added(sum_, tile, dims, blocks) for sum_, tile, dims in triples]
@@ -201,7 +201,7 @@ def jvp_of(
     return jax.jvp(of_varied, (point,), (varied,))
 
 
-def _blocks_of(cell: Array, cuts: Sequence[Cut]) -> list[Block]:
+def blocks_of(cell: Array, cuts: Sequence[Cut]) -> list[Block]:
     """The block of each axis in a cell. Cells are numbered with the last axis fastest."""
     later_blocks = []
     for cut in reversed(cuts[1:]):

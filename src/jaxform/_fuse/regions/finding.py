@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from jax import lax
+
 from jaxform import Op
 from jaxform._analysis.families import EXPONENTIALS
 from jaxform._analysis.matmuls import is_matmul
@@ -17,7 +19,7 @@ from jaxform._common.tables import place
 from jaxform.axes.signatures import Resizable
 from jaxform.graph import Graph, Node, Replacement, Value
 
-from ..terms import graphs
+from ..terms import build, graphs
 from ..terms.model import Dot, Matmul, Outside, Positional, Reduce, Term
 from ..terms.named_axes import Axes, Axis, estimated_size, leaves, share_any, size
 from ..terms.plans import Plan, Runner
@@ -163,7 +165,17 @@ def _loop(growth: Growth, rows: Axes, kind: str) -> replacing.Loop:
             row = row.parts[1]
     main = leaves(growth.rows, growth.columns)
     others = tuple(axis for axis in leaves(*growth.order) if axis not in main)
-    return replacing.Loop(row, leaves(rows), leaves(growth.columns), others)
+    return replacing.Loop(row, leaves(rows), leaves(growth.columns), others, _needed(growth))
+
+
+def _needed(growth: Growth) -> Term | None:
+    """The rows that matter, if `unpad` has marked the operand of every maximum."""
+    maxima = [node for node in growth.nodes if node.op.primitive.name == "reduce_max"]
+    marks = [node.inputs[0].producer for node in sorted(maxima, key=lambda node: node.index)]
+    masks = [growth.needed[mark] for mark in marks if mark in growth.needed]
+    if not masks or len(masks) < len(marks):
+        return None
+    return functools.reduce(functools.partial(build.elementwise, lax.or_p), dict.fromkeys(masks))
 
 
 def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:

@@ -23,6 +23,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxform import Op
+from jaxform._analysis import needed
 from jaxform._analysis.linearity import FACTORS
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import HINTS, REDUCTIONS, VIEWS
@@ -109,6 +110,7 @@ class Growth(Upstream):
         members: The values that depend on the seeds and belong to the region.
         nodes: The operations that make the members.
         order: The layout of the seed's result.
+        needed: For each of `unpad`'s marks among the nodes, the rows that it says are needed.
     """
 
     def __init__(self, graph: Graph, seed: Node, choices: Choices) -> None:
@@ -116,6 +118,7 @@ class Growth(Upstream):
         self._graph, self._choices, self.seed = graph, choices, seed
         self.members: dict[Value, Member] = {}
         self.nodes: set[Node] = set()
+        self.needed: dict[Node, Term] = {}
         # The first stage that can read each value as an operand, and the one that makes each term.
         self._stages: dict[Value, int] = {}
         self._term_stages: dict[Term, int] = {}
@@ -188,6 +191,9 @@ class Growth(Upstream):
         return member.term
 
     def build(self, node: Node, lifted: Lifted, inputs: Sequence[Term]) -> Sequence[Term]:
+        if needed.is_mark(node):
+            self.needed[node] = inputs[0]
+            return inputs[-1:]
         results = lifted.build(*inputs)
         x, name = results[0], node.op.primitive.name
         if isinstance(x, Matmul) and name == "dot_general":

@@ -32,12 +32,14 @@ class Loop(NamedTuple):
     Attributes:
         row: The one of `rows` to cut. It is None if a slice has left only one row.
         others: Those that are neither rows nor columns, such as the heads.
+        needed: As in `Plan`.
     """
 
     row: Axis | None
     rows: Axes
     columns: Axes
     others: Axes
+    needed: Term | None = None
 
 
 def replacement(
@@ -46,17 +48,22 @@ def replacement(
     """It runs the plan that `runner` is given, and the little that lies before and after that."""
     in_loop = [_for_each_row(result.term, loop.rows) for result in results]
     order = *loop.others, *loop.rows, *loop.columns
-    frozen = freezing.Frozen([*in_loop, *(result.term for result in results)], order)
-    in_loop, finished = frozen.results[: len(results)], frozen.results[len(results) :]
+    masks = [] if loop.needed is None else [loop.needed]
+    frozen = freezing.Frozen([*in_loop, *(result.term for result in results), *masks], order)
+    count = len(results)
+    in_loop, finished, masks = (frozen.results[i * count : (i + 1) * count] for i in range(3))
     layouts = [frozen.layout(result.layout) for result in results]
     operands = [*filter(_is_before_loop, graphs.in_order(in_loop, stop=_is_before_loop))]
+    operands = [*dict.fromkeys([*operands, *masks])]
     planned: tuple[Term, ...] = ()
     run: Runner = lambda *operands: []
     if loop.row is not None:
         planned, (row,) = tuple(dict.fromkeys(in_loop)), frozen.axes([loop.row])
         if not all(row in x.axes or _is_summed(x, row) for x in planned):
             raise CannotTile("a result neither lies along the rows nor is a sum over them")
-        plan = Plan(planned, (), row, frozen.axes(loop.columns), size(loop.rows))
+        plan = Plan(
+            planned, (), row, frozen.axes(loop.columns), size(loop.rows), next(iter(masks), None)
+        )
         run = runner(plan.with_operands(operands))
 
     def replace(*arrays: Array) -> list[Array]:

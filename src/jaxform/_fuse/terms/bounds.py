@@ -28,22 +28,25 @@ _MATMUL_SLACK = 1.02
 _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-5, 2
 
 
-def may_hide(softmax: Softmax) -> bool:
-    """Whether the scores have a mask or a bias that differs between keys."""
+def hiders(softmax: Softmax) -> list[Term]:
+    """What may make a cell negligible: `needed`, and each mask or bias along the keys."""
     every = graphs.in_order([softmax.scores])
     matmuls = [x for x in every if isinstance(x, Matmul)]
     scores = graphs.dependents(every, matmuls, smooth=False)
     edits = (x for x in scores if x not in matmuls)
-    return any(y not in scores and softmax.column in y.axes for x in edits for y in x.inputs)
+    masks = [y for x in edits for y in x.inputs if y not in scores and softmax.column in y.axes]
+    return masks if softmax.needed is None else [*masks, softmax.needed]
 
 
 def highest_scores(softmax: Softmax, cuts: Sequence[Cut], operands: Sequence[Array]) -> Array:
-    """An array with a row for each block of queries and a column for each block of keys."""
-    cut_axes, axes = (softmax.row, softmax.column), softmax.scores.axes
-    high = _Bounds(softmax.scores, dict(zip(cut_axes, cuts, strict=True)), operands).compute().high
+    """An array with a dimension for each axis that is cut, and an element for each cell."""
+    cut_axes, axes = softmax.cut_axes, softmax.scores.axes
+    cut_of = dict(zip(cut_axes, cuts, strict=True))
+    high = _Bounds(softmax, cut_of, operands).compute().high
     high = jnp.where(jnp.isnan(high), jnp.inf, high).astype(softmax.weights.dtype)
     high = high.max([dim for dim, axis in enumerate(axes) if axis not in cut_axes])
-    return high if axes.index(softmax.row) < axes.index(softmax.column) else high.T
+    remaining = [axis for axis in axes if axis in cut_axes]
+    return high.transpose([*map(remaining.index, cut_axes)])
 
 
 def is_negligible(highest: Array, row_max: Array) -> Array:
@@ -70,10 +73,11 @@ def over_blocks(reduce: Callable[..., Array], x: Array, dim: int, cut: Cut) -> A
 class _Bounds:
     """The interval of each term, with one element for each block of the axes that are cut."""
 
-    def __init__(self, result: Term, cuts: dict[Axis, Cut], operands: Sequence[Array]) -> None:
-        self._result, self._cuts = result, cuts
+    def __init__(self, softmax: Softmax, cuts: dict[Axis, Cut], operands: Sequence[Array]) -> None:
+        self._result, self._cuts = softmax.scores, cuts
+        self._grid = softmax.row, softmax.column
         self._evaluate = Evaluator([lax.stop_gradient(x) for x in operands])
-        every = graphs.in_order([result], stop=lambda x: not self._is_large(x))
+        every = graphs.in_order([self._result], stop=lambda x: not self._is_large(x))
         floats = (x.dtype for x in every if x.is_float and x.dtype.itemsize >= 4)
         self._dtype = max(floats, key=lambda dtype: dtype.itemsize, default=jnp.dtype(jnp.float32))
 
@@ -90,7 +94,7 @@ class _Bounds:
         return of(self._result)
 
     def _is_large(self, x: Term) -> bool:
-        return all(axis in x.axes for axis in self._cuts)
+        return all(axis in x.axes for axis in self._grid)
 
     def _has_rule(self, x: Term) -> bool:
         return self._is_large(x) and isinstance(x, Elementwise) and intervals.has_rule(x.name)

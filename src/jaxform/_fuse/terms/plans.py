@@ -24,6 +24,7 @@ class Plan:
         row: The axis to cut into blocks. Each result lies along it, or is a sum over it.
         columns: The other axes of the large arrays, such as the keys or the classes.
         length: How many rows the user's code has. A reshape may have made `row` a part of them.
+        needed: One of the operands. A softmax may give anything in the rows where it is false.
         is_frugal: Whether to use small blocks on an accelerator too, at a little cost in time.
     """
 
@@ -32,6 +33,7 @@ class Plan:
     row: Axis
     columns: Axes
     length: int
+    needed: Term | None = None
     is_frugal: bool = False
 
     @property
@@ -68,7 +70,10 @@ class Plan:
             x: build.operand(i, x.axes, x.dtype) for i, x in enumerate(operands)
         }
         results = graphs.substitute(self.results, new)
-        return dataclasses.replace(self, results=tuple(results), operands=tuple(new.values()))
+        needed = None if self.needed is None else new[self.needed]
+        return dataclasses.replace(
+            self, results=tuple(results), operands=tuple(new.values()), needed=needed
+        )
 
     def whole(self, *operands: Array) -> list[Array]:
         """The results, computed without blocks."""

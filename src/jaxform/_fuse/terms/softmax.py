@@ -44,6 +44,8 @@ class Softmax:
             float32, or the backward pass could not cancel the two terms of a dominant key.
         sums: Sums over the columns, each linear in `weights`.
         column: The one of `columns` to cut into blocks.
+        needed: The operand that says which rows matter, if not all do.
+        example: Another axis of the rows to cut into blocks.
     """
 
     operands: tuple[Term, ...]
@@ -53,6 +55,14 @@ class Softmax:
     row: Axis
     column: Axis
     columns: Axes
+    needed: Term | None = None
+    example: Axis | None = None
+
+    @property
+    def cut_axes(self) -> Axes:
+        """The last is the column, and the others choose a block of rows."""
+        others = () if self.example is None else (self.example,)
+        return *others, self.row, self.column
 
     @property
     def row_axes(self) -> Axes:
@@ -175,7 +185,11 @@ class _Reading:
         if any(not x.shift and x.in_weights.inputs[0] is not weights for x in self.sums.values()):
             return None
         column = max(columns, key=lambda axis: axis.size)
-        return Softmax(plan.operands, scores, weights, sums, plan.row, column, columns)
+        softmax = Softmax(plan.operands, scores, weights, sums, plan.row, column, columns)
+        # A slice of the rows gives them another axis than the mask has.
+        if plan.needed is None or not {*plan.needed.axes} <= {*softmax.row_axes}:
+            return softmax
+        return dataclasses.replace(softmax, needed=plan.needed)
 
     def _weights(self, scores: Term) -> Term:
         dtype = jnp.promote_types(scores.dtype, jnp.float32)

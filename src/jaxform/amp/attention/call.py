@@ -56,6 +56,7 @@ class Masks(NamedTuple):
         largest_score: The kernel hides keys in its own ways, which give what the user's code does
             only while no score has a larger magnitude than this, or is NaN.
         candidates: The forms that are worth testing for, since they need no mask array.
+        needed: The queries whose results matter, if not all do.
     """
 
     causal: bool
@@ -66,6 +67,7 @@ class Masks(NamedTuple):
     empty: float = 0.0
     largest_score: float = math.inf
     candidates: tuple[Candidate, ...] = ()
+    needed: Term | None = None
 
     @property
     def arrays(self) -> list[Term]:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxform._common.meshes import vary
 
 from . import dense, masking
+from .kernel import Takes
 from .masked import Highest, InBlocks, Masked
 from .native import Native, Spans
 from .operands import Attended, Operands
@@ -58,7 +59,11 @@ class Caller:
             masks.fill + math.log(self.operands.grid[1].size),
             result.top + result.lse,
         )
-        return result._replace(out=self._with_empty_rows(result, self._padded)), lse
+        out = self._with_empty_rows(result, self._padded)
+        if self._needed is not None:  # Such a row counts as empty, but must not be NaN.
+            out = jnp.where(self._needed[..., None, None, None], out, 0)
+            lse = jnp.where(self._needed[..., None, None, :], lse, 0)
+        return result._replace(out=out), lse
 
     def backward(
         self, varied: Sequence[int], saved: Attended, cotangent: Array, d_lse: Array | None
@@ -83,6 +88,10 @@ class Caller:
         return self.operands.padded(self.args)
 
     @functools.cached_property
+    def _needed(self) -> Array | None:
+        return self.operands.needed_rows(self._padded)
+
+    @functools.cached_property
     def _largest_score(self) -> Array:
         """A bound on their magnitude before any mask or bias."""
         call, (q, k, _) = self.operands.call, self.operands.qkv(self._padded, self.operands.whole)
@@ -96,11 +105,21 @@ class Caller:
 
     @functools.cached_property
     def _natives(self) -> list[Native]:
-        masks, spans = self.operands.call.masks, None
+        operands, masks, spans = self.operands, self.operands.call.masks, None
         if masks.arrays and self.route.native:
             largest = self._largest_score if masks.bias else jnp.float32(0)
-            spans = Spans.of(self.operands, self._padded, largest)
-        return [Native(self.operands, kernel, spans) for kernel in self.route.native]
+            spans = Spans.of(operands, self._padded, largest)
+        natives = []
+        for kernel in self.route.native:
+            if self._needed is None or kernel.takes is not Takes.LENGTHS:
+                natives.append(Native(operands, kernel, spans))
+            elif spans is None:
+                natives.append(Native(operands, kernel, Spans.in_band(operands, self._needed)))
+            else:
+                natives.append(Native(operands, kernel, spans.of_only(self._needed)))
+                if len({*operands.lengths.values()}) == 1:  # The padding may be at the start.
+                    natives.append(natives[-1].shifted())
+        return natives
 
     @functools.cached_property
     def _fits(self) -> list[Array]:

@@ -70,6 +70,8 @@ class Kernel:
     documents: int = 0
 
     name = "the kernel"
+    # Whether it does no work for the queries and keys beyond the lengths.
+    skips_padding = True
 
     @classmethod
     def most_documents(cls, size: int) -> int:

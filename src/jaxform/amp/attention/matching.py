@@ -63,7 +63,7 @@ def match(plan: Plan, parts: SoftmaxParts) -> Call:
         0.0 if needs_lse else parts.means[0].empty,
     )
     masks = scores.masks(roles, empty, is_zeroed=is_zeroed)
-    masks = masks._replace(candidates=Band(roles).candidates(masks))
+    masks = masks._replace(candidates=Band(roles).candidates(masks), needed=softmax.needed)
     if scores.modifier and masks.largest_score < SATURATING:
         raise NoKernel("the scores go through a function, and then a weak mask")
     if needs_lse and is_zeroed and masks.fill > -math.inf:

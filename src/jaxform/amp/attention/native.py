@@ -31,11 +31,25 @@ _UNDERFLOW = -104.0
 
 
 class Spans(NamedTuple):
-    """For each query, `[*batch, T]`: the first and last key that it sees, and how many it sees."""
+    """For each query, `[*batch, T]`: the first and last key that it sees, and how many it sees.
+
+    Attributes:
+        is_ignored: Whether its result does not matter, so that it counts as seeing no key.
+    """
 
     first: Array
     last: Array
     seen: Array
+    is_ignored: Array
+
+    @classmethod
+    def in_band(cls, operands: Operands, is_needed: Array) -> Spans:
+        """Without a mask array. They are just enough to give the kernel its lengths."""
+        rows = _positions(is_needed)
+        last = (
+            rows if operands.call.masks.causal else jnp.full_like(rows, operands.grid[1].size - 1)
+        )
+        return cls(jnp.zeros_like(rows), last, last + 1, ~is_needed).of_only(is_needed)
 
     @classmethod
     def of(cls, operands: Operands, args: Sequence[Array], largest_score: Array) -> Spans:
@@ -62,21 +76,42 @@ class Spans(NamedTuple):
         spans = [dense.resized(x, (*x.shape[:-1], length)) for x in of_rows(jnp.int32(0))]
         if cut.blocks > 1:
             spans = lax.fori_loop(np.int32(1), np.int32(cut.blocks), write, spans)
-        return cls(*spans)
+        first, last, seen = spans
+        return cls(first, last, seen, _positions(seen) >= operands.grid[0].size)
+
+    def of_only(self, is_needed: Array) -> Spans:
+        """With the other queries ignored."""
+        fills = jnp.iinfo(jnp.int32).max, -1, 0, True
+        return Spans._make(jnp.where(is_needed, *pair) for pair in zip(self, fills, strict=True))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Native:
-    """One call on whole sequences. Without `spans`, the mask is just the kernel's band."""
+    """One call on whole sequences. Without `spans`, the mask is just the kernel's band.
+
+    Attributes:
+        shift: `[*batch]`: how far each sequence is rolled towards its start for the kernel.
+    """
 
     operands: Operands
     kernel: Kernel
     spans: Spans | None = None
+    shift: Array | None = None
+
+    def shifted(self) -> Native:
+        """The call on sequences that begin at the first key which a query sees."""
+        assert self.spans is not None
+        first, last, seen, is_ignored = self.spans
+        shift = jnp.where(seen.any(-1), first.min(-1), 0)
+        # A row that sees no key keeps the `last` that says whether its bias is of use.
+        first, last = (jnp.where(seen > 0, x - shift[..., None], x) for x in (first, last))
+        spans = Spans._make(_rolled(x, shift) for x in (first, last, seen, is_ignored))
+        return dataclasses.replace(self, spans=spans, shift=shift)
 
     def fits(self) -> Array:
         """Whether the kernel hides just what the mask does."""
         assert self.spans is not None
-        kernel, (first, last, count), rows = self.kernel, self.spans, self._rows
+        kernel, (first, last, count, is_ignored), rows = self.kernel, self.spans, self._rows
         if kernel.takes is Takes.DOCUMENTS:
             starts, axis = self._starts(), rows.ndim - 1
             low = lax.cummax(jnp.where(starts, rows, 0), axis)
@@ -93,19 +128,19 @@ class Native:
         high = jnp.minimum(high, rows) if kernel.causal else high
         fits = (first == low) & (last == high) & (count == high - low + 1)
         # A row in which a bias hides every key is not empty: its scores still count.
-        may_be_empty = self.operands.call.masks.bias is None or rows >= self.operands.grid[0].size
+        may_be_empty = self.operands.call.masks.bias is None or is_ignored
         return has_capacity & jnp.where(count == 0, may_be_empty & (last < 0), fits).all()
 
     def forward(self, args: Sequence[Array]) -> Attended:
-        x = self._inputs(*self.operands.qkv(args, self.operands.whole))
+        x = self._inputs(*self._for_kernel(self.operands.qkv(args, self.operands.whole)))
         out, lse = sharding.forward(self.kernel, x)
         if self.spans is None:
             return Attended(out, jnp.zeros_like(lse), lse)
         is_empty = jnp.broadcast_to(self.spans.seen[..., None, None, :] == 0, lse.shape)
         out = jnp.where(dense.by_query(is_empty[..., None]), 0, out)
-        return Attended(
-            out, jnp.where(is_empty, -jnp.inf, jnp.zeros_like(lse)), jnp.where(is_empty, 0, lse)
-        )
+        top = jnp.where(is_empty, -jnp.inf, jnp.zeros_like(lse))
+        (out,) = self._from_kernel([out])
+        return Attended(out, *self._from_kernel([top, jnp.where(is_empty, 0, lse)], axis=-1))
 
     def backward(
         self, args: Sequence[Array], varied: Sequence[int], saved: Attended, cotangent: Array
@@ -116,22 +151,29 @@ class Native:
             )
 
         arrays, vjp = jax.vjp(qkv, {i: args[i] for i in varied})
-        x, lse = self._inputs(*arrays), saved.lse
+        x, lse = self._inputs(*self._for_kernel(arrays)), saved.lse
         if self.spans is not None:  # The kernel lets an empty row see some keys, with no weight.
             lse = jnp.where(saved.top == -jnp.inf, 2.0**100, lse)
-        grads = sharding.backward(self.kernel, x, saved.out, lse, cotangent)
+        out, cotangent = self._for_kernel([saved.out, cotangent])
+        (lse,) = self._for_kernel([lse], axis=-1)
+        grads = sharding.backward(self.kernel, x, out, lse, cotangent)
         if self.spans is not None and x.lengths is not None:
             grads = [
                 _within(grad, x.lengths[..., min(i, 1)], axis)
                 for i, (grad, axis) in enumerate(zip(grads, (-4, -3, -3), strict=True))
             ]
-        return [*vjp(grads)[0].values()]
+        return [*vjp(self._from_kernel(grads))[0].values()]
+
+    def _for_kernel(self, arrays: Sequence[Array], axis: int | None = None) -> list[Array]:
+        return [x if self.shift is None else _rolled(x, self.shift, axis) for x in arrays]
+
+    def _from_kernel(self, arrays: Sequence[Array], axis: int | None = None) -> list[Array]:
+        return [x if self.shift is None else _rolled(x, -self.shift, axis) for x in arrays]
 
     @property
     def _rows(self) -> Array:
         assert self.spans is not None
-        shape = self.spans.seen.shape
-        return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+        return _positions(self.spans.seen)
 
     def _lengths(self) -> Array:
         assert self.spans is not None
@@ -154,6 +196,20 @@ class Native:
             lengths = jnp.array([q.shape[-4], self.operands.grid[1].size], jnp.int32)
             return Inputs(q, k, v, lengths=jnp.broadcast_to(lengths, (*batch, 2)))
         return Inputs(q, k, v, lengths=jnp.broadcast_to(self._lengths(), (*batch, 2)))
+
+
+def _positions(like: Array) -> Array:
+    """Each element's index along the last dimension."""
+    return lax.broadcasted_iota(jnp.int32, like.shape, like.ndim - 1)
+
+
+def _rolled(x: Array, shift: Array, axis: int | None = None) -> Array:
+    """Each example rolled towards its start, by default along the axis after the batch's."""
+    axis = shift.ndim if axis is None else axis % x.ndim
+    shift = lax.expand_dims(shift, range(shift.ndim, x.ndim))
+    shape = [length if dim == axis else 1 for dim, length in enumerate(x.shape)]
+    indices = (lax.broadcasted_iota(jnp.int32, shape, axis) + shift) % x.shape[axis]
+    return jnp.take_along_axis(x, indices, axis, mode="promise_in_bounds")
 
 
 def _within(x: Array, lengths: Array, axis: int) -> Array:

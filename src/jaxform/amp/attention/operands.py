@@ -136,6 +136,16 @@ class Operands:
         offsets = jnp.where(is_seen, bias, -jnp.inf)
         return mask, jnp.broadcast_to(offsets, jnp.broadcast_shapes(offsets.shape, shape))
 
+    def needed_rows(self, args: Sequence[Array]) -> Array | None:
+        """`[*batch, T]`: whether any head of each query is needed. None if all are."""
+        needed, row = self.call.masks.needed, self.grid[0]
+        if needed is None:
+            return None
+        per_head = self._evaluated(needed, self.call.roles.of_scores(), args, self.whole)
+        is_real = jnp.arange(self.lengths[row]) < row.size
+        per_query = per_head.any((-4, -3, -1))
+        return per_query & jnp.expand_dims(is_real, range(per_query.ndim - 1))
+
     def copies(self, args: Sequence[Array]) -> int:
         """About how many offsets a device has for each pair of a query and a key."""
         roles, arrays = self.call.roles, self.call.masks.arrays

@@ -21,6 +21,7 @@ from jaxform._fuse.loops.online_softmax import TiledSoftmax, Totals
 from jaxform._fuse.loops.sweeps import jvp_of
 from jaxform._fuse.policies import Attends
 from jaxform._fuse.terms import graphs, softmax
+from jaxform._fuse.terms.cuts import Cut
 from jaxform._fuse.terms.named_axes import Axes, Layout, arrange, separate
 from jaxform._fuse.terms.softmax import SoftmaxParts
 
@@ -81,8 +82,10 @@ class Problem(Operands):
         return mapped(one, self.depth)(x)
 
     def in_tiles(self, *args: Array) -> Results:
-        tiles, parts = self._tiles(args[0].dtype)
-        row_max, total, (mean,) = tiles.totals(*self._operands(args))
+        tiles, parts = self._tiles(args)
+        operands = self._operands(args)
+        totals = tiles.totals(*operands)
+        row_max, total, (mean,) = tiles.filled(totals, operands)
         (stand_in,), dtype, axes = parts.means, args[0].dtype, parts.means[0].raw.axes
         empty = 0.0 if self.call.needs_lse else stand_in.empty
         # Without the barrier, XLA may skip the pair of casts, and lose the remainder.
@@ -93,10 +96,9 @@ class Problem(Operands):
         )
         lse = row_max + jnp.log(jnp.where(total == 0, 1, total))
         out, remainder = (self.pad(x.astype(dtype), axes, self.result_layout) for x in halves)
-        lse, *totals = (
-            self.pad(x, parts.softmax.row_axes, self.row_layout) for x in (lse, row_max, total)
-        )
-        return Results(out, lse, remainder, *totals)
+        per_row = lse, totals.row_max, totals.total
+        lse, *saved = (self.pad(x, parts.softmax.row_axes, self.row_layout) for x in per_row)
+        return Results(out, lse, remainder, *saved)
 
     def smooth(self, results: Sequence[R]) -> list[R]:
         """Those of the results that have a derivative."""
@@ -106,7 +108,7 @@ class Problem(Operands):
         self, args: Sequence[Array], saved: Sequence[Array], tangents: Some
     ) -> list[Array]:
         """`saved` is what `in_tiles` gave, without `lse`."""
-        tiles, parts = self._tiles(args[0].dtype)
+        tiles, parts = self._tiles(args)
         axes, rows = parts.means[0].raw.axes, parts.softmax.row_axes
         row_max, total = (self.unpad(x, rows, self.row_layout) for x in saved[2:])
         mean = jnp.add(
@@ -126,9 +128,11 @@ class Problem(Operands):
         bias, sources = self.call.masks.bias, (self.plan.operands[i] for i in varied)
         is_learned = bias is not None and bias in graphs.dependents([bias], sources, smooth=True)
         route = routes.choose(platform, self, args, is_learned=is_learned)
-        highest = lambda cuts: self._tiles(args[0].dtype)[0].highest_scores(
-            cuts, self._operands(args)
-        )
+
+        def highest(cuts: Sequence[Cut]) -> Array:
+            of_all_examples = TiledSoftmax(self._tiles(args)[1].softmax, depth=self.depth)
+            return of_all_examples.highest_scores(cuts, self._operands(args))
+
         return Caller(self, route, args, highest) if route.has_kernel else None
 
     def deeper(self) -> Problem:
@@ -138,9 +142,11 @@ class Problem(Operands):
     def row_layout(self) -> Layout:
         return self.call.roles.of_scores()[:-1]
 
-    def _tiles(self, dtype: jnp.dtype) -> tuple[TiledSoftmax, SoftmaxParts]:
+    def _tiles(self, args: Sequence[Array]) -> tuple[TiledSoftmax, SoftmaxParts]:
+        dtype = args[0].dtype
         parts = cast(SoftmaxParts, softmax.split(in_precision(self.plan, dtype)))
-        return TiledSoftmax(parts.softmax, dtype if dtype in HALVES else None, self.depth), parts
+        rounding = dtype if dtype in HALVES else None
+        return TiledSoftmax.of(parts.softmax, args, rounding, self.depth), parts
 
     def _operands(self, arrays: Some) -> list:
         pairs = enumerate(zip(arrays, self.plan.operands, strict=True))

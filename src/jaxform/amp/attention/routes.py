@@ -67,10 +67,12 @@ def choose(
     if not masks.arrays:
         column = operands.grid[1]
         is_padded = operands.lengths[column] > column.size and not masks.causal
-        if kernel := usable(
-            kind(masks.causal, masks.window, Takes.LENGTHS if is_padded else Takes.NOTHING)
-        ):
-            return Route((kernel,))
+        ways = [Takes.LENGTHS if is_padded else Takes.NOTHING]
+        if masks.needed and vendor.skips_padding and not is_padded:
+            ways.insert(0, Takes.LENGTHS)
+        for takes in ways:
+            if kernel := usable(kind(masks.causal, masks.window, takes)):
+                return Route((kernel,))
     documents = vendor.most_documents(math.prod(args[0].shape) // device_count(args))
     for causal, window, is_packed in () if is_learned else masks.candidates:
         packed = is_packed and usable(kind(causal, window, Takes.DOCUMENTS, documents))
@@ -91,12 +93,14 @@ def describe(platform: str, operands: Operands, args: Sequence[Array]) -> str:
     if not route.has_kernel:
         return f"not in {vendor.name}: {'; '.join(route.objections)}"
     masks, blocks = call.masks, f" on blocks of {route.side}" if route.side else ""
+    has_lengths = any(kernel.takes is Takes.LENGTHS for kernel in route.native)
     features = {
         "causal": masks.causal,
         f"a window of {masks.window}": masks.window,
         "a function of the scores": call.modifier,
         "sinks": call.needs_lse,
         "grouped keys": call.roles.groups,
+        "the lengths of the live rows": masks.needed and not masks.arrays and has_lengths,
     }
     ways = [_way(kernel, masks.causal, masks.window) for kernel in route.native if masks.arrays]
     array = f"{'a bias' if masks.bias else 'a mask array'}{blocks}" if route.masked else "tiles"

@@ -21,6 +21,7 @@ _LARGEST_HEAD = 256
 
 class Splash(Kernel):
     name = "splash attention"
+    skips_padding = False
     interpret = False
 
     @classmethod

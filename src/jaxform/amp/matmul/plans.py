@@ -31,8 +31,9 @@ def marked(dot: Dot, reason: Reason) -> Dot:
 
 def factors(plan: Plan) -> list[Term]:
     """The operands that nothing reads but matmuls that round them."""
-    others = {y for x in plan.terms if not may_round(x) for y in x.inputs}
-    return [x for x in plan.operands if x not in others and x not in plan.results]
+    others: set[Term | None] = {y for x in plan.terms if not may_round(x) for y in x.inputs}
+    others.update([*plan.results, plan.needed])
+    return [x for x in plan.operands if x not in others]
 
 
 @functools.lru_cache(256)
