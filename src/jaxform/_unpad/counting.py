@@ -181,9 +181,8 @@ def _runs(x: Array) -> int:
 
 
 def _line(group: Group) -> Line:
-    layers = [use for use in group.uses if use.work]
-    causes = (use.demand.cause for use in layers if use.demand.cause)
-    return Line(place(layers[0].op.source), len(layers), 0, _describe(next(causes, None)))
+    causes = (use.demand.cause for use in group.layers if use.demand.cause)
+    return Line(group.source, len(group.layers), 0, _describe(next(causes, None)))
 
 
 def _describe(op: Op | None) -> str:

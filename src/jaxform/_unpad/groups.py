@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxform import Body
+from jaxform._common.tables import place
 from jaxform._common.trees import has_inexact_dtype
 
 from .demands import Demand
@@ -46,6 +47,25 @@ class Group(NamedTuple):
     uses: list[Use]
     length: int
     is_live: Array | None
+
+    @property
+    def layers(self) -> list[Use]:
+        return [use for use in self.uses if use.work]
+
+    @property
+    def work(self) -> int:
+        return sum(use.work for use in self.uses)
+
+    @property
+    def source(self) -> str:
+        """The line of its first layer."""
+        return place(self.layers[0].op.source)
+
+    @property
+    def arguments(self) -> frozenset[int]:
+        """The indices of those that its masks come from."""
+        masks = filter(None, (use.demand.rows for use in self.uses))
+        return frozenset().union(*(mask.arguments for mask in masks))
 
 
 class Analysis:

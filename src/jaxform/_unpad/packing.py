@@ -153,6 +153,12 @@ class Packed:
     def unpacked(self) -> Array:
         return self.packing.put(self.piece)
 
+    def without_repeats(self) -> Array:
+        """The piece, with zeros in the rows that only fill it."""
+        shape = self.packing.piece_shape([1] * self.piece.ndim)
+        is_real = jnp.reshape(jnp.asarray(self.packing.rows.selections.real), shape)
+        return jnp.where(is_real, self.piece, jnp.zeros((), self.piece.dtype))
+
     def reshaped(self, shape: tuple[int, ...]) -> Packed | None:
         """After a reshape that merges or splits the row dimensions, and mixes in no others."""
         old, piece = self.packing, self.piece

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxform import Op, Transform
@@ -129,6 +130,9 @@ class Run:
     def _results(self, node: Node) -> Sequence[Operand]:
         if node in self._site.inner and (self._has_start(node) or self._reads_packed(node)):
             return self._scan(node) if node.op.kind == "loop" else self._checkpoint(node)
+        masked_sum = self._masked_sum(node) if node.op.primitive.name == "reduce_sum" else None
+        if masked_sum is not None:
+            return [masked_sum]
         # Each option is an array of the operation, and a way to pack it. The fewest rows are best.
         options = [
             (i, self._packed[value].packing)
@@ -143,6 +147,24 @@ class Run:
             if results:
                 return results
         return self._as_written(node)
+
+    def _masked_sum(self, node: Node) -> Array | None:
+        """`(losses * mask).sum()` from a piece. Then `fuse` sees that the head gives a scalar."""
+        masking, axes = node.inputs[0].producer, node.op.params["axes"]
+        if masking is None:
+            return None
+        for i, value in enumerate(masking.inputs):
+            is_masked = value in self._packed and (masking, i) in self._plan.narrowed
+            if not is_masked or not _gives_zeros(masking, i):
+                continue
+            packing = self._packed[value].packing
+            results = (
+                self._on_pieces(masking, i, packing, 0) if {*packing.dims} <= {*axes} else None
+            )
+            if results:
+                with node.op.at_source(), _in_scopes([*node.calls, node]):
+                    return node.op.bind(results[0].without_repeats())[0]
+        return None
 
     def _as_written(self, node: Node) -> list[Array]:
         operands = [*map(self.whole, node.inputs)]
@@ -273,6 +295,18 @@ class Run:
             last, results = lax.scan(step, first, rows, **options)
         results |= {result: as_operand(last[i], i) for i, _, result in carries}
         return [results[i] for i in range(len(outputs))]
+
+
+def _gives_zeros(masking: Node, operand: int) -> bool:
+    """Whether an operation that masks an operand gives zeros where it does not read that."""
+    name = masking.op.primitive.name
+    if name != "select_n":
+        return name == "mul"
+    other = masking.inputs[3 - operand]
+    while other.producer and other.producer.op.primitive.name in VIEWS | {"convert_element_type"}:
+        other = other.producer.inputs[0]
+    is_concrete = other.constant is not None and not isinstance(other.constant, jax.core.Tracer)
+    return is_concrete and not np.any(other.constant)
 
 
 def _without_unit_dims(matmul: Op, x: Array, y: Array) -> Array:

@@ -28,9 +28,13 @@ class Size(NamedTuple):
     def of(cls, most_in_a_run: int, runs: int, length: int) -> Size:
         """The first size on the ladder that has room for each run's live rows."""
         power_of_two = 2 ** most_in_a_run.bit_length() // 2
-        step = max(power_of_two // _STEPS_PER_DOUBLING, _MULTIPLE)
-        steps = max(-(-most_in_a_run // step), 1)
-        computed = runs * steps * step
+        step = max(power_of_two // _STEPS_PER_DOUBLING, 1)
+        return cls.at_least(most_in_a_run + -most_in_a_run % step, runs, length)
+
+    @classmethod
+    def at_least(cls, in_a_run: int, runs: int, length: int) -> Size:
+        """The least size that suits matmuls, and has so many rows in each run."""
+        computed = runs * max(in_a_run + -in_a_run % _MULTIPLE, _MULTIPLE)
         return cls(computed if computed <= _MOST_COMPUTED * length else length, length)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ClassVar, ParamSpec, TypeVar
+from typing import ClassVar, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxform import Body, Transform, UnsupportedError, stage
 from jaxform._common import promotion, trees
+from jaxform.graph import Value
 
-from .groups import Analysis, Group, row_lengths
+from .groups import Analysis, Group, Reading, row_lengths
 from .packing import Packing, Rows
 from .running import Plan, Run
 from .sizes import LiveRows, Size
@@ -50,57 +51,92 @@ def unpad(fn: Callable[P, R], rows: LiveRows) -> Callable[P, R]:
     if not isinstance(rows, LiveRows):
         raise TypeError(f"unpad takes the result of live_rows as its rows, not {rows!r}.")
     is_full = all(size.computed == size.length for size in rows.sizes)
-    return fn if is_full else _Unpad(rows)(fn)
+    return fn if is_full else _OnCountedRows(rows)(fn)
 
 
-class _Unpad(Transform):
+class Unpad(Transform):
+    """A subclass says which arguments masks may come from, and how many rows to compute."""
+
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
-    rows: LiveRows
+    def reading(self, args: Sequence[Array]) -> Reading:
+        raise NotImplementedError
+
+    def sizes(self, groups: Sequence[Group]) -> Sequence[Size]:
+        raise NotImplementedError
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
+        reading, rooms = self.reading(args), list[_Room]()
+
+        @promotion.standard()
+        def unpadded(*args: Array) -> tuple[list[Array], list[Array]]:
+            """The results, and the size that each group which is packed needs for this batch."""
+            analysis = analysed(body, args, reading)
+            starts, needed = dict[Value, Packing](), []
+            pairs = zip(analysis.groups, self.sizes(analysis.groups), strict=True)
+            for number, (group, size) in enumerate(pairs):
+                if group.is_live is None or size.computed == size.length:
+                    continue
+                rows = Rows.of(group.is_live, size.computed // reading.runs, number)
+                starts |= {x.value: Packing(rows, x.dims, row_lengths(x)) for x in group.uses}
+                rooms.append(_Room(group.source, size.computed))
+                needed.append(group.is_live.sum(1).max() * reading.runs)
+            run = Run(analysis.site, Plan(starts, analysis.narrowed, analysis.queries), args)
+            return [jnp.asarray(run.whole(value)) for value in analysis.site.graph.outputs], needed
+
         # The analysis makes many masks that nothing reads, so its program is pruned before it runs.
-        unpadded = functools.partial(self._unpadded, body.using(Transform()).pruned(), body.paths)
         program = stage(unpadded, *args)
         results, needed = program.unflatten(program.pruned()(*args))
-        fits = [self._fits(number, count) for number, count in needed.items()]
+        fits = [*map(_Room.fits, rooms, needed)]
         if not any(isinstance(x, jax.core.Tracer) for x in fits):
             return results
         all_fit = functools.reduce(jnp.logical_and, fits)
         return [_spoilt_unless(all_fit, x) for x in results]
 
-    @promotion.standard()
-    def _unpadded(
-        self, body: Body, paths: Sequence[str], *args: Array
-    ) -> tuple[list[Array], dict[int, Array]]:
-        """The results, and the size that each group which is packed needs for this batch."""
-        reading, sizes = self.rows._reading, self.rows.sizes
-        analysis = Analysis(body, args, reading)
-        _check_lengths(analysis.groups, sizes)
-        starts, needed = {}, {}
-        for number, (group, size) in enumerate(zip(analysis.groups, sizes, strict=True)):
-            if group.is_live is None or size.computed == size.length:
-                continue
-            rows = Rows.of(group.is_live, size.computed // reading.runs, number)
-            starts.update(
-                {use.value: Packing(rows, use.dims, row_lengths(use)) for use in group.uses}
-            )
-            needed[number] = group.is_live.sum(1).max() * reading.runs
-        guarded = list(args)
-        for i in reading.float_masks:
-            guarded[i] = _guarded(paths[i] or "a mask", args[i])
-        run = Run(analysis.site, Plan(starts, analysis.narrowed, analysis.queries), guarded)
-        return [jnp.asarray(run.whole(value)) for value in analysis.site.graph.outputs], needed
 
-    def _fits(self, group: int, needed: Array) -> Array:
-        room = self.rows.sizes[group].computed
-        if not isinstance(needed, jax.core.Tracer) and needed > room:
+@promotion.standard()
+def analysed(body: Body, args: Sequence[Array], reading: Reading) -> Analysis:
+    """The analysis of a body that a transform has been given."""
+    return Analysis(body.using(Transform()).pruned(), args, reading)
+
+
+class _OnCountedRows(Unpad):
+    rows: LiveRows
+
+    def reading(self, args: Sequence[Array]) -> Reading:
+        return self.rows._reading
+
+    def sizes(self, groups: Sequence[Group]) -> Sequence[Size]:
+        lengths, counted = [x.length for x in groups], [x.length for x in self.rows.sizes]
+        if lengths != counted:
             raise ValueError(
-                f"The layers from {self.rows._lines[group].source} need {needed} rows for this "
-                f"batch, but unpad was given room for {room}. Call live_rows on this batch."
+                f"These rows were counted for layers on {counted} rows, but this call has layers "
+                f"on {lengths}. Call live_rows with this function, and arguments of the same "
+                "shapes."
             )
-        return needed <= room
+        return self.rows.sizes
+
+    def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
+        guarded = list(args)
+        for i in self.rows._reading.float_masks:
+            guarded[i] = _guarded(body.paths[i] or "a mask", args[i])
+        return super().evaluate(body, *guarded)
+
+
+class _Room(NamedTuple):
+    """How many rows the layers from some line are computed on."""
+
+    source: str
+    rows: int
+
+    def fits(self, needed: Array) -> Array:
+        if not isinstance(needed, jax.core.Tracer) and needed > self.rows:
+            raise ValueError(
+                f"The layers from {self.source} need {needed} rows for this batch, but unpad was "
+                f"given room for {self.rows}. Call live_rows on this batch."
+            )
+        return needed <= self.rows
 
 
 def _spoilt_unless(fits: Array, result: Array) -> Array:
@@ -111,15 +147,6 @@ def _spoilt_unless(fits: Array, result: Array) -> Array:
     if jnp.issubdtype(result.dtype, jnp.signedinteger):
         return jnp.where(fits, result, jnp.iinfo(result.dtype).min)
     return result
-
-
-def _check_lengths(groups: Sequence[Group], sizes: Sequence[Size]) -> None:
-    lengths, counted = [group.length for group in groups], [size.length for size in sizes]
-    if lengths != counted:
-        raise ValueError(
-            f"These rows were counted for layers on {counted} rows, but this call has layers on "
-            f"{lengths}. Call live_rows with this function, and arguments of the same shapes."
-        )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

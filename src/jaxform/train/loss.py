@@ -16,6 +16,7 @@ from jaxform._common import trees
 from jaxform._common.trees import PyTree
 from jaxform.amp.autocast import Autocast
 
+from .padding.layers import Padding
 from .parameters import ModelLayout, Role
 from .scaling import ProtectGradients
 
@@ -81,6 +82,7 @@ class Loss:
     has_aux: bool
     autocast: Autocast
     layout: ModelLayout
+    padding: Padding
     context: ShardingContext = dataclasses.field(default_factory=ShardingContext)
     names: tuple[str, ...] = ()
 
@@ -106,9 +108,19 @@ class Loss:
         return inputs._replace(arrays=self.layout.put(Role.TRAINED, trained, inputs.arrays))
 
     def cast(
-        self, fn: Function, scale: Array | None, paths: tuple[str, ...] | None = None
+        self,
+        fn: Function,
+        data: Function,
+        scale: Array | None,
+        paths: tuple[str, ...] | None = None,
     ) -> Function:
-        """`fn` in mixed precision. `paths` names its inputs, if it is a piece of the loss."""
+        """`fn` on its live rows, and in mixed precision.
+
+        `data` picks the batch from its arguments. `paths` names them, for a piece of the loss.
+        """
+        fn = self.padding.wrap(fn, data)
+        if self.padding.found is not None:  # It only counts.
+            return fn
         is_float16 = self.autocast.policy.dtype == jnp.float16
         if is_float16 or scale is not None:
             fn = ProtectGradients(scale, is_float16)(fn)
@@ -136,7 +148,9 @@ class Loss:
 
     def _call(self, inputs: Inputs, cast: bool) -> Outputs:
         (model, options), fn = self._arguments(inputs), self.context.wrap(self.fn)
-        result = (self.cast(fn, inputs.scale) if cast else fn)(model, inputs.batch, **options)
+        if cast:
+            fn = self.cast(fn, lambda model, batch: batch, inputs.scale)
+        result = fn(model, inputs.batch, **options)
         loss, aux, model_state = self._unpacked(result, "model_state" in options)
         changed = self.layout.pick(Role.STATE, self.layout.after_call(model, inputs.arrays))
         aux = jax.tree.map(jnp.asarray, aux)

@@ -15,6 +15,7 @@ from jaxform._common.tables import quantity
 from jaxform._common.trees import PyTree
 from jaxform.amp.budget.fitting import BudgetError
 
+from .padding.layers import Padding, Sizes
 from .update import Programs
 
 # The rest is left for kernels' work space, the next batch and fragmentation.
@@ -22,7 +23,10 @@ _USABLE = 0.9
 
 
 class JittedSteps:
-    """The jitted step. With `is_auto`, it has a budget for each shape of state and batch."""
+    """The jitted step for each set of sizes.
+
+    With `is_auto`, it has a budget for each of those, and for each shape of state and batch.
+    """
 
     def __init__(self, programs: Programs, mesh: Mesh | None, is_auto: bool) -> None:
         self._programs, self._devices = programs, mesh.size if mesh else 1
@@ -32,21 +36,23 @@ class JittedSteps:
         self._with_budget = functools.cache(self._jitted)
         self._budgets: dict[Hashable, int | None] = {}
 
-    def for_inputs(self, inputs: PyTree, arguments: Callable[[], Sequence[PyTree]]) -> Wrapped:
+    def for_inputs(
+        self, inputs: PyTree, sizes: Sizes, arguments: Callable[[], Sequence[PyTree]]
+    ) -> Wrapped:
         """`inputs` are the state and the batch, and `arguments` makes the step's from them."""
         if not self._limit:
-            return self._with_budget(self._programs.autocast.policy.memory)
+            return self._with_budget(self._programs.autocast.policy.memory, sizes)
         leaves, structure = jax.tree.flatten(inputs)
-        key = structure, *((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
+        key = structure, sizes, *((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
         if key not in self._budgets:
             args = arguments()
-            lower = lambda budget: self._with_budget(budget).lower(*args)
+            lower = lambda budget: self._with_budget(budget, sizes).lower(*args)
             self._budgets[key] = _fitting_budget(lower, self._limit, self._devices)
-        return self._with_budget(self._budgets[key])
+        return self._with_budget(self._budgets[key], sizes)
 
-    def _jitted(self, budget: int | None) -> Wrapped:
+    def _jitted(self, budget: int | None, sizes: Sizes) -> Wrapped:
         autocast = self._programs.autocast.with_budget(budget)
-        programs = dataclasses.replace(self._programs, autocast=autocast)
+        programs = dataclasses.replace(self._programs, autocast=autocast, padding=Padding(sizes))
         return jax.jit(programs.step, donate_argnums=0, static_argnums=3)
 
 

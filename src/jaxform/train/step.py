@@ -25,8 +25,10 @@ from jaxform.amp.policy import Patterns, Policy
 from . import batches, optimiser, parameters
 from .checkpoints import register_with_flax
 from .memory import JittedSteps
+from .padding.layers import Padding, Sizes
 from .parameters import ModelLayout, Role
 from .sharding.placement import Placement, Sharding, spec_of, without
+from .sizer import Sizer
 from .stalls import Stalls
 from .state import Evaluation, Metrics, TrainState
 from .strategies import Strategy
@@ -74,6 +76,8 @@ class TrainStep:
             average their losses.
         memory: As for `autocast`: the most that the backward pass keeps at one time, on all the
             devices together. `"auto"` finds the largest budget with which the step fits.
+        unpad: Whether to count each batch's live rows and skip the others, as `jaxform.unpad`
+            does. By default it does if the model is large enough to repay the counting.
     """
 
     def __init__(
@@ -97,6 +101,7 @@ class TrainStep:
         weight: Callable[[PyTree], Array] | None = None,
         independent: bool = False,
         memory: Memory | None = None,
+        unpad: bool | None = None,
     ) -> None:
         is_count = isinstance(microbatches, numbers.Integral) and not isinstance(microbatches, bool)
         if not is_count or microbatches < 1:
@@ -113,6 +118,8 @@ class TrainStep:
         flags.check(has_aux=has_aux, independent=independent)
         if master is not None:
             flags.check(master=master)
+        if unpad is not None:
+            flags.check(unpad=unpad)
         if weight is not None and not independent:
             raise ValueError(
                 "TrainStep's weight needs independent=True: it weights the average of the shares' "
@@ -125,7 +132,9 @@ class TrainStep:
         self._strategy = Strategy(self._placement, int(microbatches), bool(independent), weight)
         programs = Programs(loss_fn, has_aux, autocast, optimizer, self._strategy)
         self._step = JittedSteps(programs, mesh, is_auto)
-        self._evaluate = jax.jit(programs.evaluate, static_argnums=3)
+        self._evaluate = functools.cache(functools.partial(_jitted_evaluation, programs))
+        self._step_sizes = Sizer(programs, differentiate=True, unpad=unpad)
+        self._evaluation_sizes = Sizer(programs, differentiate=False, unpad=unpad)
         self._loss_fn, self._optimizer, self._master = loss_fn, optimizer, master
         self._trainable = None if trainable is None else globs.choosers("trainable", trainable)
         is_float16 = jnp.dtype(dtype) == jnp.float16
@@ -172,8 +181,8 @@ class TrainStep:
             ValueError: If the batch cannot be shared out. After either, `state` is still valid.
         """
         state = self._adopt(state)
-        changing, frozen, *rest = self._step_arguments(state, batch)
-        state, metrics = self._jitted(state, batch)(changing, frozen, *rest)
+        _, frozen, *_ = args = self._step_arguments(state, batch)
+        state, metrics = self._jitted(state, batch, self._step_sizes(*args))(*args)
         self._stalls.see(metrics)
         return state._with_frozen(frozen), metrics
 
@@ -182,17 +191,19 @@ class TrainStep:
 
         With a schedule-free optimiser, they are those of its evaluation point.
         """
-        return self._evaluate(*self._step_arguments(state, batch))
+        args = self._step_arguments(state, batch)
+        return self._evaluate(self._evaluation_sizes(*args))(*args)
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The step as `jax.jit` lowers it, for looking at the program or its memory."""
         state = self._adopt(state)
-        return self._jitted(state, batch).lower(*self._step_arguments(state, batch))
+        args = self._step_arguments(state, batch)
+        return self._jitted(state, batch, self._step_sizes(*args)).lower(*args)
 
-    def _jitted(self, state: TrainState, batch: PyTree) -> jax.stages.Wrapped:
+    def _jitted(self, state: TrainState, batch: PyTree, sizes: Sizes) -> jax.stages.Wrapped:
         concrete = lambda x: _bare(x) if isinstance(x, jax.core.Tracer) else x
         arguments = lambda: self._step_arguments(*jax.tree.map(concrete, (state, batch)))
-        return self._step.for_inputs((state, batch), arguments)
+        return self._step.for_inputs((state, batch), sizes, arguments)
 
     def _with_optimiser_state(self, state: TrainState) -> TrainState:
         """The state, with the optimiser's initial state added."""
@@ -325,6 +336,10 @@ class TrainStep:
             self._placed[structure] = shardings if is_same else [], specs
             state = structure.unflatten(moved)
         return state, specs
+
+
+def _jitted_evaluation(programs: Programs, sizes: Sizes) -> jax.stages.Wrapped:
+    return jax.jit(dataclasses.replace(programs, padding=Padding(sizes)).evaluate, static_argnums=3)
 
 
 def _placement(

@@ -51,7 +51,8 @@ class _Plan(NamedTuple):
         """
         autocast = loss.autocast if differentiate else loss.autocast.with_budget(None)
         autocast = dataclasses.replace(autocast, device_count=self.device_count)
-        loss = dataclasses.replace(loss, context=self.context, autocast=autocast)
+        padding = dataclasses.replace(loss.padding, runs=loss.padding.runs // self.device_count)
+        loss = dataclasses.replace(loss, context=self.context, autocast=autocast, padding=padding)
         try:
             return self.method(loss, inputs, differentiate)
         except NameError as error:

@@ -18,6 +18,7 @@ from jaxform.amp.autocast import Autocast
 
 from . import optimiser
 from .loss import Function, Inputs, Loss, Outputs
+from .padding.layers import Padding
 from .parameters import Role
 from .sharding.placement import without
 from .state import Evaluation, Metrics, TrainState
@@ -39,6 +40,7 @@ class Programs:
     autocast: Autocast
     optimizer: optimiser.Optimizer
     strategy: Strategy
+    padding: Padding = dataclasses.field(default_factory=Padding)
 
     def step(
         self, state: TrainState, frozen: list[Array], batch: PyTree, specs: Specs
@@ -50,6 +52,22 @@ class Programs:
         self, state: TrainState, frozen: list[Array], batch: PyTree, specs: Specs
     ) -> Evaluation:
         return self._on_mesh(_evaluate, state._with_frozen(frozen), batch, specs)[1]
+
+    def loss_alone(
+        self,
+        state: TrainState,
+        frozen: list[Array],
+        batch: PyTree,
+        specs: Specs,
+        differentiate: bool,
+    ) -> None:
+        """Run the loss as `step` or `evaluate` does, with no optimiser."""
+
+        def work(state: TrainState, objective: Objective) -> tuple[None, None]:
+            objective(state._layout.pick(Role.TRAINED, state._arrays), differentiate)
+            return None, None
+
+        self._on_mesh(work, state._with_frozen(frozen), batch, specs)
 
     def _on_mesh(self, work: Work, state: TrainState, batch: PyTree, specs: Specs) -> PyTree:
         """All of the mesh's axes are Auto here, even if the state's types have Explicit ones."""
@@ -67,14 +85,13 @@ class Programs:
             if not (explicit := placement.mesh.explicit_axes):
                 return run(state, batch)
             types = jax.tree.map(functools.partial(without, placement.mesh.auto_axes), placed)
-            results = None if work is _evaluate else types, PartitionSpec()
+            results = types if work == self._update else None, PartitionSpec()
             return jax.sharding.auto_axes(run, axes=explicit, out_sharding=results)(state, batch)
 
     def _objective(self, state: TrainState, batch: PyTree, specs: TrainState | None) -> Objective:
-        loss, scale = (
-            Loss(self.loss_fn, self.has_aux, self.autocast, state._layout),
-            state.loss_scale,
-        )
+        placement, scale = self.strategy.placement, state.loss_scale
+        padding = dataclasses.replace(self.padding, runs=placement.shards if placement else 1)
+        loss = Loss(self.loss_fn, self.has_aux, self.autocast, state._layout, padding)
         key = None if state.key is None else jax.random.split(state.key)[1]
         is_shared_out = self.strategy.independent and self.strategy.shares > 1
         if key is not None and not is_shared_out:  # The whole batch is share 0.

@@ -113,13 +113,18 @@ class _TracedLoss:
         self.program = tagged.pruned()
 
     def passes(self, deal: Deal, pieces: Numbered, axes: batches.MeshAxes) -> Passes:
-        inputs = self._inputs
+        inputs, of_batch = self._inputs, _batch_positions(self._inputs)
 
         def cast(fn: Flat, origins: Sequence[int | None]) -> Flat:
-            paths = tuple("" if i is None else self._paths[i] for i in origins)
-            return self._loss.cast(fn, inputs.scale, paths)
+            def data(*leaves: Array) -> list[Array]:
+                """The batch and its pieces, and the microbatch's number, which comes last."""
+                pairs = zip(leaves, origins, strict=True)
+                return [*(x for x, origin in pairs if origin in of_batch), leaves[-1]]
 
-        facts = seeded(self.program, self._facts(), _batch_positions(inputs), deal)
+            paths = tuple("" if i is None else self._paths[i] for i in origins)
+            return self._loss.cast(fn, data, inputs.scale, paths)
+
+        facts = seeded(self.program, self._facts(), of_batch, deal)
         wrappers = Wrappers(cast, self._loss.context.place_gradients)
         return Passes(self.program, facts, deal, jax.tree.leaves(inputs), pieces, axes, wrappers)
 
