@@ -31,15 +31,13 @@ def with_adapters(params):
 def loss(params, batch):
     """The mean over the tokens that are not padding. The upcast weights are never stored."""
     wide = jax.tree.map(lambda x: x.astype(jnp.float32), params)
-    logits = gpt2.forward(wide, batch["tokens"])[:, :-1]
-    each = optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
-    return jnp.sum(each * batch["mask"][:, 1:]) / jnp.sum(batch["mask"][:, 1:])
+    return gpt2.padded_loss(wide, batch)
 
 
 def padded(sentences):
     lengths = np.array([min(len(ids), LENGTH) for ids in sentences])
     tokens = np.array([(ids + [0] * LENGTH)[:LENGTH] for ids in sentences], np.int32)
-    return {"tokens": tokens, "mask": np.arange(LENGTH) < lengths[:, None]}
+    return {"tokens": tokens, "is_real": np.arange(LENGTH) < lengths[:, None]}
 
 
 def train(params, sentences, steps, folder):

@@ -141,3 +141,11 @@ def cross_entropy(logits, tokens):
 
 def loss(params, tokens, scan=False):
     return cross_entropy(forward(params, tokens, scan), tokens)
+
+
+def padded_loss(params, batch):
+    """The mean loss of predicting each token that `is_real`."""
+    tokens, is_real = batch["tokens"], batch["is_real"]
+    log_probabilities = jax.nn.log_softmax(forward(params, tokens)[..., :-1, :])
+    losses = -jnp.take_along_axis(log_probabilities, tokens[..., 1:, None], -1)[..., 0]
+    return losses.mean(where=is_real[..., 1:])

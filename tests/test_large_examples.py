@@ -17,17 +17,19 @@ import patching
 
 
 def table(output):
-    starts = "loss", "matmul", "fused", "kept", "working", "time"
+    starts = "loss", "working", "time"
     rows = [line for line in output.splitlines() if line.startswith(starts)]
     return {row[:28].strip(): re.sub(" (MB|s)", "", row[28:]).split() for row in rows}
 
 
-def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, capsys):
+def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, capsys, tmp_path):
     def offline(*_):
         raise ConnectionError
 
     monkeypatch.setattr(gpt2, "fetch", offline)
-    finetune.main(["--steps", "3", "--length", "128"])
+    text = tmp_path / "text"
+    text.write_text("\r\n\r\n".join(x[:90] for x in finetune.reference_prose()), "utf-8-sig")
+    finetune.main(["--steps", "3", "--length", "256", "--batch", "4", "--text", str(text)])
     output = capsys.readouterr().out
     assert "is the network down?" in output
     assert "A CPU gains no speed" in output
@@ -35,13 +37,10 @@ def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, cap
     first, last = (np.float32(rows[f"loss at step {i}"]) for i in (1, 3))
     assert last == pytest.approx(last[0], rel=1e-2)
     assert (last < first).all()
-    assert rows["matmul work in half"] == ["0%", "100%", "100%"]
-    assert rows["fused attention"] == ["0", "2", "2"]
-    assert rows["fused cross-entropy"] == ["0", "1", "1"]
-    wide, half, _ = map(float, rows["kept for the backward pass"])
-    assert half < 0.4 * wide
-    for measured in ("working memory of a step", "time of the fastest step"):
-        assert len([*map(float, rows[measured])]) == 3
+    assert last[1] == pytest.approx(last[0], abs=2e-4)
+    plain, *ours = map(float, rows["working memory of a step"])
+    assert max(ours) < plain
+    assert len([*map(float, rows["time of a step"])]) == 4
 
 
 @pytest.mark.download

@@ -20,10 +20,10 @@ from .padding.layers import Largest, Layers, Padding, Sizes
 from .state import TrainState
 from .update import Programs, Specs
 
-# A count takes some tens of microseconds on a CPU. On an accelerator, the host must also wait for
+# A count takes a fraction of a millisecond on a CPU. On an accelerator, the host must also wait for
 # the previous step before it starts the next. With this many FLOPs in a device's forward pass,
 # either costs a step under 2%.
-_LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 2e8, 1e12
+_LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 5e8, 1e12
 
 
 class Sizer:
