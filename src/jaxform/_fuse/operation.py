@@ -9,24 +9,27 @@ from jax import Array
 from jaxform import Fused
 
 from .loops import online_softmax
+from .loops.mixtures import Mixture
 from .loops.rows import TiledRows
 from .regions.seeds import ATTENTION
 from .terms import softmax
 from .terms.named_axes import size
-from .terms.plans import Plan
+from .terms.plans import Plan, RoutedPlan
 
 
 class Tiled(Fused):
     """A plan, run as an online softmax if it is one, and otherwise on blocks of whole rows.
 
     Attributes:
-        kind: `ATTENTION` or `CROSS_ENTROPY`. It is for reports and for later passes.
+        kind: `ATTENTION`, `CROSS_ENTROPY` or `EXPERTS`. It is for reports and for later passes.
     """
 
     kind: str
     plan: Plan
 
     def formula(self, *args: Array) -> Sequence[Array]:
+        if isinstance(self.plan, RoutedPlan):
+            return Mixture(self.plan, self.plan)(*args)
         parts = softmax.split(self.plan)
         if parts is None:
             return TiledRows.of(self.plan, args)(*args)
@@ -35,6 +38,10 @@ class Tiled(Fused):
     def describe(self) -> str:
         """What it works on, in a few words."""
         plan = self.plan
+        if isinstance(plan, RoutedPlan):
+            layer = f"{size(plan.columns)} experts" if plan.columns else "1 expert"
+            first = f"{plan.runs * plan.capacity} each in a first round, and the rest "
+            return f"{layer}, {plan.length} tokens; {first * bool(plan.capacity)}in a loop"
         first_large = next(x for x in plan.terms if plan.is_large(x))
         columns = size(axis for axis in first_large.axes if axis in plan.columns)
         if self.kind != ATTENTION:

@@ -6,17 +6,21 @@ import weakref
 from typing import NamedTuple
 
 from jaxform import Body, Op
-from jaxform._analysis.families import EXPONENTIALS
+from jaxform._analysis.families import COMPARISONS, EXPONENTIALS, RANKINGS
 
 from . import policies
 from .operation import Tiled
 from .regions import seeds
+
+# One of these chooses a token's experts.
+_CHOICES = COMPARISONS | RANKINGS | {"gather", "logistic", "scatter", "scatter-add"}
 
 
 class _Summary(NamedTuple):
     has_matmul: bool = False
     has_exponential: bool = False
     has_seed: bool = False
+    has_choice: bool = False
 
 
 _SUMMARIES: weakref.WeakKeyDictionary[object, _Summary] = weakref.WeakKeyDictionary()
@@ -30,7 +34,9 @@ def is_tiled(op: Op) -> bool:
 def may_fuse(body: Body) -> bool:
     """False if a body holds nothing to tile, at any depth."""
     summary = _of_body(body)
-    return summary.has_seed or (summary.has_matmul and summary.has_exponential)
+    return summary.has_seed or (
+        summary.has_matmul and (summary.has_exponential or summary.has_choice)
+    )
 
 
 def _of_body(body: Body) -> _Summary:
@@ -44,7 +50,8 @@ def _of_op(op: Op) -> _Summary:
         return _Summary(has_seed=True)
     if op.primitive.name == "dot_general":
         return _Summary(has_matmul=True, has_seed=seeds.expands(op))
-    own = _Summary(has_exponential=op.primitive.name in EXPONENTIALS)
+    name = op.primitive.name
+    own = _Summary(False, name in EXPONENTIALS, name == "ragged_dot_general", name in _CHOICES)
     return _joined([own, *map(_of_body, op.bodies)])
 
 

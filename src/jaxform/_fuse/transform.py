@@ -16,6 +16,8 @@ from jaxform._common.functions import unchanged
 from jaxform.graph import Graph, Node, Replacement, Value
 
 from . import policies
+from .experts import scans
+from .experts.finding import Search
 from .operation import Tiled
 from .regions import crossing, finding, masks, notes, seeds, sharing
 from .regions.finding import Miss, Region
@@ -99,13 +101,35 @@ class Fuse(Transform):
             openings = crossing.openings(graph)
             if not openings:
                 break
-            as_written = dict.fromkeys(_with_code(graph), unchanged)
-            body = stage(functools.partial(graph.run, replace=openings, rules=as_written), *arrays)
-            graph = Graph(body, through=_is_transparent)
+            graph = _rewritten(graph, arrays, openings)
+        if body.role != "jvp":
+            graph = self._with_experts(graph, arrays)
         # JAX must be able to transpose what reads the tangents of a derivative rule.
         wired = zip(graph.inputs, body.operands, strict=True)
         tangents = [value for value, i in wired if i is None and body.role == "jvp"]
         return self._run(graph, arrays, _readers(graph, tangents))
+
+    def _with_experts(self, graph: Graph, args: Sequence[Array]) -> Graph:
+        """The graph with each mixture of experts replaced, and a note on any that is not."""
+        graph = self._with_mapped_scans(graph, args)
+        search = Search(graph, self.dot, self.runner)
+        for note in search.notes:
+            note.write()
+        replacements = [each.replacement for each in search.found]
+        return _rewritten(graph, args, replacements) if replacements else graph
+
+    def _with_mapped_scans(self, graph: Graph, args: Sequence[Array]) -> Graph:
+        """The graph with a `vmap` for each scan that then turns out to be over experts."""
+        candidates = {node: scans.as_vmap(node) for node in graph.nodes}
+        mapped = {node: each for node, each in candidates.items() if each}
+        if not mapped:
+            return graph
+        trial = _rewritten(graph, args, [*mapped.values()])
+        found = Search(trial, self.dot, self.runner).found
+        kept = [each for node, each in mapped.items() if scans.is_among(node, found)]
+        if len(kept) == len(mapped):
+            return trial
+        return _rewritten(graph, args, kept) if kept else graph
 
     def _run(self, graph: Graph, args: Sequence[Array], untouched: set[Node]) -> Sequence[Array]:
         """Run a graph with its regions replaced. The nodes in `untouched` stay as they are."""
@@ -178,6 +202,13 @@ class Fuse(Transform):
             return self.enter(node.op, *args)
 
         return Replacement(node.outputs, [v for values in sources for v in values], replace, node)
+
+
+def _rewritten(graph: Graph, args: Sequence[Array], replacements: Sequence[Replacement]) -> Graph:
+    """The graph of the program in which some values are replaced, and no other code changes."""
+    as_written = dict.fromkeys(_with_code(graph), unchanged)
+    run = functools.partial(graph.run, replace=replacements, rules=as_written)
+    return Graph(stage(run, *args), through=_is_transparent)
 
 
 def _deferrals(node: Node) -> dict[int, masks.Deferral]:

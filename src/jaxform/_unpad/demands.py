@@ -6,8 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 
 from jaxform import Op
-
-from .masks import Mask, either
+from jaxform._zeros.masks import Mask, either
 
 
 @dataclasses.dataclass(frozen=True)

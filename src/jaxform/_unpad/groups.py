@@ -14,12 +14,12 @@ from jax import Array, lax
 from jaxform import Body
 from jaxform._common.tables import place
 from jaxform._common.trees import has_inexact_dtype
+from jaxform._zeros.known import Knowledge, Known, Reliance, Traits
+from jaxform._zeros.masks import Mask
 
 from .demands import Demand
-from .known import Knowledge, Known, Reliance
 from .liveness import Liveness, Use
-from .masks import Mask
-from .sites import Site, Traits
+from .sites import Site
 
 
 class Reading(NamedTuple):
@@ -82,7 +82,8 @@ class Analysis:
 
         self.site = Site(body, [Traits()] * len(args))
         self.reliances: list[Reliance] = []
-        knowledge = Knowledge(self.site, of_argument, reading.float_masks, self.reliances)
+        inputs = self.site.graph.inputs
+        knowledge = Knowledge(self.site, inputs, of_argument, reading.float_masks, self.reliances)
         liveness = Liveness(self.site, knowledge, [Demand()] * len(body.outputs))
         self.narrowed, self.queries = liveness.narrowed, liveness.queries
         by_key: dict[Hashable, list[Use]] = collections.defaultdict(list)

@@ -23,14 +23,14 @@ from jax import Array, lax
 from jaxform import Op
 from jaxform._analysis import dataflow
 from jaxform._analysis.matmuls import matmul_flops
+from jaxform._zeros.known import Knowledge
+from jaxform._zeros.masks import Mask, both
+from jaxform._zeros.shapes import moved_dims
 from jaxform.axes import Signature
 from jaxform.graph import Node, Value
 
 from . import rearrangements
 from .demands import Demand, union
-from .known import Knowledge
-from .masks import Mask, both
-from .shapes import moved_dims
 from .sites import Site
 
 # The demand on each of some values, or None where there is none.
@@ -196,7 +196,8 @@ class Liveness:
         site, op = self._site.inner[node], node.op
         carries, inputs = dataflow.carries(site.body), site.graph.inputs
         sliced = {i for i, v in enumerate(node.inputs) if v.type.ndim > inputs[i].type.ndim}
-        knowledge = self._knowledge.inside(node, sliced | {carry.operand for carry in carries})
+        changing = sliced | {carry.operand for carry in carries}
+        knowledge = self._knowledge.inside(node, site, inputs, changing)
         triples = zip(results, node.outputs, site.graph.outputs, strict=True)
         outputs: Demands = [_of_one_step(*each, op) for each in triples]
         if carries:

@@ -39,14 +39,8 @@ class Rows:
     @classmethod
     def of(cls, is_live: Array, size: int, name: Hashable) -> Rows:
         """The first `size` live rows of each run. The first of them is repeated to fill it."""
-        # Unlike `nonzero`, a search needs no scatter. Unrolled, it is one kernel.
-        counts = jnp.cumsum(is_live, 1, dtype=jnp.int32)
-        wanted = lax.iota(jnp.int32, size) + 1
-        search = lambda run: jnp.searchsorted(run, wanted, method="scan_unrolled")
-        found = jax.vmap(search)(counts).astype(jnp.int32)
-        is_real = found < is_live.shape[1]
-        first = jnp.where(is_real[:, :1], found[:, :1], 0)
-        return cls(Indices(jnp.where(is_real, found, first), is_real), name)
+        ranks = jnp.cumsum(is_live, 1, dtype=jnp.int32)
+        return cls(jax.vmap(Indices.ranked, (0, None))(ranks, size), name)
 
     @property
     def runs(self) -> int:

@@ -15,14 +15,13 @@ from jax import Array, lax
 
 from jaxform._analysis.primitives import REARRANGEMENTS
 from jaxform._common.trees import has_inexact_dtype
+from jaxform._zeros.known import Knowledge, Known
+from jaxform._zeros.masks import Mask
+from jaxform._zeros.shapes import moved_dims, shrunk_shapes, varying_labels
 from jaxform.axes import Signature
 from jaxform.axes.resizing import Resized
 from jaxform.axes.signatures import Resizable
 from jaxform.graph import Node
-
-from .known import Knowledge, Known
-from .masks import Mask
-from .shapes import moved_dims, shrunk_shapes, varying_labels
 
 # A broadcast moves no row, and which of a scatter's updates wins is not defined.
 _FOLLOWED = REARRANGEMENTS - {"broadcast_in_dim", "scatter"}

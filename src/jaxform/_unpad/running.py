@@ -21,12 +21,12 @@ from jax import Array, lax
 from jaxform import Op, Transform
 from jaxform._analysis import dataflow, needed
 from jaxform._analysis.primitives import ELEMENTWISE, VIEWS
+from jaxform._zeros.masks import Mask
+from jaxform._zeros.shapes import moved_dims
 from jaxform.axes import Signature, random_bits
 from jaxform.graph import Node, Value
 
-from .masks import Mask
 from .packing import Packed, Packing
-from .shapes import moved_dims
 from .sites import Site
 
 Operand = Array | Packed

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +14,7 @@ from jaxform._analysis.families import EXPONENTIALS
 from jaxform._analysis.matmuls import einsum, is_matmul
 from jaxform._analysis.primitives import HINTS, VIEWS
 from jaxform._analysis.softmax import is_jaxs_softmax
+from jaxform._zeros.known import Traits
 from jaxform.axes import Signature, calls
 from jaxform.graph import Graph, Node, Value
 
@@ -23,25 +22,6 @@ from jaxform.graph import Graph, Node, Value
 _HUGE = 1e4
 # A weight is still a weight after these.
 _READS = VIEWS | HINTS | {"convert_element_type", "dynamic_slice", "slice", "split", "unstack"}
-
-
-class Traits(NamedTuple):
-    """What kind of array a value is.
-
-    Attributes:
-        is_activation: Whether a matmul's result has gone into it. Only these are worth skipping.
-        features: Its dimensions that come from a weight. The others are its rows.
-        is_scores: Whether it has a number for each pair of rows, as attention's scores do.
-        may_be_huge: Whether a huge constant has gone into it, since the last matmul.
-    """
-
-    is_activation: bool = False
-    features: frozenset[int] = frozenset()
-    is_scores: bool = False
-    may_be_huge: bool = False
-
-    def join(self, other: Traits) -> Traits:
-        return Traits._make(map(operator.or_, self, other))
 
 
 class Site:

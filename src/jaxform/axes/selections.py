@@ -144,6 +144,22 @@ class Indices(Selection):
     indices: Array
     real: Array | None = None
 
+    @classmethod
+    def ranked(cls, ranks: Array, size: int, after: Array | int = 0) -> Indices:
+        """The first `size` true positions of a mask, or those that follow the first `after`.
+
+        `ranks` is the mask's cumulative sum. If it has too few, the first of them is repeated.
+        """
+        wanted = lax.iota(jnp.int32, size) + after + 1
+        # Unlike `nonzero`, a search needs no scatter. Unrolled, it is one kernel.
+        found = jnp.searchsorted(ranks, wanted, method="scan_unrolled").astype(jnp.int32)
+        is_real = found < len(ranks)
+        return cls(jnp.where(is_real, found, jnp.where(is_real[0], found[0], 0)), is_real)
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
     def count(self, length: int) -> int:
         return len(self.indices)
 

@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 from jaxform import Body, Op, Source, stage
 from jaxform._analysis import primitives
 from jaxform._analysis.matmuls import MATMULS, is_matmul, matmul_flops
+from jaxform._analysis.trips import counted
 from jaxform._common.tables import Printable, Table, place, quantity
 from jaxform._common.trees import PyTree
 
@@ -162,12 +163,12 @@ _NOT_RUN = ("combiner", "index_map", "matvec", "vecmat", "transpose_solve")
 
 
 def _times(op: Op) -> Any:
-    params, trips = op.params, op.bodies[0].trips
+    params = op.params
     if op.kind == "shard":
         return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
     if op.kind == "kernel":
         return math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
-    return 1 if trips is None else trips
+    return counted(op, op.bodies[0])
 
 
 def _size(type_: ShapedArray) -> Any:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +65,7 @@ class Sweep(Fused):
         operands: For each operand, the dimension that runs along each axis that is cut.
         results: The same for each result. It is summed over an axis that it lacks.
         live: Which cells to visit, or None for all.
+        dtypes: Those of the results, if they differ from those of their tiles.
     """
 
     function: TileFunction
@@ -72,6 +73,7 @@ class Sweep(Fused):
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
     live: Liveness | None = None
+    dtypes: tuple[np.dtype, ...] | None = None
 
     def formula(self, *args: Array) -> list[Array]:
         # JAX may have to differentiate this, which needs a loop of a known length.
@@ -101,9 +103,12 @@ class Sweep(Fused):
         first_cell = vary(jnp.int32(0), *args)
         # A tangent or a transpose leaves some of the original function's work unused.
         program = stage(tiles_of, first_cell, *args).pruned()
+        tile_types = [v.aval for v in program.outputs]
+        dtypes = self.dtypes or [type_.dtype for type_ in tile_types]
         cell_count = math.prod(cut.blocks for cut in cuts)
         if cell_count == 1:
-            return [vary(x, *args) for x in program(first_cell, *args)]
+            pairs = zip(program(first_cell, *args), dtypes, strict=True)
+            return [vary(x.astype(dtype), *args) for x, dtype in pairs]
 
         run_cell: Callable[..., Sequence[Array]] = program
         if live is None:
@@ -117,9 +122,9 @@ class Sweep(Fused):
             triples = zip(sums, tiles, self.results, strict=True)
             return [_added(sum_, tile, dims, blocks) for sum_, tile, dims in triples]
 
-        tile_types = [v.aval for v in program.outputs]
-        pairs = zip(tile_types, self.results, strict=True)
-        sums = [_zeros(type_, dims, cuts, args[0]) for type_, dims in pairs]
+        sums = [
+            _zeros(x, dims, cuts, args[0]) for x, dims in zip(tile_types, self.results, strict=True)
+        ]
         if live is not None:
             cells, count = _true_indices(live(cuts, *args[: live.reads]))
             sums = lax.fori_loop(first_cell, count, lambda i, sums: add_cell(cells[i], sums), sums)
@@ -128,7 +133,7 @@ class Sweep(Fused):
             sums = lax.fori_loop(np.int32(1), np.int32(cell_count), add_cell, sums)
         else:
             sums = lax.fori_loop(np.int32(0), np.int32(cell_count), add_cell, sums)
-        return [x.astype(type_.dtype) for x, type_ in zip(sums, tile_types, strict=True)]
+        return [x.astype(dtype) for x, dtype in zip(sums, dtypes, strict=True)]
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
         results = self(*primals)
@@ -140,18 +145,30 @@ class Sweep(Fused):
         """The tangents of the `wanted` results, without computing the results."""
         if not wanted:
             return []
-        varied = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
-        sweep = dataclasses.replace(
+        varied = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        return self.differentiated(varied, wanted)(*primals, *(tangents[i] for i in varied))
+
+    def differentiated(self, varied: Sequence[int], wanted: Sequence[int]) -> Self:
+        """The sweep from the operands and the `varied` ones' tangents to the `wanted` tangents."""
+        return dataclasses.replace(
             self,
-            function=Tangent(self.function, varied, tuple(wanted)),
+            function=Tangent(self.function, tuple(varied), tuple(wanted)),
             operands=(*self.operands, *(self.operands[i] for i in varied)),
             results=tuple(self.results[i] for i in wanted),
+            dtypes=self.dtypes and tuple(self.dtypes[i] for i in wanted),
         )
-        return sweep(*primals, *(tangents[i] for i in varied))
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
     ) -> Some:
+        sweep, arrays = self.transposed(cotangents, args)
+        grads = iter(sweep(*arrays))
+        return [next(grads) if isinstance(x, jax.ShapeDtypeStruct) else None for x in args]
+
+    def transposed(
+        self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
+    ) -> tuple[Self, Some]:
+        """The sweep that gives the cotangents of the linear operands, and its own operands."""
         # Of an operand in which the sweep is linear, only the type is given.
         types = {i: x for i, x in enumerate(args) if isinstance(x, jax.ShapeDtypeStruct)}
         others = [i for i in range(len(args)) if i not in types]
@@ -165,10 +182,9 @@ class Sweep(Fused):
             function=Transposed(self.function, linear, present),
             operands=(*(self.operands[i] for i in others), *(self.results[i] for i in present)),
             results=tuple(self.operands[i] for i in types),
+            dtypes=tuple(type_.dtype for type_ in types.values()),
         )
-        grads = sweep(*(args[i] for i in others), *(cotangents[i] for i in present))  # type: ignore[arg-type]
-        by_index = {i: x.astype(types[i].dtype) for i, x in zip(types, grads, strict=True)}
-        return [by_index.get(i) for i in range(len(args))]
+        return sweep, cast(Some, [*(args[i] for i in others), *(cotangents[i] for i in present)])
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         arrays, operands = list(args), list(self.operands)

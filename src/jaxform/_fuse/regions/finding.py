@@ -188,7 +188,13 @@ def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
     after = graphs.dependents(every, exponentials + hidden, smooth=False)
     totals = [x for x in sums if isinstance(x, Reduce) and x in after and x.has(growth.rows)]
     has_softmax = bool(hidden or totals)
-    mixers = [x for x in (after if has_softmax else sums) if isinstance(x, Matmul)]
+    # Attention's matmul reads the weights themselves. A CTC loss's reads their logarithms.
+    weights = {*exponentials, *hidden}
+    for x in every:
+        if growth.is_large([x.axes]) and not weights.isdisjoint(x.inputs):
+            weights.add(x)
+    weighing = (x for x in after if not weights.isdisjoint(x.inputs))
+    mixers = [x for x in (weighing if has_softmax else sums) if isinstance(x, Matmul)]
     is_attention = any(growth.stage(x) == 0 for x in mixers)
     width = size(axis for axis in leaves(*growth.order) if share_any([axis], growth.columns))
     if not has_softmax:
@@ -196,6 +202,8 @@ def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
         largest = max((element_count(value.type) for value in results), default=elements)
         if elements < max(LARGE, SHRINKAGE * largest):
             raise CannotTile  # It is an ordinary layer.
+        if any(_is_stack_of_layers(x, growth) for x in every):
+            raise CannotTile  # They are dense experts, whose matmuls cost too much to repeat.
     elif is_attention:
         for noun, length in (("queries", growth.row_count), ("keys", width)):
             if length < SHORTEST_SEQUENCE:
@@ -203,6 +211,14 @@ def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
     elif width < FEWEST_CLASSES:
         raise CannotTile(f"fusing does not pay for fewer than {FEWEST_CLASSES} classes")
     return ATTENTION if is_attention else CROSS_ENTROPY
+
+
+def _is_stack_of_layers(x: Term, growth: Growth) -> bool:
+    """Whether it is a matmul that sums over some of the columns, with a matrix for each other."""
+    if not isinstance(x, Matmul) or not x.mixes(growth.columns):
+        return False
+    weights = (y for y in x.inputs if not y.has(growth.rows))
+    return any(len({*leaves(y.axes)} & {*leaves(growth.columns)}) > 1 for y in weights)
 
 
 def _is_custom(x: Term) -> bool:

@@ -76,7 +76,7 @@ def replacement(
         return [evaluate.arranged(x, layout) for x, layout in zip(finished, layouts, strict=True)]
 
     values = [result.value for result in results]
-    return Replacement(values, frozen.values, _on_auto_axes(replace, values), at)
+    return Replacement(values, frozen.values, on_auto_axes(replace, values), at)
 
 
 def _for_each_row(x: Term, rows: Axes) -> Term:
@@ -95,7 +95,7 @@ def _is_summed(x: Term, row: Axis) -> bool:
     return any(y.is_sum and row in y.over for y in graphs.in_order([x]))
 
 
-def _on_auto_axes(
+def on_auto_axes(
     fn: Callable[..., list[Array]], results: Sequence[Value]
 ) -> Callable[..., list[Array]]:
     """On an Explicit mesh, leave the sharding of the new code to the compiler."""

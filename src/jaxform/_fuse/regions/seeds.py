@@ -19,7 +19,7 @@ from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.softmax import after_exponentials, downstream, summed_lengths
 from jaxform.graph import Graph, Node
 
-ATTENTION, CROSS_ENTROPY = "attention", "cross-entropy"
+ATTENTION, CROSS_ENTROPY, EXPERTS = "attention", "cross-entropy", "experts"
 # Below these lengths XLA's own code is faster, and the arrays are no larger than their operands.
 SHORTEST_SEQUENCE, FEWEST_CLASSES = 64, 256
 # Without a softmax, an array is tiled if it has this many elements, and all that comes of it is
@@ -58,11 +58,12 @@ def find(graph: Graph) -> Iterator[Seed]:
             continue
         # A layer's result may be far larger than its weights, but not than its input.
         outgrows_input = element_count(op.out_types[0]) >= SHRINKAGE * element_count(op.in_types[0])
+        is_notable = bool(softmax_lengths) or outgrows_input
         yield Seed(
             node,
             kind=_kind(op, after_exp or after_matmul),
             sides=_sides(op, softmax_lengths),
-            is_notable=bool(softmax_lengths) or outgrows_input,
+            is_notable=is_notable and not _is_router(op, after_matmul),
         )
 
 
@@ -75,10 +76,32 @@ def expands(matmul: Op) -> bool:
 
 def _kind(matmul: Op, readers: Sequence[Node]) -> str:
     """Attention's weights go on to a second matmul, and its heads are a batch dimension."""
-    _, (batch_dims, _) = matmul.params["dimension_numbers"]
-    if batch_dims or any(is_matmul(node.op) for node in readers):
+    if _has_batch(matmul):
         return ATTENTION
-    return CROSS_ENTROPY
+    # A matmul with a batch dimension has something else for each row, such as its labels.
+    mixers = (node.op for node in readers if is_matmul(node.op) and not _has_batch(node.op))
+    scores = element_count(matmul.out_types[0])
+    reads_scores = any(2 * element_count(x) >= scores for op in mixers for x in op.in_types)
+    return ATTENTION if reads_scores else CROSS_ENTROPY
+
+
+def _is_router(matmul: Op, readers: Sequence[Node]) -> bool:
+    """Whether its few scores are ranked, or weigh larger arrays of which each row has its own."""
+    (scores,) = matmul.out_types
+    if _has_batch(matmul):
+        return False
+    for op in (node.op for node in readers):
+        is_wider = any(element_count(x) > element_count(scores) for x in op.in_types)
+        is_ranking = op.primitive.name in ("approx_top_k", "sort", "top_k")
+        if is_wider and (_has_batch(op) or not is_matmul(op)):
+            return True
+        if is_ranking and element_count(scores) < LARGE:
+            return True
+    return False
+
+
+def _has_batch(op: Op) -> bool:
+    return op.primitive.name == "dot_general" and bool(op.params["dimension_numbers"][1][0])
 
 
 def _sides(matmul: Op, softmax_lengths: Collection[int]) -> tuple[int, ...]:

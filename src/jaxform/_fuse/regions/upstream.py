@@ -111,10 +111,14 @@ class Upstream:
         if key in self._pulled:
             return self._pulled[key]
         x = self.member(value, layout) or constants.as_term(value, layout, self.is_large(layout))
-        if x is None and self._is_worth_following(value, layout, depth):
-            x = self.attempt(functools.partial(self._follow, value, layout, depth))
+        if x is None and self.is_worth_following(value, layout, depth):
+            x = self.attempt(functools.partial(self.follow, value, layout, depth))
         self._pulled[key] = x or Outside((), leaves(*layout), value.type.dtype, value)
         return self._pulled[key]
+
+    def pulled_as(self, value: Value) -> tuple[Layout, Term] | None:
+        """The layout with which a value was first pulled, and its term."""
+        return next(((key[1], x) for key, x in self._pulled.items() if key[0] is value), None)
 
     def add_columns(self, lifted: Lifted) -> None:
         """If an operation mixes the columns, the long axes that it makes are columns too."""
@@ -126,7 +130,7 @@ class Upstream:
             if is_long and axis not in known:
                 self.columns.append(axis)
 
-    def _is_worth_following(self, value: Value, layout: Layout, depth: int) -> bool:
+    def is_worth_following(self, value: Value, layout: Layout, depth: int) -> bool:
         node = value.producer
         if node is None or depth >= _LONGEST_CHAIN or self._followed >= _MOST_FOLLOWED:
             return False
@@ -139,7 +143,7 @@ class Upstream:
             return True
         return self.is_large(layout) or self._is_static(value)
 
-    def _follow(self, value: Value, layout: Layout, depth: int) -> Term | None:
+    def follow(self, value: Value, layout: Layout, depth: int) -> Term | None:
         """The term of a value, from its producer's equation."""
         self._followed += 1
         node = value.producer
@@ -149,7 +153,7 @@ class Upstream:
         index, name = node.outputs.index(value), node.op.primitive.name
         if not self.unifier.unify_layouts(lifted.outputs[index], layout):
             return None
-        if name == "slice":
+        if name == "slice" and self.narrows(node):
             x = self._sliced(node, lifted, depth)
         elif name in HINTS:  # It may have other operands, which pass through by themselves.
             x = self.pull(node.inputs[index], lifted.inputs[index], depth + 1)
@@ -165,6 +169,10 @@ class Upstream:
                 return None
         self.absorbed[node] = None
         return x
+
+    def narrows(self, node: Node) -> bool:
+        """Whether a slice is moved up to the operands of the equations before it."""
+        return True
 
     def _sliced(self, node: Node, lifted: Lifted, depth: int) -> Term | None:
         """A slice, as its operand's equations on the part that it takes."""

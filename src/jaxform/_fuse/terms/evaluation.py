@@ -13,8 +13,7 @@ from jax import Array, lax
 
 from jaxform._common.meshes import vary
 from jaxform._common.trees import is_inexact
-from jaxform.axes import random_bits
-from jaxform.axes.selections import Block
+from jaxform.axes import Block, Selection, random_bits
 
 from . import graphs, picking
 from .model import (
@@ -54,10 +53,10 @@ class Evaluator:
     """
 
     def __init__(
-        self, operands: Sequence[Array], blocks: Mapping[Axis, Block] | None = None
+        self, operands: Sequence[Array], blocks: Mapping[Axis, Selection] | None = None
     ) -> None:
         self._operands, self._blocks = operands, blocks or {}
-        self._lengths = _Lengths({axis: block.size for axis, block in self._blocks.items()})
+        self._lengths = _Lengths({a: block.count(a.size) for a, block in self._blocks.items()})
         self.values: dict[Term, Array] = {}
 
     def __call__(self, result: Term) -> Array:
@@ -137,8 +136,12 @@ class Evaluator:
         parts = []
         for axis, stride in x.ramp.of_each_axis():
             shape = [self._lengths[a] if a is axis else 1 for a in x.axes]
-            start = self._blocks[axis].start if axis in self._blocks else 0
-            positions = lax.broadcasted_iota(jnp.int32, shape, x.axes.index(axis)) + start
+            block = self._blocks.get(axis)
+            if block is None or isinstance(block, Block):
+                positions = lax.broadcasted_iota(jnp.int32, shape, x.axes.index(axis))
+                positions += block.start if block else 0
+            else:
+                positions = block.positions(axis.size).reshape(shape)
             parts.append((positions, stride))
         return parts
 

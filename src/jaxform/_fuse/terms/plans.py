@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Self
 
 from jax import Array
 
@@ -57,14 +58,14 @@ class Plan:
     def is_large(self, x: Term) -> bool:
         return self.row in x.axes and x.has(self.columns)
 
-    def with_results(self, results: Sequence[Term]) -> Plan:
+    def with_results(self, results: Sequence[Term]) -> Self:
         return dataclasses.replace(self, results=tuple(results))
 
     def rewritten(self, fn: Callable[[Term, Term], Term]) -> Plan:
         """With each term replaced as `graphs.rewrite` does it."""
         return self.with_results(graphs.rewrite(self.results, fn))
 
-    def with_operands(self, operands: Sequence[Term]) -> Plan:
+    def with_operands(self, operands: Sequence[Term]) -> Self:
         """The plan that takes these terms as its operands, in this order."""
         new: dict[Term, Term] = {
             x: build.operand(i, x.axes, x.dtype) for i, x in enumerate(operands)
@@ -78,3 +79,29 @@ class Plan:
     def whole(self, *operands: Array) -> list[Array]:
         """The results, computed without blocks."""
         return [*map(Evaluator(operands), self.results)]
+
+
+@dataclasses.dataclass(frozen=True)
+class RoutedPlan(Plan):
+    """A mixture of experts. The rows are the tokens, and the columns are the experts, if many.
+
+    Its one result is summed over the experts, for the pairs at which `needed` is true.
+
+    Attributes:
+        capacity: How many tokens of each run each expert takes in the first round.
+        runs: Among how many devices the tokens may be split.
+        may_be_split: Whether the experts may be split among devices.
+    """
+
+    capacity: int = 0
+    runs: int = 1
+    may_be_split: bool = False
+
+    @property
+    def can_overflow(self) -> bool:
+        return self.runs * self.capacity < self.length
+
+    @property
+    def chosen(self) -> Term:
+        assert self.needed is not None
+        return self.needed

@@ -132,7 +132,9 @@ class Decisions:
         A fused operation is matched only by its operands' paths. Its scope was tested when it was
         fused.
         """
-        by_path = union(self.facts_of(op.inputs[: summary.factors(op)])) >> PATTERNS_SHIFT
+        # Experts' weights may be rounded inside their operation, and then are no factors.
+        operands = op.inputs if summary.is_mixture(op) else op.inputs[: summary.factors(op)]
+        by_path = union(self.facts_of(operands)) >> PATTERNS_SHIFT
         return by_path | self.policy.matching_op(op) if is_matmul(op) else by_path
 
     def context_of(self, op: Op, *, checkpointed: bool = False) -> Context:

@@ -53,6 +53,8 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
     name = op.primitive.name
     if is_matmul(op):
         return [_through_matmul(body, op, facts, demand)] * 2
+    if summary.is_mixture(op):  # Like any layer, it rounds what it reads.
+        return ()
     if factors := summary.factors(op):  # Fused attention's other floats are biases.
         return [0] * factors + [
             (LOGIT | EXPONENT) * has_kind(t, jnp.floating) for t in op.in_types[factors:]

@@ -14,7 +14,7 @@ from jaxform import Body, Op
 from jaxform._analysis import families
 from jaxform._analysis.matmuls import is_matmul
 from jaxform._common.functions import is_jaxs
-from jaxform._fuse.regions.seeds import CROSS_ENTROPY
+from jaxform._fuse.regions.seeds import ATTENTION, EXPERTS
 
 from .. import policy
 from ..fusion import fused_ops
@@ -55,6 +55,11 @@ def factors(op: Op) -> int:
     """How many leading operands are multiplied: 2 for a matmul, and 0 for most operations."""
     signature = fused_ops.signature(op)
     return signature.factors if signature else 2 * is_matmul(op)
+
+
+def is_mixture(op: Op) -> bool:
+    signature = fused_ops.signature(op)
+    return signature is not None and signature.kind == EXPERTS
 
 
 def is_relu(op: Op) -> bool:
@@ -104,8 +109,9 @@ def _is_barrier(op: Op, inner: Summary) -> bool:
         return not all(map(_is_cheap, op.bodies))
     if op.kind == "call":
         return inner.is_barrier
-    if (signature := fused_ops.signature(op)) and signature.kind == CROSS_ENTROPY:
-        return True  # It makes its gradient in the forward pass, and keeps that.
+    if (signature := fused_ops.signature(op)) and signature.kind != ATTENTION:
+        # A loss makes its gradient in the forward pass, and experts have a checkpoint of their own.
+        return True
     if op.primitive.name not in families.CHEAP and any(map(is_complex, op.out_types)):
         return True  # JAX fails where a checkpoint stores a complex result.
     return op.has_lazy_rules or bool(code_of(op))

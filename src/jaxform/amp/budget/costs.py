@@ -9,6 +9,7 @@ from jax.extend.core import Literal, Var
 from jaxform import Body, Op
 from jaxform._analysis import families
 from jaxform._analysis.matmuls import is_matmul, matmul_flops, size
+from jaxform._analysis.trips import counted
 
 from ..analysis import summary
 from ..fusion import fused_ops
@@ -33,7 +34,7 @@ def work(op: Op) -> int:
     if flops := fused_ops.attention_flops(op):
         return 2 * flops  # A vendor's kernel keeps half the bytes that tiles do, so less is saved.
     if bodies := [body for body in op.bodies if body.role != "combiner"]:
-        return max(sum((body.trips or 1) * total_work(body) for body in bodies), 1)
+        return max(sum(counted(op, body) * total_work(body) for body in bodies), 1)
     name = op.primitive.name
     rate = (
         _PER_RANDOM_NUMBER

@@ -88,6 +88,8 @@ class CastRules:
         checkpointed = index in plan.checkpointed
         if decision and decision.reason is not None:
             return functools.partial(float32_matmul, decision)
+        if decision and summary.is_mixture(op):
+            return functools.partial(self._mixture, decision, checkpointed)
         if decision and fused_ops.is_opaque(op):
             return functools.partial(_fused_in_half, decision, checkpointed)
         if decision and decision.fp8:
@@ -114,6 +116,12 @@ class CastRules:
             return functools.partial(self._enter, index)
         # With no rule at all, the engine would apply this transform to the bodies again.
         return unchanged if op.bodies or op.has_lazy_rules else None
+
+    def _mixture(self, decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> Results:
+        """Its first round is cast as any other layer is."""
+        context = dataclasses.replace(self._decisions.context_of(op), may_checkpoint=True)
+        with_autocast = fused_ops.with_inside(op, self._nested(context))
+        return _fused_in_half(decision, checkpointed, with_autocast, *args)
 
     def _inside(self, index: int, op: Op) -> Op:
         checkpointed = index in self._plan.checkpointed and op.kind == "call"

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jax import Array
 
-from jaxform import Op
+from jaxform import Op, Transform
 from jaxform._analysis.matmuls import size
 from jaxform._common.trees import structs
 from jaxform._fuse.loops import online_softmax
+from jaxform._fuse.loops.mixtures import Mixture
 from jaxform._fuse.loops.rows import TiledRows
 from jaxform._fuse.loops.sweeps import Some, jvp_of
 from jaxform._fuse.operation import Tiled
 from jaxform._fuse.policies import Attends
 from jaxform._fuse.regions.seeds import ATTENTION
 from jaxform._fuse.terms import softmax
+from jaxform._fuse.terms.plans import RoutedPlan
 
 from ..attention import hardware, routes
 from ..attention.operations import Attention
@@ -37,11 +39,13 @@ class MixedTiled(Tiled):
         factors: How many of its operands are factors.
         no_kernel: For attention, why no kernel can run it.
         is_decided: Whether an autocast has cast its factors, so that an outer one leaves it alone.
+        inside: For a mixture of experts, the autocast of its first round.
     """
 
     factors: int
     no_kernel: str = ""
     is_decided: bool = False
+    inside: Transform | None = None
 
     def formula(self, *args: Array) -> Sequence[Array]:
         return self._run(args, prepares=False)
@@ -57,6 +61,9 @@ class MixedTiled(Tiled):
         dtype = args[0].dtype
         is_cast = self.factors and (dtype in HALVES or dtype != self.plan.operands[0].dtype)
         plan = plans.in_precision(self.plan, dtype) if is_cast else self.plan
+        if isinstance(plan, RoutedPlan):
+            as_written = plan if is_cast and dtype not in HALVES else self.plan
+            return Mixture(cast(RoutedPlan, as_written), plan, self.inside)(*args)
         if parts := softmax.split(plan):
             return online_softmax.run(parts, args, dtype if is_cast and dtype in HALVES else None)
         if prepares and self.kind != ATTENTION:
@@ -109,6 +116,11 @@ def describe(op: Op) -> str:
 def decided(op: Op) -> Op:
     """The operation, marked so that an outer autocast leaves it as it is."""
     return op.replace(operation=dataclasses.replace(op.params["operation"], is_decided=True))
+
+
+def with_inside(op: Op, autocast: Transform) -> Op:
+    """A mixture of experts whose first round runs under an autocast."""
+    return op.replace(operation=dataclasses.replace(op.params["operation"], inside=autocast))
 
 
 def is_decided(op: Op) -> bool:

@@ -18,7 +18,7 @@ from jaxform._fuse.regions.seeds import ATTENTION
 from jaxform._fuse.terms import graphs, softmax
 from jaxform._fuse.terms.evaluation import Evaluator
 from jaxform._fuse.terms.model import Dot, Matmul, Term
-from jaxform._fuse.terms.plans import Plan, Runner
+from jaxform._fuse.terms.plans import Plan, RoutedPlan, Runner
 from jaxform._fuse.terms.softmax import SoftmaxParts
 from jaxform._fuse.transform import Fuse
 
@@ -46,6 +46,12 @@ class MixedFuse(Fuse):
     def runner(self, kind: str, plan: Plan) -> Runner:
         plan = dataclasses.replace(plan, is_frugal=self.policy.memory is not None)
         factors, no_kernel = plans.factors(plan), ""
+        if isinstance(plan, RoutedPlan):
+            # Tokens are rounded once gathered, so that their gradients add up in float32. With no
+            # first round, only the chosen experts' weights are to be read, and so to be rounded.
+            factors = [
+                x for x in factors if not x.axes or (plan.capacity and plan.row not in x.axes)
+            ]
         if kind == ATTENTION:
             try:
                 return _in_kernel(plan, factors)

@@ -16,10 +16,11 @@ from jax.extend.core import Literal, Var
 from jaxform import Body, Op, Source, UnsupportedError, stage
 from jaxform._analysis.matmuls import is_matmul, matmul_flops
 from jaxform._analysis.primitives import CHECKPOINT_SCOPES
+from jaxform._analysis.trips import counted
 from jaxform._common import globs
 from jaxform._common.trees import PyTree, is_inexact
 from jaxform._fuse.regions.notes import LEFT_WHOLE
-from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY
+from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY, EXPERTS
 
 from .. import policy
 from ..fusion import fused_ops
@@ -35,8 +36,9 @@ _WHY_HALF = {
     fp8.NAME: "large enough for FP8, or forced",
     "attention": "in fused attention",
     "cross-entropy": "in fused cross-entropy",
+    "experts": "in fused experts",
 }
-_KINDS = ATTENTION, CROSS_ENTROPY
+_KINDS = ATTENTION, CROSS_ENTROPY, EXPERTS
 
 
 def explain(
@@ -105,9 +107,7 @@ def _operations(
         signature = fused_ops.signature(op)
         around = call if call in _KINDS else signature.kind if signature else op.name
         for inner in op.bodies:
-            yield from _operations(
-                inner, trips * (1 if inner.trips is None else inner.trips), around
-            )
+            yield from _operations(inner, trips * counted(op, inner), around)
 
 
 def _where(op: Op) -> tuple[Source, str]:

@@ -14,8 +14,9 @@ Everything is computed on demand, in the current trace, and only along the dimen
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +27,14 @@ from jaxform._analysis.families import DRAWS
 from jaxform._analysis.primitives import HINTS, VIEWS, names
 from jaxform._common import trees
 from jaxform._common.trees import has_inexact_dtype
+from jaxform.axes import Signature
 from jaxform.graph import Node, Value
 
 from .masks import Mask, both, either
 from .shapes import moved_dims, on_compact
-from .sites import Site
 
 T = TypeVar("T")
+K = TypeVar("K", bound="Knowledge")
 
 # A key is hidden if its offset is this far below that of another key in its row. Scores of half
 # this size would have no bits left after the point, so no model that works has them.
@@ -46,6 +48,35 @@ _COPIES = VIEWS | HINTS | {"convert_element_type", "stop_gradient"}
 # The offset of the result of one of these is that result for its operands' offsets. For a maximum,
 # the two differ by a moderate number at most.
 _OF_OFFSETS = _COPIES | names("add concatenate max reduce_max select_n slice sub")
+
+
+class Traits(NamedTuple):
+    """What kind of array a value is.
+
+    Attributes:
+        is_activation: Whether a matmul's result has gone into it. Only these are worth skipping.
+        features: Its dimensions that come from a weight. The others are its rows.
+        is_scores: Whether it has a number for each pair of rows, as attention's scores do.
+        may_be_huge: Whether a huge constant has gone into it, since the last matmul.
+    """
+
+    is_activation: bool = False
+    features: frozenset[int] = frozenset()
+    is_scores: bool = False
+    may_be_huge: bool = False
+
+    def join(self, other: Traits) -> Traits:
+        return Traits._make(map(operator.or_, self, other))
+
+
+class Site(Protocol):
+    """What can be told of a graph before any mask is read."""
+
+    def traits(self, value: Value) -> Traits: ...
+
+    def row_dims(self, value: Value) -> list[int]: ...
+
+    def signature(self, node: Node) -> Signature | None: ...
 
 
 class Known(NamedTuple):
@@ -68,13 +99,11 @@ class Reliance(NamedTuple):
     has_zeros: Array
 
 
-def _remembered(
-    method: Callable[[Knowledge, Value], T | None],
-) -> Callable[[Knowledge, Value], T | None]:
+def remembered(method: Callable[[K, Value], T | None]) -> Callable[[K, Value], T | None]:
     """Compute each answer once, and give up on a chain that is too long for Python's stack."""
 
     @functools.wraps(method)
-    def remembering(self: Knowledge, value: Value) -> T | None:
+    def remembering(self: K, value: Value) -> T | None:
         key = method, value
         if key not in self.answers:
             if self.depth == _LONGEST_CHAIN:
@@ -92,7 +121,8 @@ class Knowledge:
 
     Args:
         site: The site.
-        of_input: What is known of its input of some index.
+        inputs: Those of its graph.
+        of_input: What is known of the input of some index.
         float_masks: The float arguments whose zeros may count as a mask.
         reliances: Each time that one does, that is added here.
     """
@@ -100,33 +130,34 @@ class Knowledge:
     def __init__(
         self,
         site: Site,
+        inputs: Sequence[Value],
         of_input: Callable[[int], Known | None],
         float_masks: frozenset[int],
         reliances: list[Reliance],
     ) -> None:
-        self._site, self._of_input = site, of_input
+        self.site, self._of_input = site, of_input
         self._float_masks, self._reliances = float_masks, reliances
-        self._inputs = {value: i for i, value in enumerate(site.graph.inputs)}
+        self._inputs = {value: i for i, value in enumerate(inputs)}
         self._visible: dict[tuple[Value, tuple[int, ...]], Mask | None] = {}
         self.answers: dict[object, object] = {}
         self.depth = 0
 
-    def inside(self, node: Node, changing: Container[int]) -> Knowledge:
+    def inside(
+        self, node: Node, site: Site, inputs: Sequence[Value], changing: Container[int]
+    ) -> Knowledge:
         """That of a construct's body, which knows nothing of the operands that its steps change."""
         # They are computed now, as the body may be analysed in a trace of its own.
-        inputs = [None if i in changing else self.known(v) for i, v in enumerate(node.inputs)]
-        return Knowledge(
-            self._site.inner[node], inputs.__getitem__, self._float_masks, self._reliances
-        )
+        known = [None if i in changing else self.known(v) for i, v in enumerate(node.inputs)]
+        return Knowledge(site, inputs, known.__getitem__, self._float_masks, self._reliances)
 
     def afresh(self) -> Knowledge:
         """The same, for use in another trace."""
-        return Knowledge(self._site, self._of_input, self._float_masks, [])
+        return Knowledge(self.site, [*self._inputs], self._of_input, self._float_masks, [])
 
-    @_remembered
+    @remembered
     def known(self, value: Value) -> Known | None:
         node = value.producer
-        if self._site.traits(value).is_activation or not _is_numeric(value):
+        if self.site.traits(value).is_activation or not is_numeric(value):
             return None
         if value in self._inputs:
             return self._of_input(self._inputs[value])
@@ -141,10 +172,10 @@ class Knowledge:
         operands = [*map(self.known, node.inputs)]
         return self._applied(node, value, operands)
 
-    @_remembered
+    @remembered
     def offset(self, value: Value) -> Known | None:
         """None if it cannot be told how far below the others some scores are."""
-        known, node, traits = self.known(value), value.producer, self._site.traits(value)
+        known, node, traits = self.known(value), value.producer, self.site.traits(value)
         if known is not None:
             return known
         zero = Known(jnp.zeros((1,) * value.type.ndim, value.type.dtype))
@@ -168,7 +199,7 @@ class Knowledge:
         return name in _OF_OFFSETS
 
     def _has_offset(self, value: Value) -> bool:
-        if not self._site.traits(value).is_scores or not has_inexact_dtype(value.type):
+        if not self.site.traits(value).is_scores or not has_inexact_dtype(value.type):
             return False
         offset = self.offset(value)
         return offset is None or offset.array.size > 1
@@ -181,15 +212,15 @@ class Knowledge:
 
     def _not_hidden(self, scores: Value, axes: tuple[int, ...]) -> Mask | None:
         is_float = jnp.issubdtype(scores.type.dtype, jnp.floating)
-        offset = self.offset(scores) if is_float and self._site.traits(scores).is_scores else None
+        offset = self.offset(scores) if is_float and self.site.traits(scores).is_scores else None
         if offset is None or all(offset.array.shape[axis] == 1 for axis in axes):
             return None
         array = trees.widened(offset.array)
         # A row that sees no key has equal offsets, so it averages all the values.
         is_hidden = array < array.max(axes, keepdims=True) - _HIDDEN_BY
-        return Mask.of(~is_hidden, offset.arguments).within(self._site.row_dims(scores))
+        return Mask.of(~is_hidden, offset.arguments).within(self.site.row_dims(scores))
 
-    @_remembered
+    @remembered
     def support(self, value: Value) -> Mask | None:
         """None if the value may be other than zero anywhere."""
         known, node = self.known(value), value.producer
@@ -201,17 +232,34 @@ class Knowledge:
         if name == "exp":
             return self._of_softmax(inputs[0])
         if name in ("and", "mul"):
-            return both(*(self.along_rows(v, value) for v in inputs))
+            return self.of_product(*(self.along_rows(v, value) for v in inputs))
         if name == "select_n" and len(inputs) == 3:
-            cases = (both(self.chosen(node, i), self.along_rows(inputs[i], value)) for i in (1, 2))
-            return either(*cases)
+            first = self._of_case(node, 1)
+            return first and either(first, self._of_case(node, 2))
         if name in ("convert_element_type", "div", "neg", "stop_gradient"):
             return self.along_rows(inputs[0], value)
-        signature = self._site.signature(node) if name in VIEWS | {"slice"} else None
-        mask = self.support(inputs[0]) if signature else None
+        return (
+            self.of_view(node, value) if name in VIEWS | {"slice"} else self.of_other(node, value)
+        )
+
+    def _of_case(self, select: Node, case: int) -> Mask | None:
+        """Where a `where` takes one of its operands, and that is not zero."""
+        support = self.along_rows(select.inputs[case], select.outputs[0])
+        return self.of_product(self.chosen(select, case), support)
+
+    def of_product(self, first: Mask | None, second: Mask | None) -> Mask | None:
+        return both(first, second)
+
+    def of_other(self, node: Node, value: Value) -> Mask | None:
+        """The support of the result of an operation that has no rule here."""
+        return None
+
+    def of_view(self, node: Node, value: Value) -> Mask | None:
+        mask = self.support(node.inputs[0])
+        signature = self.site.signature(node) if mask else None
         if mask is None or signature is None:
             return None
-        if name == "slice":
+        if node.op.primitive.name == "slice":
             (array,) = on_compact(signature, [mask.along(range(value.type.ndim))])
             return Mask.of(array, mask.arguments)
         return mask.renamed(moved_dims(signature, 0, 1))
@@ -227,13 +275,13 @@ class Knowledge:
         if not self._varies_by_row(known, like):
             return None
         # A float that is the same for each example is a learned gate, even if it is zero.
-        first_rows = self._site.row_dims(like)[:1]
+        first_rows = self.site.row_dims(like)[:1]
         is_shared = not known.array.ndim or all(known.array.shape[dim] == 1 for dim in first_rows)
         return None if known.smooth and is_shared else self.support(value)
 
     def _varies_by_row(self, known: Known, like: Value) -> bool:
         varying = {dim for dim, length in enumerate(known.array.shape) if length != 1}
-        return varying.isdisjoint(self._site.traits(like).features)
+        return varying.isdisjoint(self.site.traits(like).features)
 
     def chosen(self, select: Node, case: int) -> Mask | None:
         """Where a `where` takes the operand with this index, if that is known."""
@@ -271,8 +319,8 @@ class Knowledge:
         dims = {dim: dim for dim, length in enumerate(shift.type.shape) if length != 1}
         node = shift.producer
         while node is not None and node.op.primitive.name != "reduce_max":
-            signature, name = self._site.signature(node), node.op.primitive.name
-            followed = [i for i, v in enumerate(node.inputs) if self._site.traits(v).is_scores]
+            signature, name = self.site.signature(node), node.op.primitive.name
+            followed = [i for i, v in enumerate(node.inputs) if self.site.traits(v).is_scores]
             if signature is None or name not in VIEWS | {"max", "stop_gradient"} or not followed:
                 return None, {}
             moved = moved_dims(signature, len(node.inputs), followed[0])
@@ -285,7 +333,7 @@ class Knowledge:
     def _applied(self, node: Node, result: Value, operands: Sequence[Known | None]) -> Known | None:
         """An operation's result on these operands, if they are all known."""
         present = [x for x in operands if x is not None]
-        signature = self._site.signature(node) if len(present) == len(operands) else None
+        signature = self.site.signature(node) if len(present) == len(operands) else None
         if signature is None:
             return None
         name = node.op.primitive.name
@@ -301,7 +349,7 @@ class Knowledge:
         return Known(arrays[node.outputs.index(result)], arguments, smooth)
 
 
-def _is_numeric(value: Value) -> bool:
+def is_numeric(value: Value) -> bool:
     dtype = getattr(value.type, "dtype", None)
     is_number = dtype is not None and (dtype == jnp.bool or jnp.issubdtype(dtype, jnp.number))
     return is_number and value.type.size != 0

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+Old = TypeVar("Old", bound=Hashable)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +49,7 @@ class Mask:
         kept = tuple(dim for dim in self.dims if dim in dims)
         return Mask(self.array.any(others), kept, self.arguments, self.is_spread)
 
-    def renamed(self, names: Mapping[int, int] | Mapping[Hashable, Hashable]) -> Mask:
+    def renamed(self, names: Mapping[Old, Hashable]) -> Mask:
         """With new names for its dimensions. It no longer varies along those that get none."""
         new_names: dict[Hashable, Hashable] = dict(names.items())
         mask = self.within(new_names)
