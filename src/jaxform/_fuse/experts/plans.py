@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from jax import Array
@@ -59,7 +60,7 @@ class Merged:
         new: dict[Term, Term] = dict(zip(self._outside, self.operands, strict=True))
         for x in every:
             new.setdefault(x, self._renamed(x, new) if x in self._inside else x)
-        self.summand = new[summand]
+        self.summand = self._with_gate_first(new[summand])
         self.matmuls = [x for x in graphs.in_order([self.summand]) if self._is_layer(x)]
 
     def arrays(self, values: Sequence[Array]) -> list[Array]:
@@ -131,6 +132,22 @@ class Merged:
 
         flags = [y.has(self.expert) for y in x.inputs] + [True] * len(x.layouts)
         return x.but(layouts=tuple(map(with_expert, x.layouts, flags)))
+
+    def _with_gate_first(self, summand: Term) -> Term:
+        """`gate * (hidden @ w)` as `(gate * hidden) @ w`.
+
+        The gate's gradient then needs only the hidden features, which are kept anyway, and not the
+        result of every pair.
+        """
+        factors = summand.inputs if summand.name == "mul" else ()
+        for gate, layer in itertools.permutations(factors, 2):
+            is_gate = {*gate.axes} <= {self.token, *self.expert}
+            hidden = (x for x in layer.inputs if x.has([self.token]))
+            has_one_dtype = all(x.dtype == summand.dtype for x in (gate, layer, *hidden))
+            if is_gate and has_one_dtype and self._is_layer(layer):
+                gated = (build.multiply(x, gate) if x.has([self.token]) else x for x in layer.inputs)
+                return layer.but(inputs=gated, axes=summand.axes)
+        return summand
 
     def _is_layer(self, x: Term) -> bool:
         if not isinstance(x, Matmul) or not x.has([self.token]):

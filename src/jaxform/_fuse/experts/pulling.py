@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import jax
 
@@ -14,7 +14,7 @@ from jaxform.graph import Node, Value
 
 from ..regions.lifting import Lifted
 from ..regions.upstream import Upstream
-from ..terms.model import Dot, Matmul, Term
+from ..terms.model import Dot, Matmul, Outside, Term
 from ..terms.named_axes import Axes, Layout, leaves
 
 # An expert has at most this many operations.
@@ -61,6 +61,7 @@ class Experts(Upstream):
         self._dot, self._own = dot, only_for(root, kept)
         self.tokens: Axes = ()
         self.expert: Axes = ()
+        self._summed: dict[Hashable, Axes] = {}
         self._after_start: set[Node] = set()
         for node in sorted(self._own, key=lambda node: node.index):
             producers = (value.producer for value in node.inputs)
@@ -84,9 +85,16 @@ class Experts(Upstream):
 
     def build(self, node: Node, lifted: Lifted, inputs: Sequence[Term]) -> Sequence[Term]:
         results = lifted.build(*inputs)
-        return [
-            x.but(dot=self._dot(node.op)) if self._is_own_matmul(x, node) else x for x in results
-        ]
+        return [self.layer(x, node) if self._is_own_matmul(x, node) else x for x in results]
+
+    def layer(self, matmul: Term, node: Node) -> Term:
+        """Two layers that read the same tokens sum along one axis, so those are gathered once."""
+        summed = leaves(matmul.over)
+        for x in matmul.inputs:
+            if isinstance(x, Outside) and x.has(self.tokens):
+                kept = tuple(None if axis in summed else axis for axis in leaves(x.axes))
+                self.unifier.unify(self._summed.setdefault((x.value, kept), x.axes), x.axes)
+        return matmul.but(dot=self._dot(node.op))
 
     def is_worth_following(self, value: Value, layout: Layout, depth: int) -> bool:
         node = value.producer

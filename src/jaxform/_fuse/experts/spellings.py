@@ -329,4 +329,4 @@ class _Ragged(_Indexed):
         inputs = self.pull(x, (rows, inner), depth + 1), self.pull(weights, of_weights, depth + 1)
         self.absorbed[node] = None
         axes = leaves(self.expert, rows, columns)
-        return Matmul(inputs, axes, value.type.dtype, self._dot(node.op), over=inner)
+        return self.layer(Matmul(inputs, axes, value.type.dtype, Dot(), over=inner), node)

@@ -18,8 +18,10 @@ from jaxform import Fused, Transform
 from jaxform._common.meshes import full
 from jaxform.axes import Selection
 
+from ..terms import graphs
 from ..terms.cuts import Cut
 from ..terms.evaluation import Evaluator
+from ..terms.model import Matmul
 from ..terms.named_axes import Axes, estimated_size, separate, size
 from ..terms.plans import RoutedPlan
 from . import rounds
@@ -70,14 +72,14 @@ class Mixture(Fused):
         tokens = rounds.next_tokens(self._ranks(args), 0, plan.capacity)
         one_round = rounds.Round(sweep.function, sweep.operands, sweep.results, plan.runs)
 
-        def summands(*args: Array) -> list[Array]:
+        def total(*args: Array) -> list[Array]:
             arrays = one_round.by_run([self._chosen(args), *args])
-            return one_round.tiles(arrays, lax.iota(jnp.int32, size(plan.columns)), tokens)
+            (tile,) = one_round.tiles(arrays, lax.iota(jnp.int32, size(plan.columns)), tokens)
+            (dims,) = sweep.results
+            zeros = full(rounds.held_shape(tile.shape, dims, 1, plan.length), 0, tile.dtype, tile)
+            return [rounds.from_runs(rounds.added(tokens, zeros, tile, dims), dims)]
 
-        (tile,) = (self.transform(summands) if self.transform else summands)(*args)
-        (dims,) = sweep.results
-        zeros = full(rounds.held_shape(tile.shape, dims, 1, plan.length), 0, tile.dtype, tile)
-        return [rounds.from_runs(rounds.added(tokens, zeros, tile, dims), dims)]
+        return (self.transform(total) if self.transform else total)(*args)
 
     def _chosen(self, args: Sequence[Array]) -> Array:
         return args[self.plan.operands.index(self.plan.chosen)]
@@ -176,6 +178,10 @@ class _Summand:
         plan, (expert, tokens), (chosen, *tiles) = self.plan, blocks, arrays
         evaluate = Evaluator(tiles, {**dict.fromkeys(plan.columns, expert), plan.row: tokens})
         (summand,), axes = plan.results, _result_axes(plan)
+        # Each matmul runs as early as it can. Autocast then has only their results to keep.
+        for x in graphs.in_order([summand]):
+            if isinstance(x, Matmul):
+                evaluate(x)
         # The experts' axis has a length of 1, so it can be merged with any other.
         first, *others = separate(axes)
         terms = evaluate.arranged(summand, ((*plan.columns, *first), *others))

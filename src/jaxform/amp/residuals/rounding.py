@@ -24,6 +24,7 @@ _CHOICES = names("copy pvary reshape rev slice squeeze transpose")
 # So do these, and XLA would not move the rounding ahead of them.
 _COSTLY_CHOICES = families.TRANSFERS | families.POOLS
 _PARTS = names("dynamic_slice reshape slice squeeze transpose")
+_VIEWS = names("reshape squeeze transpose")
 _NEARBY = 6
 _KINDS = ACTIVATION | TANGENT
 
@@ -59,17 +60,33 @@ def residual_adds(decisions: Decisions) -> dict[int, int]:
 
 
 def leaving(decisions: Decisions, span: range) -> list[Var]:
-    """The activations that leave a checkpoint only to be rounded, as do their cotangents."""
+    """The activations that leave a checkpoint, and can do so in half, as can their cotangents.
+
+    Each has been rounded already, or is about to be.
+    """
     variables = []
     for op in decisions.body.ops[span.start : span.stop]:
         for var in op.outputs:
             readers = decisions.uses.readers(var)
-            is_rounded = readers and all(
-                r not in span and decisions.rounds(r, var) for r in readers
-            )
+            if not readers or any(r in span for r in readers) or var in decisions.in_half:
+                continue
+            will_be_rounded = all(decisions.rounds(r, var) for r in readers)
+            is_rounded = will_be_rounded or _is_view_of_half(decisions, op)
             if is_rounded and var.aval.dtype == "float32" and decisions.facts[var] & ACTIVATION:
                 variables.append(var)
-    return [var for var in variables if var not in decisions.in_half]
+    return variables
+
+
+def _is_view_of_half(decisions: Decisions, op: Op | None) -> bool:
+    """Whether it only rearranges a value that is stored in half, and that nothing else reads."""
+    while op is not None and op.primitive.name in _VIEWS and type(op.inputs[0]) is not Literal:
+        (var,) = op.inputs
+        if len(decisions.uses.readers(var)) > 1:
+            return False
+        if var in decisions.in_half:
+            return True
+        op = decisions.uses.maker(var)
+    return False
 
 
 def biased(decisions: Decisions, span: range) -> list[Var]:
