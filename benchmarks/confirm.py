@@ -141,6 +141,19 @@ def padded_step():
     return jf.unpad(fn, jf.live_rows(fn, *args)), args, fn
 
 
+def mixture():
+    """The router is a table, so that rounding changes no choice. Two experts overflow."""
+
+    def fn(x, up, down, scores):
+        best, ids = jax.lax.top_k(scores, 2)
+        gates = (jax.nn.one_hot(ids, 16) * jax.nn.softmax(best)[..., None]).sum(1)
+        hidden = jax.nn.gelu(jnp.einsum("td,edf->tef", x, up))
+        return jnp.einsum("te,ted->td", gates, jnp.einsum("tef,efd->ted", hidden, down))
+
+    weights = normal(1, 16, 128, 256) / 11, normal(2, 16, 256, 128) / 16
+    return fn, (normal(0, 1024, 128), *weights, normal(3, 1024, 16) + np.float32(np.arange(16) < 2))
+
+
 def layers():
     fn = lambda x, a, b: jax.nn.gelu(x @ a) @ b
     return fn, (normal(0, 512, 256), normal(1, 256, 512) / 16, normal(2, 512, 256) / 16)
@@ -180,6 +193,7 @@ HALF = {
     "packed documents, huge keys": lambda: packed(2.0**15),
     "cross-entropy": cross_entropy,
     "a capped, smoothed loss": long_loss,
+    "a mixture of experts": mixture,
 }
 CASES = [(name, dtype, HALF[name]) for name in HALF for dtype in ("bfloat16", "float16")]
 CASES += [("a padded step", dtype, padded_step) for dtype in ("bfloat16", "float16")]

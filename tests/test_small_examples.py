@@ -22,6 +22,7 @@ from tests.helpers import assert_close, normal
         ("lora", "shape (2, 64)"),
         ("intervals", "Interval(low="),
         ("chunks", "same result: True"),
+        ("experts", "step 300: loss 0.2"),
     ],
 )
 def test_it_runs(name, text, capsys):

@@ -101,14 +101,10 @@ class Search:
     def _notes(self) -> Iterator[Note]:
         """One for each dense layer, at its last matmul."""
         dense = [node for node in self._starts if node not in self._taken]
-        for node in dense:
-            following = stacks.following(node)
-            if not set(following).isdisjoint(dense):
-                continue
-            reason = self._reasons.get(node)
-            if reason is None and stacks.is_last_of_a_mixture(node):
-                reason = _other_reader(node) or _NO_ZEROS
-            if reason:
+        ends = [x for x in dense if x in self._reasons or stacks.is_last_of_a_mixture(x)]
+        for node in ends:
+            if set(ends).isdisjoint(x for x in stacks.following(node) if x is not node):
+                reason = self._reasons.get(node) or _other_reader(node) or _NO_ZEROS
                 yield Note(node, EXPERTS, reason)
 
 

@@ -145,7 +145,9 @@ class Merged:
             hidden = (x for x in layer.inputs if x.has([self.token]))
             has_one_dtype = all(x.dtype == summand.dtype for x in (gate, layer, *hidden))
             if is_gate and has_one_dtype and self._is_layer(layer):
-                gated = (build.multiply(x, gate) if x.has([self.token]) else x for x in layer.inputs)
+                gated = (
+                    build.multiply(x, gate) if x.has([self.token]) else x for x in layer.inputs
+                )
                 return layer.but(inputs=gated, axes=summand.axes)
         return summand
 

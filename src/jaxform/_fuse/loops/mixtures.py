@@ -164,7 +164,7 @@ def _sweep(plan: RoutedPlan) -> RoutedSweep:
     operands = tuple(dims(x.axes) for x in (plan.chosen, *plan.operands))
     results = (dims(_result_axes(plan)),)
     return RoutedSweep(
-        _Summand(plan), _RoundCutter(plan), operands, results, _Chosen(), runs=plan.runs
+        _Summand(plan), RoundCutter(plan), operands, results, _Chosen(), runs=plan.runs
     )
 
 
@@ -200,7 +200,7 @@ class _Chosen:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RoundCutter:
+class RoundCutter:
     """Chooses how many experts a group has, and how many tokens each takes in a round."""
 
     plan: RoutedPlan
