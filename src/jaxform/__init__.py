@@ -19,6 +19,7 @@ __version__ = "0.2.0"
 if typing.TYPE_CHECKING:
     from . import amp
     from ._fuse.transform import fuse
+    from ._incremental.decoder import incremental
     from ._patterns import Pattern, rewrite
     from ._simplify import simplify
     from ._unpad.counting import live_rows
@@ -36,6 +37,7 @@ else:
         "autocast": ".amp.autocast",
         "full_precision": ".amp.policy",
         "fuse": "._fuse.transform",
+        "incremental": "._incremental.decoder",
         "live_rows": "._unpad.counting",
         "rewrite": "._patterns",
         "simplify": "._simplify",
@@ -72,6 +74,7 @@ __all__ = [
     "full_precision",
     "fuse",
     "graph",
+    "incremental",
     "live_rows",
     "markers",
     "materialize",

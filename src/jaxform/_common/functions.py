@@ -1,5 +1,6 @@
 """The functions that transformations are given, and those that they return."""
 
+import contextlib
 import functools
 import sys
 import traceback
@@ -13,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxform import Body, Box, Op, Transform
 from jaxform._common.trees import PyTree
-from jaxform.graph import Graph
+from jaxform.graph import Graph, Node
 
 # A function from arrays to a list of them.
 Flat = Callable[..., Sequence[jax.Array]]
@@ -108,6 +109,12 @@ def unchanged(op: Op, *args: jax.Array | Box) -> jax.Array | Sequence[jax.Array]
 def values_of(body: Body) -> Graph:
     """A graph that also sees through `custom_jvp`. It is for analysis, and not to be run."""
     return Graph(body, through=lambda _: True)
+
+
+def in_scopes(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[object]:
+    """The named scopes of some nested operations, which `keep` and the reports go by."""
+    scope = "/".join(filter(None, (node.op.local_scope for node in nodes)))
+    return jax.named_scope(scope) if scope else contextlib.nullcontext()
 
 
 def is_jaxs(op: Op) -> bool:

@@ -51,6 +51,16 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if is_half else x
 
 
+def spoilt_unless(fits: jax.Array, result: jax.Array) -> jax.Array:
+    """NaN, or the integer that stands for it where `jnp.take` reads out of bounds."""
+    if is_inexact(result):
+        # A factor reaches the gradients too, where a `where` would not.
+        return result * jnp.where(fits, 1, jnp.nan).astype(result.dtype)
+    if jnp.issubdtype(result.dtype, jnp.signedinteger):
+        return jnp.where(fits, result, jnp.iinfo(result.dtype).min)
+    return result
+
+
 def structs(types: Iterable[jax.core.ShapedArray]) -> list[jax.ShapeDtypeStruct]:
     """Arguments for `stage` that have exactly these types."""
     return [

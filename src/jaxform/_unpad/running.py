@@ -9,7 +9,6 @@ every live row of its result from that operand, and so not after a mask has been
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from jax import Array, lax
 from jaxform import Op, Transform
 from jaxform._analysis import dataflow, needed
 from jaxform._analysis.primitives import ELEMENTWISE, VIEWS
+from jaxform._common.functions import in_scopes
 from jaxform._zeros.masks import Mask
 from jaxform._zeros.shapes import moved_dims
 from jaxform.axes import Signature, random_bits
@@ -162,13 +162,13 @@ class Run:
                 self._on_pieces(masking, i, packing, 0) if {*packing.dims} <= {*axes} else None
             )
             if results:
-                with node.op.at_source(), _in_scopes([*node.calls, node]):
+                with node.op.at_source(), in_scopes([*node.calls, node]):
                     return node.op.bind(results[0].without_repeats())[0]
         return None
 
     def _as_written(self, node: Node) -> list[Array]:
         operands = [*map(self.whole, node.inputs)]
-        with _in_scopes(node.calls):
+        with in_scopes(node.calls):
             if self._has_queries(node):
                 (scores,) = operands
                 with node.op.at_source():
@@ -197,7 +197,7 @@ class Run:
             else:  # It is the same for each example, as a table of positions is.
                 pieces.append(of_results[0].take(self._at_full_rank(node, value)))
                 is_broadcast = node.op.primitive.name == "broadcast_in_dim"
-        with node.op.at_source(), _in_scopes([*node.calls, node]):
+        with node.op.at_source(), in_scopes([*node.calls, node]):
             if is_broadcast:
                 results = [jnp.broadcast_to(pieces[0], shapes[0])]
             elif node.op.primitive.name == "name":  # A checkpoint's policy may go by it.
@@ -255,7 +255,7 @@ class Run:
         if isinstance(prevent_cse, tuple):  # It has an entry for each of the old operands.
             prevent_cse = any(prevent_cse)
         operands = [*map(self.operand, node.inputs)]
-        with op.at_source(), _in_scopes([*node.calls, node]):
+        with op.at_source(), in_scopes([*node.calls, node]):
             return jax.checkpoint(body, policy=op.params["policy"], prevent_cse=prevent_cse)(
                 *operands
             )
@@ -291,7 +291,7 @@ class Run:
         first = {i: as_array(self, node.inputs[i], i) for i in packings}
         rows = {i: self.whole(node.inputs[i]) for i in sliced}
         options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-        with op.at_source(), _in_scopes([*node.calls, node]):
+        with op.at_source(), in_scopes([*node.calls, node]):
             last, results = lax.scan(step, first, rows, **options)
         results |= {result: as_operand(last[i], i) for i, _, result in carries}
         return [results[i] for i in range(len(outputs))]
@@ -321,12 +321,6 @@ def _without_unit_dims(matmul: Op, x: Array, y: Array) -> Array:
     numbers = tuple(new_summed), tuple(new_batch)
     (result,) = matmul.replace(dimension_numbers=numbers).bind(*operands)
     return result
-
-
-def _in_scopes(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[object]:
-    """The named scopes of some nested operations, which `keep` and the reports go by."""
-    scope = "/".join(filter(None, (node.op.local_scope for node in nodes)))
-    return jax.named_scope(scope) if scope else contextlib.nullcontext()
 
 
 def _places(signature: Signature, source: int, target: int, dims: Sequence[int]) -> tuple[int, ...]:

@@ -92,7 +92,7 @@ class Unpad(Transform):
         if not any(isinstance(x, jax.core.Tracer) for x in fits):
             return results
         all_fit = functools.reduce(jnp.logical_and, fits)
-        return [_spoilt_unless(all_fit, x) for x in results]
+        return [trees.spoilt_unless(all_fit, x) for x in results]
 
 
 @promotion.standard()
@@ -137,16 +137,6 @@ class _Room(NamedTuple):
                 f"given room for {self.rows}. Call live_rows on this batch."
             )
         return needed <= self.rows
-
-
-def _spoilt_unless(fits: Array, result: Array) -> Array:
-    """NaN, or the integer that stands for it where `jnp.take` reads out of bounds."""
-    if trees.is_inexact(result):
-        # A factor reaches the gradients too, where a `where` would not.
-        return result * jnp.where(fits, 1, jnp.nan).astype(result.dtype)
-    if jnp.issubdtype(result.dtype, jnp.signedinteger):
-        return jnp.where(fits, result, jnp.iinfo(result.dtype).min)
-    return result
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

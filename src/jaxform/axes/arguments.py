@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import keystr
 
-from jaxform import Program, stage
+from jaxform import Program, UnsupportedError, stage
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
 
@@ -27,6 +27,11 @@ class Mapped(NamedTuple):
     @property
     def location(self) -> Location:
         return Location.along(self.array.shape, self.dim)
+
+    def resized(self, length: int) -> Mapped:
+        """With the type of the array that it is a piece of."""
+        (type_,) = trees.structs([jax.typeof(self.array)])
+        return self._replace(array=type_.update(shape=self.location.resize(type_.shape, length)))
 
 
 class Arguments:
@@ -76,6 +81,20 @@ def of_outputs(program: Program, out_axes: PyTree) -> list[Mapped | None]:
         arrays, _ = trees.partition(subtree, trees.is_array_or_type)
         outputs += [None] * len(arrays) if dim is None else _arrays(f"results{path}", dim, subtree)
     return outputs
+
+
+def check_outputs(name: str, outputs: Sequence[Mapped | None], count: int, length: int) -> None:
+    if len(outputs) != count:
+        raise UnsupportedError(
+            f"{name} cannot run a function that updates a Flax NNX module in place. Split the "
+            "module, and return its new state."
+        )
+    for each in filter(None, outputs):
+        if each.location.length != length:
+            raise ValueError(
+                f"{each.path} has shape {each.array.shape}, so its axis {each.dim} does not have "
+                f"the length {length}. Give it None in out_axes, to have it whole."
+            )
 
 
 def _up_to_prefix(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import jax
 from jax import Array
 
 from jaxform import UnsupportedError
 from jaxform._common.functions import wrapping
-from jaxform._common.trees import PyTree, has_inexact_dtype, structs
+from jaxform._common.trees import PyTree, has_inexact_dtype
 
 from . import arguments, programs
-from .arguments import Arguments, Mapped
+from .arguments import Arguments
 from .pieces import OnMixing
 from .policies import Fact, Policy
 from .scheduling import Exchange
@@ -64,10 +63,10 @@ def restrict(
                 f"The selection has {selection.count(length)} positions, but "
                 f"{given.mapped[0].path} has {given.length}. Pass its piece, from selection.take."
             )
-        wholes = [_whole(each, length) for each in given.mapped]
+        wholes = [each.resized(length) for each in given.mapped]
         program = given.stage(fn, [each.array for each in wholes])
         outputs = arguments.of_outputs(program, out_axes)
-        _check_outputs(outputs, len(program.outputs), length)
+        arguments.check_outputs("restrict", outputs, len(program.outputs), length)
 
         inputs = [Fact(None, is_differentiated=has_inexact_dtype(v.aval)) for v in program.inputs]
         for i, each in enumerate(wholes):
@@ -79,26 +78,6 @@ def restrict(
         return program.unflatten(restricted(selection, arrays, on_mixing or _refuse))
 
     return wrapping(fn, on_selection)
-
-
-def _whole(piece: Mapped, length: int) -> Mapped:
-    """The type of the array that a piece is of."""
-    (type_,) = structs([jax.typeof(piece.array)])
-    return piece._replace(array=type_.update(shape=piece.location.resize(type_.shape, length)))
-
-
-def _check_outputs(outputs: Sequence[Mapped | None], count: int, length: int) -> None:
-    if len(outputs) != count:
-        raise UnsupportedError(
-            "restrict cannot run a function that updates a Flax NNX module in place. Split the "
-            "module, and return its new state."
-        )
-    for each in filter(None, outputs):
-        if each.location.length != length:
-            raise ValueError(
-                f"{each.path} has shape {each.array.shape}, so its axis {each.dim} does not have "
-                f"the length {length}. Give it None in out_axes, to have it whole."
-            )
 
 
 def _refuse(exchange: Exchange, part: Array) -> Array:

@@ -1,0 +1,245 @@
+"""Bounds on the result of an elementwise primitive, from its operands', in Python's own numbers.
+
+They are for a proof about a model's masks, which takes its activations to be finite and moderate.
+So zero times anything is zero, and a score plus a mask's fill is *hidden*, whatever the score is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxform._analysis.primitives import IDENTITIES
+
+# Users fill with -10,000 or less. This leaves room for rounding, and for a bias that is added.
+HIDDEN = -5000.0
+
+
+class Ramp(NamedTuple):
+    """The whole number `query * i + key * j + constant`, for a query at i and a key at j."""
+
+    query: float
+    key: float
+    constant: float
+
+    def scaled(self, factor: float) -> Ramp:
+        return Ramp(*(factor * x for x in self))
+
+    def plus(self, other: Ramp) -> Ramp:
+        return Ramp(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+class Band(NamedTuple):
+    """The pairs of positions under `length` that have `low <= j - i <= high`."""
+
+    low: int
+    high: int
+    length: int
+
+    def of_ramp(self, ramp: Ramp) -> Interval:
+        """A linear function is least and greatest at the corners."""
+        diagonals = self.low, self.high, min(max(0, self.low), self.high)
+        ends = ((d, i) for d in diagonals for i in (max(-d, 0), self.length - 1 - max(d, 0)))
+        values = [ramp.query * i + ramp.key * (i + d) + ramp.constant for d, i in ends]
+        return Interval(min(values), max(values), ramp=ramp)
+
+
+class Interval(NamedTuple):
+    """What is known of a value on a band.
+
+    Attributes:
+        fill: The value is at most this plus a moderate number. It is 0 if nothing hides it.
+        ramp: The value itself, if that is one.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    fill: float = 0
+    ramp: Ramp | None = None
+
+    @property
+    def is_zero(self) -> bool:
+        return self.low == self.high == 0
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.fill <= HIDDEN
+
+    @property
+    def stand_in(self) -> float | None:
+        """A number that could take the place of every element, if there is one."""
+        return self.low if self.low == self.high else self.fill if self.is_hidden else None
+
+
+UNKNOWN = Interval()
+
+
+def between(low: float, high: float) -> Interval:
+    if math.isnan(low) or math.isnan(high):
+        return UNKNOWN
+    is_whole_number = low == high and float(low).is_integer()
+    return Interval(low, high, ramp=Ramp(0, 0, low) if is_whole_number else None)
+
+
+def hull(parts: Sequence[Interval]) -> Interval:
+    ramp = parts[0].ramp if len({x.ramp for x in parts}) == 1 else None
+    lows, highs, fills, _ = zip(*parts, strict=True)
+    return Interval(min(lows), max(highs), max(fills), ramp)
+
+
+def has_rule(name: str) -> bool:
+    return name in _RULES or name in _COMPARISONS or name in _COPIES
+
+
+def of_result(
+    name: str, params: Mapping[str, object], dtype: np.dtype, xs: Sequence[Interval], band: Band
+) -> Interval:
+    if name in _COMPARISONS:
+        return _compared(name, *xs, band=band)
+    if name in ("and", "not", "or") and dtype != jnp.bool:  # On integers these work bit by bit.
+        return _multiply(*xs) if name == "and" and any(x.is_zero for x in xs) else UNKNOWN
+    if name == "convert_element_type" and dtype == jnp.bool:
+        return _compared("ne", xs[0], between(0, 0), band=band)
+    if name == "integer_pow":
+        exponent = params["y"]
+        return _even(xs[0]) if isinstance(exponent, int) and exponent > 0 else UNKNOWN
+    result = xs[0] if name in _COPIES else _RULES[name](*xs)
+    # Two ramps may each span much, and yet differ by little.
+    return band.of_ramp(result.ramp)._replace(fill=result.fill) if result.ramp else result
+
+
+def held_in(dtype: np.dtype, x: Interval) -> Interval:
+    """An interval that also holds what a dtype makes of the values, by rounding or overflow."""
+    if dtype == jnp.bool:
+        return between(max(x.low, 0), min(x.high, 1))
+    if jnp.issubdtype(dtype, jnp.integer):
+        info = jnp.iinfo(dtype)
+        if info.min <= x.low and x.high <= info.max:
+            return Interval(math.trunc(x.low), math.trunc(x.high), min(x.fill, 0), x.ramp)
+        return UNKNOWN if info.min else Interval(0)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        return x if x.is_zero else UNKNOWN
+    with np.errstate(over="ignore"):
+        low, high = (float(np.float64(end).astype(dtype)) for end in (x.low, x.high))
+    is_exact = max(-x.low, x.high) <= 2 ** (jnp.finfo(dtype).nmant + 1)
+    fill = min(x.fill, high) if high <= HIDDEN else x.fill
+    return Interval(low, high, fill, x.ramp if is_exact else None)
+
+
+def _add(x: Interval, y: Interval) -> Interval:
+    # A known number is not taken to be moderate, so it may cancel a fill.
+    known = [end for end in (*x[:2], *y[:2]) if end < math.inf]
+    fill = x.fill + y.fill + max([0, *known])
+    ramp = x.ramp and y.ramp and x.ramp.plus(y.ramp)
+    return between(x.low + y.low, x.high + y.high)._replace(fill=_at_most_zero(fill), ramp=ramp)
+
+
+def _negate(x: Interval) -> Interval:
+    fill = -x.low if -x.low <= HIDDEN else 0
+    return Interval(-x.high, -x.low, fill, x.ramp and x.ramp.scaled(-1))
+
+
+def _subtract(x: Interval, y: Interval) -> Interval:
+    difference = _add(x, _negate(y))
+    return difference._replace(fill=_at_most_zero(difference.fill - y.fill))
+
+
+def _at_most_zero(fill: float) -> float:
+    return fill if fill < 0 else 0  # That is also for NaN.
+
+
+def _multiply(x: Interval, y: Interval) -> Interval:
+    products = [a * b if a and b else 0 for a in x[:2] for b in y[:2]]
+    fill, ramp = 0.0, None
+    for a, b in ((x, y), (y, x)):
+        fill = min(fill, a.fill * b.low) if 0 < b.low <= b.high < math.inf else fill
+        if a.ramp and b.ramp and b.low == b.high:
+            ramp = a.ramp.scaled(b.low)
+    return Interval(min(products), max(products), fill, ramp)
+
+
+def _divide(x: Interval, y: Interval) -> Interval:
+    if x.is_zero:  # A softmax's denominator is zero only if its query sees no key.
+        return x
+    if y.low <= 0 <= y.high:
+        return UNKNOWN
+    if x.low == x.high and y.low == y.high:
+        return between(x.low / y.low, x.low / y.low)
+    return _multiply(x, Interval(1 / y.high, 1 / y.low))._replace(ramp=None)
+
+
+def _magnitude(x: Interval) -> Interval:
+    if x.low >= 0:
+        return x
+    return _negate(x) if x.high <= 0 else Interval(0, max(-x.low, x.high))
+
+
+def _even(x: Interval) -> Interval:
+    """For any function that gives zero for zero."""
+    return x if x.is_zero else UNKNOWN
+
+
+def _highest(x: Interval) -> float:
+    return x.fill if x.is_hidden and x.high > x.fill else x.high
+
+
+def _maximum(x: Interval, y: Interval) -> Interval:
+    return Interval(max(x.low, y.low), max(_highest(x), _highest(y)), max(x.fill, y.fill))
+
+
+def _minimum(x: Interval, y: Interval) -> Interval:
+    return Interval(min(x.low, y.low), min(x.high, y.high), min(x.fill, y.fill))
+
+
+def _exponential(x: Interval) -> Interval:
+    return between(0, 0) if x.is_hidden else Interval(0)
+
+
+def _increasing(fn: Callable[[float], float]) -> Callable[[Interval], Interval]:
+    def rule(x: Interval) -> Interval:
+        with np.errstate(all="ignore"):
+            return between(float(fn(x.low)), float(fn(x.high)))
+
+    return rule
+
+
+def _select(which: Interval, *cases: Interval) -> Interval:
+    # XLA gives one of the cases even for an index that is out of range.
+    is_wild = which.low < 0 or which.high >= len(cases)
+    return hull([x for i, x in enumerate(cases) if is_wild or which.low <= i <= which.high])
+
+
+def _compared(name: str, x: Interval, y: Interval, *, band: Band) -> Interval:
+    if x.ramp and y.ramp:
+        x, y = band.of_ramp(x.ramp.plus(y.ramp.scaled(-1))), between(0, 0)
+    # The signs that `x - y` may have.
+    possible = {-1: x.low < y.high, 0: x.low <= y.high and y.low <= x.high, 1: x.high > y.low}
+    outcomes = [sign in _COMPARISONS[name] for sign, may_be in possible.items() if may_be]
+    return between(min(outcomes), max(outcomes))
+
+
+# The signs of the difference for which each holds.
+_COMPARISONS = {"eq": {0}, "ge": {0, 1}, "gt": {1}, "le": {-1, 0}, "lt": {-1}, "ne": {-1, 1}}
+_COPIES = IDENTITIES | {"convert_element_type", "integer_pow"}
+_RULES: dict[str, Callable[..., Interval]] = {
+    **{name: _increasing(getattr(np, name)) for name in ("log", "sign", "sqrt", "tanh")},
+    **dict.fromkeys(("exp", "exp2", "logistic"), _exponential),
+    **dict.fromkeys(("erf", "expm1", "log1p", "sin", "square"), _even),
+    "abs": _magnitude,
+    "add": _add,
+    "and": _minimum,
+    "clamp": lambda least, x, most: _minimum(_maximum(x, least), most),
+    "div": _divide,
+    "max": _maximum,
+    "min": _minimum,
+    "mul": _multiply,
+    "neg": _negate,
+    "not": lambda x: between(1 - x.high, 1 - x.low),
+    "or": _maximum,
+    "select_n": _select,
+    "sub": _subtract,
+}
