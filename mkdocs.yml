@@ -7,6 +7,7 @@ nav:
       - autocast.md
       - fusion.md
       - padding.md
+      - experts.md
       - memory.md
       - training.md
       - generation.md

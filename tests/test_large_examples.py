@@ -46,11 +46,13 @@ def test_the_demo_trains_a_fresh_model_when_there_is_no_network(monkeypatch, cap
 @pytest.mark.download
 def test_generating_with_a_cache_gives_the_tokens_of_the_whole_model(distilgpt2):
     params, tokens = distilgpt2
-    new = jax.jit(jf.autocast(generate.generate), static_argnums=2)(params, tokens[None, :9], 5)[0]
-    logits = jax.jit(gpt2.forward)(params, np.concatenate([tokens[:9], new[:-1]]))
-    assert (
-        new.tolist() == logits.argmax(-1)[8:].tolist() == [*generate.stream(params, tokens[:9], 5)]
-    )
+    run = jax.jit(jf.autocast(generate.generate), static_argnums=3)
+    sample = lambda *options: run(params, tokens[None, :9], jax.random.key(0), 5, *options)[0]
+    greedy = sample(0.0, generate.END_OF_TEXT).tolist()
+    logits = jax.jit(gpt2.forward)(params, np.concatenate([tokens[:9], greedy[:-1]]))
+    assert greedy == logits.argmax(-1)[8:].tolist()
+    assert sample(0.0, greedy[2]).tolist() == greedy[:2] + [greedy[2]] * 3
+    assert sample(2.0, generate.END_OF_TEXT).tolist() != greedy
 
 
 def test_packed_documents_do_not_see_each_other():

@@ -32,6 +32,10 @@ def test_other_mixers():
     stacks.assert_same(together(MIXERS.values()))
 
 
+def test_a_sink_after_a_shift():
+    stacks.assert_same(network(MIXERS["start_token"], attention(weights="sink_first")))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_stacks(seed):
     stacks.check(seed)

@@ -119,7 +119,7 @@ class Timeline:
         reached: list[list[Time]] = [[] for _ in node.outputs]
         reduced: dict[int, Time] = {}
         for i, time in ((i, time) for i, each in enumerate(operands) for time in each):
-            moved = times.moved(node, self.signature(node), i, time)
+            moved = times.moved(node, self.signature(node), i, time, self.length)
             if not any(moved) and reduced.setdefault(i, time) is not time:
                 raise NotCausal(node, "reduces over both the queries and the keys.")
             for each, new in zip(reached, moved, strict=True):

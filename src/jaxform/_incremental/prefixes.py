@@ -22,7 +22,9 @@ from .pieces import Call, Piece, Task
 _LEAST_ON_CPU, _LEAST_ON_ACCELERATOR = 2**18, 2**28
 # With more queries than this, `fuse` skips the empty blocks.
 _MOST_QUERIES = 63
-_FEWEST_KEYS, _MOST_BRANCHES = 64, 6
+_FEWEST_KEYS = 64
+# XLA on a CPU copies a slice before it multiplies it, so half of a cache takes longer than it all.
+_DIVISORS = 64, 32, 16, 8, 4, 1
 
 
 class Ladder(NamedTuple):
@@ -38,8 +40,8 @@ class Ladder(NamedTuple):
             return None
         cached = {x.value for task in tasks for x in task.inputs if x.store is not None}
         elements = sum(value.type.size for value in cached)
-        halves = (call.length >> i for i in reversed(range(_MOST_BRANCHES)))
-        sizes = [size for size in halves if size >= _FEWEST_KEYS]
+        shares = (call.length // divisor for divisor in _DIVISORS)
+        sizes = [size for size in shares if size >= max(_FEWEST_KEYS, call.count)]
         if elements < _LEAST_ON_CPU or len(sizes) < 2:
             return None
         return cls(sizes, elements >= _LEAST_ON_ACCELERATOR)

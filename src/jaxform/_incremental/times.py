@@ -107,7 +107,9 @@ def of_scan(node: Node, operands: Sequence[Times]) -> list[Times | NotCausal]:
     return [final if i in carries else (Time(Location.along(x.type.shape, 0)),) for i, x in results]
 
 
-def moved(node: Node, signature: Signature | None, operand: int, time: Time) -> list[Time | None]:
+def moved(
+    node: Node, signature: Signature | None, operand: int, time: Time, length: int
+) -> list[Time | None]:
     """Where a time of an operand goes in each result. All are None if it is reduced."""
     location, result = time.location, node.outputs[0].type
     stretches = shifts.stretches(node, location)
@@ -115,7 +117,9 @@ def moved(node: Node, signature: Signature | None, operand: int, time: Time) -> 
         start, new = stretches[operand].start, Location.along(result.shape, location.dim)
         before, after = time.margins
         margins = before + start, after + new.length - start - location.length
-        return [time.shifted(node, new, start)._replace(margins=margins)]
+        # What a shift joins at one end takes the place of what it drops at the other.
+        has_margins = min(margins) >= 0 and new.length - sum(margins) >= length
+        return [time.shifted(node, new, start)._replace(margins=margins if has_margins else (0, 0))]
     window = shifts.window(node, location) if operand == 0 else None
     if window is not None and window.span:
         return [time.shifted(node, Location.along(result.shape, window.result), -window.span)]
