@@ -1,7 +1,7 @@
 """Greedy decoding with a derived cache, beside one that is written by hand.
 
-The loop is compiled for an H100, and its time is estimated from its kernels. `--clock` times smaller
-models on this machine instead.
+The loop is compiled for an H100, and its time is estimated from its kernels. `--clock` times
+smaller models on this machine instead.
 """
 
 import argparse

@@ -6,6 +6,7 @@ graph stops later, where an engine is built for it. It exits with 1 if cuDNN rej
 
 import os
 import sys
+from unittest import mock
 
 os.environ["XLA_FLAGS"] = (
     "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS"
@@ -17,15 +18,16 @@ import numpy as np
 
 import h100
 import jaxform as jf
+from jaxform._compat import kernels
 from jaxform.amp.attention import checking
 from jaxform.amp.attention.cudnn import Cudnn
 from jaxform.amp.attention.kernel import Takes
 from measure import print_table
 
 
-def cap():
+def cap(function=jnp.tanh):
     """The modifier that autocast finds in capped attention."""
-    fn = lambda x: jax.nn.softmax(50 * jnp.tanh(x @ x.T / 50)) @ x
+    fn = lambda x: jax.nn.softmax(50 * function(x @ x.T / 50)) @ x
     operations = (op.params.get("operation") for op in jf.walk(jf.autocast(fn), jnp.ones((64, 8))))
     return next(x.problem.call.modifier for x in operations if hasattr(x, "problem"))
 
@@ -50,6 +52,7 @@ KINDS = {
     "a learned bias": kernel(Takes.LEARNED_BIAS, causal=False),
     "a cap": kernel(causal=False, modifier=cap()),
     "a cap and a mask array": kernel(Takes.BIAS, causal=False, modifier=cap()),
+    "a constant less the scores": kernel(causal=False, modifier=cap(lambda s: 1 - jnp.exp(-s))),
 }
 
 
@@ -66,9 +69,12 @@ def verdicts(kind):
     x, cotangent = checking.example(kind)
     out, lse = jax.eval_shape(kind.forward, x)
     forward = verdict(kind.forward, x)
-    if kind.modifier:  # Its backward pass begins with a forward call, and compiling stops there.
-        return forward, "needs a GPU"
-    return forward, verdict(kind.backward, x, out, lse, cotangent)
+    # With a modifier, the backward pass begins with a forward call, where compiling would stop.
+    # XLA passes over a call whose name it does not know.
+    names = kernels.fused._custom_name_maps
+    forwards = {key: f"{name}Skipped" for key, name in names.items() if "Backward" not in name}
+    with mock.patch.dict(names, forwards):
+        return forward, verdict(kind.backward, x, out, lse, cotangent)
 
 
 if __name__ == "__main__":
@@ -76,5 +82,5 @@ if __name__ == "__main__":
     print_table("cuDNN's validation", ("Call", "Forward", "Backward"), rows)
     rejected, _ = verdicts(kernel(modifier=cap()))
     print(f"\nA cap beside the causal flag, which it must reject: {rejected}")
-    is_valid = all(x in ("valid", "needs a GPU") for row in rows for x in row[1:])
+    is_valid = all(x == "valid" for row in rows for x in row[1:])
     sys.exit(rejected == "valid" or not is_valid)

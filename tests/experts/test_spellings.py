@@ -98,6 +98,11 @@ def test_a_relu_network_is_no_mixture():
     assert not rows(jf.fuse(fn), normal(0, 3, 64, 64), normal(1, 256, 64))
 
 
+def test_attention_is_no_mixture():
+    x = normal(0, 2, 64, 4, 8)
+    assert not rows(jf.fuse(jax.nn.dot_product_attention), x, x, x)
+
+
 def test_a_ctc_loss_is_not_attention():
     def loss(w, x, labels):
         paddings = jnp.zeros(x.shape[:2]), jnp.zeros(labels.shape)

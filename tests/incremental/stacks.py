@@ -75,6 +75,9 @@ def with_sink_first(scores, sees):
     return jax.nn.softmax(padded)[..., 2:]
 
 
+TEMPERATURE = lambda: 1 + jax.random.uniform(jax.random.key(0))
+
+
 def by_hand(scores, sees):
     weights = jnp.exp(scores) * sees
     return weights / weights.sum(-1, keepdims=True)
@@ -97,6 +100,7 @@ WEIGHTS = {
     "sigmoid": lambda s, m: jax.nn.sigmoid(jnp.where(m, s, -1e9)) / 4,
     "relu": lambda s, m: jnp.square(jax.nn.relu(s * m)) / 8,
     "singular": lambda s, m: jax.nn.softmax(s / jnp.abs(s) + jnp.where(m, 0, -1e9)),
+    "temperature": lambda s, m: jax.nn.softmax(jnp.where(m, s, -jnp.inf) / TEMPERATURE()),
     "by_hand": by_hand,
     "sink": with_sink,
     "sink_first": with_sink_first,
@@ -201,6 +205,9 @@ MIXERS = {
     "recurrent": recurrent,
     "flattened": flattened,
     "decayed": decayed,
+    "ratios": lambda x, c: jnp.einsum(
+        "qk,bqkd->bqd", jnp.tri(x.shape[1]), jnp.sin(jnp.exp(x)[:, :, None] / jnp.exp(x)[:, None])
+    ),
     "token_mixing": lambda x, c: jnp.tril(normal(3, x.shape[1], x.shape[1]) * c.w[0, 0, 0]) @ x,
     "table": lambda x, c: x + normal(4, 64, WIDTH)[None, : x.shape[1]] @ c.w[0],
     "branch": lambda x, c: lax.cond(c.w.sum() > 0, lambda: padded(x, 1)[:, :-1], lambda: -x),

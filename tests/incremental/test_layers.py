@@ -32,6 +32,12 @@ def test_other_mixers():
     stacks.assert_same(together(MIXERS.values()))
 
 
+def test_a_cumulative_sum_in_half_keeps_growing():
+    decoder, ones = jf.incremental(jnp.cumsum), jnp.ones((512, 1), jnp.bfloat16)
+    _, sums = jax.lax.scan(lambda *args: decoder(*args)[::-1], decoder.init(ones[:, 0]), ones)
+    assert sums[-1] == 512
+
+
 def test_a_sink_after_a_shift():
     stacks.assert_same(network(MIXERS["start_token"], attention(weights="sink_first")))
 
@@ -50,6 +56,7 @@ def test_random_stacks(seed):
         (attention(grouping="shared"), LENGTH / 2),
         (attention("window", "sink"), 2 * 4),
         (attention("numpy_window", "added"), 2 * 7),
+        (lambda x, c: attention()(attention("window")(x, c), c), 2 * 4 + 2 * LENGTH),
         (MIXERS["library"], 6 / 2),
         (MIXERS["cross_attention"], 2 * 5),
         (MIXERS["dilated"], 6),

@@ -12,6 +12,7 @@ from tests.incremental.stacks import behind
 
 N = 12
 X, TRI = normal(0, N, 4), np.tri(N, dtype=bool)
+HIDE = np.where(TRI, 0, -1e9)
 softmax = jax.nn.softmax
 
 LEAKS = {
@@ -26,6 +27,9 @@ LEAKS = {
     "mask_after_softmax": lambda x: (softmax(x @ x.T) * TRI) @ x,
     "fill_everywhere": lambda x: softmax(x @ x.T - 2e4) @ x,
     "cancelled_fill": lambda x: softmax(x @ x.T - 1e4 * ~TRI + 1e4 * ~TRI) @ x,
+    "negated_fill": lambda x: softmax((x @ x.T - 1e4 * ~TRI) + -(x @ x.T - 1e4 * ~TRI)) @ x,
+    "scaled_fill": lambda x: softmax(-1e4 * ~TRI - x[:, :1] * (x @ x.T - 1e4 * ~TRI)) @ x,
+    "shifted_scores": lambda x: softmax(jnp.pad(HIDE + x @ x.T, ((1, 0), (0, 0)))[:-1]) @ x,
     "learned_sign": lambda x: softmax(jnp.where(TRI, x @ x.T, -1e9) * x[:, :1]) @ x,
     "either_mask": lambda x: softmax(jnp.where(TRI | (x[:, 0] > 0)[None], x @ x.T, -1e9)) @ x,
     "padding_alone": lambda x: softmax(x @ x.T - 1e9 * (1 - x[None, :, 0])) @ x,

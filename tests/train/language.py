@@ -13,6 +13,7 @@ BATCH = {
     "tokens": _rng.integers(0, 32, (8, 6), np.int32),
     "mask": np.arange(6) < np.array([6, 1, 2, 5, 0, 0, 3, 0])[:, None],
 }
+LONG = _rng.integers(0, 32, (1, 128), np.int32)
 
 
 def each_token(params, batch):
@@ -24,6 +25,13 @@ def each_token(params, batch):
 
 def loss(params, batch):
     return jnp.sum(each_token(params, batch) * batch["mask"]) / batch["mask"].sum()
+
+
+def attending(params, tokens):
+    x = params["table"][tokens][:, :, None]
+    x += jax.nn.dot_product_attention(x, 2 * x, -x, is_causal=True)
+    logits = x[:, :-1, 0] @ params["table"].T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
 def by_role(path, x):

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import optax
 
@@ -31,8 +32,11 @@ def test_two_processes_train_as_one_and_skip_together(tmp_path):
         assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
     first, second = (path.read_text().splitlines()[-1] for path in outputs)
     assert first == second
-    skipped, found = json.loads(first)
+    skipped, verdict, found = json.loads(first)
+    assert verdict in ("0", "1")
     assert skipped == [False, True, False]
-    copied, *split = ({k: np.float32(w) for k, w in params.items()} for params in found)
+    copied, *split, by_time = ({k: np.float32(w) for k, w in params.items()} for params in found)
     assert_close(copied, reference(optax.sgd(0.1, 0.9), 2))
     assert_close(split, [language.reference(optax.sgd(0.1, 0.9), 2)] * 2)
+    gradient = jax.grad(language.attending)(language.PARAMS, language.LONG)
+    assert_close(10 * (language.PARAMS["table"] - by_time["table"]), gradient["table"], 0.02)

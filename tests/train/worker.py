@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jaxlib import _jax
 
 import jaxform as jf
+from jaxform._compat import hosts
 from jaxform.train import TrainStep, global_batch
 from tests.train import language
 from tests.train.problem import BATCH, PARAMS, loss, poisoned
@@ -51,4 +52,11 @@ if __name__ == "__main__":
         state, batch = step.init(language.PARAMS), global_batch(mine, grid, batch_axes=axes)
         state, _ = step(step(state, batch)[0], batch)
         found.append(multihost_utils.process_allgather(state.params, tiled=True))
-    print(json.dumps([skipped, jax.tree.map(lambda w: w.tolist(), found)]))
+    # Each process has half of every sequence.
+    line = jax.make_mesh((4,), ("time",))
+    step = TrainStep(language.attending, optax.sgd(0.1), mesh=line, sequence_axes="time")
+    mine = language.LONG[:, 64 * rank : 64 * rank + 64]
+    state, _ = step(step.init(language.PARAMS), global_batch(mine, line, sequence_axes="time"))
+    found.append(state.params)
+    verdict = hosts.first_said("Whose trial counts?", str(rank))
+    print(json.dumps([skipped, verdict, jax.tree.map(lambda w: w.tolist(), found)]))

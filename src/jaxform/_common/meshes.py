@@ -1,12 +1,45 @@
-"""Giving new arrays the types that a mesh asks for. Without a mesh, these do nothing."""
+"""Reading a mesh, and giving new arrays the types that it asks for."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
+
+MeshAxes = tuple[str, ...]
+
+
+class MeshRoles(NamedTuple):
+    """The axes of a mesh that split the examples, and those that split the sequence."""
+
+    batch: MeshAxes
+    sequence: MeshAxes
+
+
+# `TrainStep` sets these, as an Auto mesh does not say them. JAX's caches of traces depend on it.
+ROLES = jax.make_user_context(None)
+
+
+def axes_of(entry: str | Sequence[str] | None) -> MeshAxes:
+    """Those in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def mesh_of(types: Sequence[jax.core.ShapedArray]) -> AbstractMesh:
+    """The context's, or else that of some arrays. It may be empty."""
+    every = jax.sharding.get_abstract_mesh(), *(type_.sharding.mesh for type_ in types)
+    return next((mesh for mesh in every if not mesh.empty), every[0])
+
+
+def dividing(sizes: Mapping[str, int], length: int) -> MeshAxes:
+    """The mesh axes that divide a length into the most parts, with earlier ones preferred."""
+    every = (x for n in range(len(sizes) + 1) for x in itertools.combinations(sizes, n))
+    parts = {names: math.prod(sizes[name] for name in names) for names in every}
+    return max((names for names in parts if length % parts[names] == 0), key=parts.__getitem__)
 
 
 def vary(x: ArrayLike, *others: ArrayLike | None) -> Array:

@@ -4,11 +4,13 @@ At that level the backward kernel takes the result and the log-sum-exp as operan
 those of several calls together.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax._src import config
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from .version import SINCE_0_11, SINCE_0_12
@@ -90,6 +92,13 @@ class CudnnCall(NamedTuple):
             sliding_window_length=self.window,
             **options,
         )
+
+
+@contextlib.contextmanager
+def for_mosaic() -> Iterator[None]:
+    """Splash attention has no 64-bit indices, and does not say how its results vary on a mesh."""
+    with config.enable_x64(False), config._check_vma(False):
+        yield
 
 
 def splash_backward(

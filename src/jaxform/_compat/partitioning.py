@@ -19,13 +19,23 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 from jax.extend.core import Primitive
+from jax.sharding import AxisType
 
 from . import jaxprs
 
-_partitioned_p = Primitive("partitioned")
-_partitioned_p.multiple_results = True
-_partitioned_p.def_abstract_eval(lambda *_, whole, **__: whole.out_avals)
-_partitioned_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+_Flat = Callable[..., Sequence[Array]]
+
+
+def _for_lowering(name: str) -> Primitive:
+    """A primitive with the types of its parameter `whole`."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, whole, **__: whole.out_avals)
+    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+    return primitive
+
+
+_partitioned_p, _on_a_line_p = _for_lowering("partitioned"), _for_lowering("on_a_line")
 
 
 def call(
@@ -72,6 +82,32 @@ def _lower(
 
 
 mlir.register_lowering(_partitioned_p, _lower)
+
+
+def on_a_line(
+    fn: _Flat, on_mesh: Callable[[jax.sharding.AbstractMesh], _Flat], args: Sequence[Array]
+) -> list[Array]:
+    """`fn(*args)`, or on several devices, what `on_mesh` gives for a mesh with one axis of them.
+
+    It is for a program whose types have no mesh. Only lowering may see the result.
+    """
+    return _on_a_line_p.bind(*args, whole=jax.make_jaxpr(fn)(*args), on_mesh=on_mesh)
+
+
+def _lower_on_a_line(
+    context: mlir.LoweringRuleContext,
+    *args: ir.Value,
+    whole: jaxprs.Jaxpr,
+    on_mesh: Callable[[jax.sharding.AbstractMesh], _Flat],
+) -> Sequence[ir.Value]:
+    count = getattr(context.module_context.axis_context, "num_devices", 1)
+    fn: _Flat = functools.partial(jaxprs.evaluate, whole)
+    if count > 1:
+        fn = on_mesh(jax.sharding.AbstractMesh((count,), ("devices",), (AxisType.Auto,)))
+    return mlir.lower_fun(fn)(context, *args)
+
+
+mlir.register_lowering(_on_a_line_p, _lower_on_a_line)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxform import Fused
 
+from .devices.spreading import Spread
 from .loops import online_softmax
 from .loops.mixtures import Mixture
 from .loops.rows import TiledRows
@@ -30,6 +31,9 @@ class Tiled(Fused):
     def formula(self, *args: Array) -> Sequence[Array]:
         if isinstance(self.plan, RoutedPlan):
             return Mixture(self.plan, self.plan)(*args)
+        if self.plan.shares:
+            spread = Spread(self.plan)
+            return spread.run(Tiled(self.kind, spread.local), args)
         parts = softmax.split(self.plan)
         if parts is None:
             return TiledRows.of(self.plan, args)(*args)
@@ -47,6 +51,10 @@ class Tiled(Fused):
         if self.kind != ATTENTION:
             return f"{columns} classes"
         lengths = f"{plan.length} queries, {columns} keys"
+        for name, axis in {share.name: share.axis for share in plan.shares}.items():
+            lengths += (
+                f", {'queries' if axis is plan.row else 'heads or examples'} split over {name}"
+            )
         if softmax.split(plan) is None:
             return f"{lengths}, in whole rows"
         return lengths

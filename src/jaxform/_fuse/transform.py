@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, ParamSpec, TypeVar
@@ -16,6 +17,7 @@ from jaxform._common.functions import unchanged
 from jaxform.graph import Graph, Node, Replacement, Value
 
 from . import policies
+from .devices import runs, shares
 from .experts import scans
 from .experts.finding import Search
 from .operation import Tiled
@@ -171,7 +173,7 @@ class Fuse(Transform):
             if seed.node in taken:
                 continue
             dot = functools.partial(self.dot, seed.node.op)
-            found = finding.find(graph, seed, taken, dot, self.runner)
+            found = finding.find(graph, seed, taken, dot, self._on_devices)
             if isinstance(found, Miss):
                 is_new = all(seed.node not in miss.members for miss in misses)
                 misses += [found] if found.reason and is_new else []
@@ -184,6 +186,12 @@ class Fuse(Transform):
                 taken.update(found.members)
         taken.update(node for region in regions for node in region.matmuls)
         return regions, [miss for miss in misses if miss.seed.node not in taken]
+
+    def _on_devices(self, kind: str, plan: Plan) -> Runner:
+        """The runner of a plan whose rows a mesh may split."""
+        if kind == seeds.ATTENTION:
+            return self.runner(kind, dataclasses.replace(plan, shares=shares.choose(plan)))
+        return runs.in_runs(plan, functools.partial(self.runner, kind))
 
     def _with_recipes(self, node: Node, deferrals: Mapping[int, masks.Deferral]) -> Replacement:
         """A construct that takes a recipe in place of each of some operands."""

@@ -130,6 +130,8 @@ class Attentions:
         )
         self._join(node, weights, min(window, self._length))
         self._note_masks(weights, later)
+        for other in (x for x in operands if x != weights):  # Its NaN would survive a weight of 0.
+            self.masks.setdefault(other, Mask(0, spreads_nan=True))
         return True
 
     def _leaves_out(self, node: Node, x: Placed, band: Band) -> bool:
@@ -149,7 +151,8 @@ class Attentions:
         """A softmax is the same if all its scores have a fill, so a maximum's must cancel that."""
         if node.op.primitive.name != "reduce_max":
             return intervals.UNKNOWN
-        return Interval(fill=self.bounds.on(x, Band(1 - length, 0, length)).fill)
+        fill = min(self.bounds.on(x, Band(1 - length, 0, length)).fill, 0)
+        return Interval(fill=fill, floor=fill)
 
     def _join(self, node: Node, weights: Placed, window: int) -> None:
         """Make one attention of a reduction, and of those whose results its weights come from."""

@@ -145,6 +145,8 @@ class Bounds:
         wanted = places[0].keys() & places[1].keys()
         if node.op.primitive.name in IDENTITIES:
             wanted = {node.outputs.index(x.value)}
+        if node.op.primitive.name == "dot_general":  # Behind any other operand lie whole layers.
+            wanted = {i for i in wanted if places[0][i] and places[1][i]}
         return [Placed(node.inputs[i], places[0][i], places[1][i]) for i in sorted(wanted)]
 
     def _of_array(self, x: Placed, array: np.ndarray, band: Band) -> Interval:

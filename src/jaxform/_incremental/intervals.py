@@ -52,13 +52,15 @@ class Interval(NamedTuple):
     """What is known of a value on a band.
 
     Attributes:
-        fill: The value is at most this plus a moderate number. It is 0 if nothing hides it.
+        fill: The value is at most this plus a moderate number. It is 0 if no mask has gone into it.
+        floor: Likewise, it is at least this plus a moderate number.
         ramp: The value itself, if that is one.
     """
 
     low: float = -math.inf
     high: float = math.inf
     fill: float = 0
+    floor: float = 0
     ramp: Ramp | None = None
 
     @property
@@ -87,8 +89,8 @@ def between(low: float, high: float) -> Interval:
 
 def hull(parts: Sequence[Interval]) -> Interval:
     ramp = parts[0].ramp if len({x.ramp for x in parts}) == 1 else None
-    lows, highs, fills, _ = zip(*parts, strict=True)
-    return Interval(min(lows), max(highs), max(fills), ramp)
+    lows, highs, fills, floors, _ = zip(*parts, strict=True)
+    return Interval(min(lows), max(highs), max(fills), min(floors), ramp)
 
 
 def has_rule(name: str) -> bool:
@@ -109,7 +111,7 @@ def of_result(
         return _even(xs[0]) if isinstance(exponent, int) and exponent > 0 else UNKNOWN
     result = xs[0] if name in _COPIES else _RULES[name](*xs)
     # Two ramps may each span much, and yet differ by little.
-    return band.of_ramp(result.ramp)._replace(fill=result.fill) if result.ramp else result
+    return band.of_ramp(result.ramp) if result.ramp else result
 
 
 def held_in(dtype: np.dtype, x: Interval) -> Interval:
@@ -119,54 +121,64 @@ def held_in(dtype: np.dtype, x: Interval) -> Interval:
     if jnp.issubdtype(dtype, jnp.integer):
         info = jnp.iinfo(dtype)
         if info.min <= x.low and x.high <= info.max:
-            return Interval(math.trunc(x.low), math.trunc(x.high), min(x.fill, 0), x.ramp)
+            return Interval(math.trunc(x.low), math.trunc(x.high), ramp=x.ramp)
         return UNKNOWN if info.min else Interval(0)
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         return x if x.is_zero else UNKNOWN
     with np.errstate(over="ignore"):
         low, high = (float(np.float64(end).astype(dtype)) for end in (x.low, x.high))
     is_exact = max(-x.low, x.high) <= 2 ** (jnp.finfo(dtype).nmant + 1)
-    fill = min(x.fill, high) if high <= HIDDEN else x.fill
-    return Interval(low, high, fill, x.ramp if is_exact else None)
+    return _with_fills(x._replace(low=low, high=high, ramp=x.ramp if is_exact else None))
+
+
+def _with_fills(x: Interval) -> Interval:
+    """A value that is known to lie between two numbers is not taken to be moderate."""
+    if x.high <= HIDDEN:
+        return x._replace(fill=x.high, floor=x.low)
+    if math.isfinite(x.low) and math.isfinite(x.high):
+        return x._replace(fill=max(x.high, 0), floor=min(x.low, 0))
+    return x
 
 
 def _add(x: Interval, y: Interval) -> Interval:
-    # A known number is not taken to be moderate, so it may cancel a fill.
-    known = [end for end in (*x[:2], *y[:2]) if end < math.inf]
-    fill = x.fill + y.fill + max([0, *known])
+    # Infinities of opposite signs say nothing.
+    fill = math.inf if math.inf in (x.fill, y.fill) else x.fill + y.fill
+    floor = -math.inf if -math.inf in (x.floor, y.floor) else x.floor + y.floor
     ramp = x.ramp and y.ramp and x.ramp.plus(y.ramp)
-    return between(x.low + y.low, x.high + y.high)._replace(fill=_at_most_zero(fill), ramp=ramp)
+    return between(x.low + y.low, x.high + y.high)._replace(fill=fill, floor=floor, ramp=ramp)
 
 
 def _negate(x: Interval) -> Interval:
-    fill = -x.low if -x.low <= HIDDEN else 0
-    return Interval(-x.high, -x.low, fill, x.ramp and x.ramp.scaled(-1))
+    return _with_fills(Interval(-x.high, -x.low, -x.floor, -x.fill, x.ramp and x.ramp.scaled(-1)))
 
 
-def _subtract(x: Interval, y: Interval) -> Interval:
-    difference = _add(x, _negate(y))
-    return difference._replace(fill=_at_most_zero(difference.fill - y.fill))
-
-
-def _at_most_zero(fill: float) -> float:
-    return fill if fill < 0 else 0  # That is also for NaN.
+def _products(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    return [a * b if a and b else 0 for a in first for b in second]
 
 
 def _multiply(x: Interval, y: Interval) -> Interval:
-    products = [a * b if a and b else 0 for a in x[:2] for b in y[:2]]
-    fill, ramp = 0.0, None
+    offsets, ramp = list[float](), None
     for a, b in ((x, y), (y, x)):
-        fill = min(fill, a.fill * b.low) if 0 < b.low <= b.high < math.inf else fill
+        if a.high == -math.inf and b.high > 0:  # Any other sign would make the softmax NaN.
+            return a
+        if _is_masked(a):
+            offsets += _products((a.floor, a.fill), b[:2])
         if a.ramp and b.ramp and b.low == b.high:
             ramp = a.ramp.scaled(b.low)
-    return Interval(min(products), max(products), fill, ramp)
+    ends = _products(x[:2], y[:2])
+    return Interval(min(ends), max(ends), max(offsets or [0]), min(offsets or [0]), ramp)
+
+
+def _is_masked(x: Interval) -> bool:
+    """Whether it may hold a fill. A known factor, such as 1e9 for a mask of floats, is none."""
+    return x.ramp is None and x.low != x.high and max(x.fill, -x.floor) >= -HIDDEN
 
 
 def _divide(x: Interval, y: Interval) -> Interval:
     if x.is_zero:  # A softmax's denominator is zero only if its query sees no key.
         return x
     if y.low <= 0 <= y.high:
-        return UNKNOWN
+        return _multiply(x, UNKNOWN)
     if x.low == x.high and y.low == y.high:
         return between(x.low / y.low, x.low / y.low)
     return _multiply(x, Interval(1 / y.high, 1 / y.low))._replace(ramp=None)
@@ -175,12 +187,14 @@ def _divide(x: Interval, y: Interval) -> Interval:
 def _magnitude(x: Interval) -> Interval:
     if x.low >= 0:
         return x
-    return _negate(x) if x.high <= 0 else Interval(0, max(-x.low, x.high))
+    return _negate(x) if x.high <= 0 else Interval(0, max(-x.low, x.high), max(x.fill, -x.floor))
 
 
 def _even(x: Interval) -> Interval:
     """For any function that gives zero for zero."""
-    return x if x.is_zero else UNKNOWN
+    if x.is_zero:
+        return x
+    return Interval(fill=math.inf, floor=-math.inf) if x.is_hidden or _is_masked(x) else UNKNOWN
 
 
 def _highest(x: Interval) -> float:
@@ -188,11 +202,14 @@ def _highest(x: Interval) -> float:
 
 
 def _maximum(x: Interval, y: Interval) -> Interval:
-    return Interval(max(x.low, y.low), max(_highest(x), _highest(y)), max(x.fill, y.fill))
+    ends = max(x.low, y.low), max(_highest(x), _highest(y))
+    return Interval(*ends, max(x.fill, y.fill), max(x.floor, y.floor))
 
 
 def _minimum(x: Interval, y: Interval) -> Interval:
-    return Interval(min(x.low, y.low), min(x.high, y.high), min(x.fill, y.fill))
+    return Interval(
+        min(x.low, y.low), min(x.high, y.high), min(x.fill, y.fill), min(x.floor, y.floor)
+    )
 
 
 def _exponential(x: Interval) -> Interval:
@@ -241,5 +258,5 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "not": lambda x: between(1 - x.high, 1 - x.low),
     "or": _maximum,
     "select_n": _select,
-    "sub": _subtract,
+    "sub": lambda x, y: _add(x, _negate(y)),
 }

@@ -77,7 +77,8 @@ def _concatenation(pad: Node, dims: set[int]) -> Rewrite | None:
 
 def _padded(x: Array, fill: Array, dim: int, low: int, high: int) -> Array:
     dim += x.ndim
-    x = lax.slice_in_dim(x, max(-low, 0), x.shape[dim] + min(high, 0), axis=dim)
+    if min(low, high) < 0:
+        x = lax.slice_in_dim(x, max(-low, 0), x.shape[dim] + min(high, 0), axis=dim)
     before, after = (
         [lax.broadcast(fill, (*x.shape[:dim], n, *x.shape[dim + 1 :]))] if n > 0 else []
         for n in (low, high)

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxform._analysis import dataflow
 from jaxform._common.meshes import sharded_as
+from jaxform._common.trees import widened
 from jaxform.axes import Location
 from jaxform.graph import Node, Value
 
@@ -182,16 +183,16 @@ class Total(Store):
     def first(self, read: Callable[[Value], Array]) -> Array:
         # An infinity becomes an integer's extreme.
         _, identity = _CUMULATIVE[self.node.op.primitive.name]
-        return sharded_as(
-            jnp.full(self.shape, identity).astype(self.value.type.dtype), self.value.type
-        )
+        first = jnp.full(self.shape, identity).astype(self.value.type.dtype)
+        return sharded_as(widened(first), self.value.type)
 
     def run(self, call: Call, piece: Array) -> list[Array]:
         op = self.node.op
-        (own,) = op.bind(piece) if call.count > 1 else [piece]
-        result = _CUMULATIVE[op.primitive.name][0](self.get(call), own)
+        # In half precision, a sum that grows by one position at a time would soon stop growing.
+        (own,) = op.bind(widened(piece)) if call.count > 1 else [widened(piece)]
+        result = _CUMULATIVE[op.primitive.name][0](_cast(call.arrays[self.index], own.dtype), own)
         self.set(call, lax.index_in_dim(result, call.count - 1, op.params["axis"]))
-        return [result]
+        return [_cast(result, piece.dtype)]
 
 
 def run_scan(node: Node, stores: Sequence[Store], call: Call, *others: Array) -> list[Array]:

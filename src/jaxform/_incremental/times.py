@@ -48,21 +48,21 @@ class NotCausal(UnsupportedError):
     """It is raised only if a result depends on the operation."""
 
     def __init__(self, node: Node, reason: str) -> None:
-        op = node.op
-        layer = f", in {op.layer_source}," if op.layer_source else ""
-        name = (
-            node.calls[-1].op.name if node.calls and op.source == node.calls[-1].op.source else ""
-        )
-        name = name or op.name or op.primitive.name
-        super().__init__(f"{name.lstrip('_')} at {op.source}{layer} {reason}")
+        # An operation inside one of JAX's functions is named for that function.
+        ops = [each.op for each in (node, *reversed(node.calls))]
+        source = next((op.source for op in ops if op.source.line), node.op.source)
+        here = [op for op in ops if op.source == source or not op.source.line]
+        name = next((op.name for op in here if op.name), node.op.primitive.name)
+        layer = f", in {node.op.layer_source}," if node.op.layer_source else ""
+        super().__init__(f"{name.lstrip('_')} at {source}{layer} {reason}")
 
 
 def check_not_behind(time: Time) -> None:
     if time.cause is not None:
         raise NotCausal(
             time.cause,
-            f"looks {-time.lead} position(s) ahead, so no cache can be derived. Pad a convolution "
-            "only at its start, and shift with jnp.pad, as jnp.roll brings the end to the start.",
+            f"may look {-time.lead} position(s) ahead, so no cache can be derived. Pad a "
+            "convolution only at its start, and shift with jnp.pad, as jnp.roll wraps round.",
         )
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxform._common.meshes import MeshRoles, axes_of
 from jaxform._common.trees import PyTree, is_array_or_type
 
 T = TypeVar("T")
-MeshAxes = tuple[str, ...]
 
 
 def is_split(leaf: Array) -> bool:
@@ -51,25 +51,45 @@ def check(batch: PyTree, shares: int, *, evenly: bool) -> None:
         )
 
 
-def checked_axes(requested: str | Sequence[str] | None, mesh: Mesh, default: MeshAxes) -> MeshAxes:
-    axes = (
-        default
-        if requested is None
-        else (requested,)
-        if isinstance(requested, str)
-        else tuple(requested)
-    )
-    if not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
-        raise ValueError(
-            f"batch_axes must be among the mesh's {mesh.axis_names}, not {requested!r}."
-        )
-    return axes
+def checked_roles(
+    mesh: Mesh,
+    batch_axes: str | Sequence[str] | None,
+    sequence_axes: str | Sequence[str] | None,
+    *,
+    takes_all: bool,
+) -> MeshRoles:
+    """By default the batch takes the first of the other axes, or all of them."""
+    sequence = axes_of(sequence_axes)
+    others = tuple(name for name in mesh.axis_names if name not in sequence)
+    default = others if takes_all else others[:1]
+    batch = default if batch_axes is None else axes_of(batch_axes)
+    for name, axes, given in ("batch", batch, batch_axes), ("sequence", sequence, sequence_axes):
+        if not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
+            raise ValueError(
+                f"{name}_axes must be among the mesh's {mesh.axis_names}, not {given!r}."
+            )
+    if not set(batch).isdisjoint(sequence):
+        raise ValueError(f"batch_axes {batch} and sequence_axes {sequence} must not share an axis.")
+    return MeshRoles(batch, sequence)
 
 
-def specs(batch: PyTree, axes: MeshAxes, multiple: int = 1) -> PyTree:
-    """How each leaf is split. One whose length is not a `multiple` is left whole."""
-    may_split = lambda x: axes and is_split(x) and x.shape[0] % multiple == 0
-    return jax.tree.map(lambda x: PartitionSpec(axes) if may_split(x) else PartitionSpec(), batch)
+def specs(batch: PyTree, roles: MeshRoles, mesh: Mesh | None = None) -> PyTree:
+    """How each leaf is split. Given a mesh, a dimension that it does not divide is left whole."""
+
+    def spec(x: Array) -> PartitionSpec:
+        entries = [
+            axes if axes and (mesh is None or length % size(mesh, axes) == 0) else None
+            for axes, length in zip(roles, np.shape(x), strict=False)
+        ]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return PartitionSpec(*entries)
+
+    return jax.tree.map(spec, batch)
+
+
+def size(mesh: Mesh, axes: Sequence[str]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def typed_shards(batch: PyTree) -> int:
@@ -82,7 +102,13 @@ def typed_shards(batch: PyTree) -> int:
     return math.lcm(*(len(x) // jax.typeof(x).sharding.shard_shape(x.shape)[0] for x in leaves))
 
 
-def global_batch(local_batch: T, mesh: Mesh, *, batch_axes: str | Sequence[str] | None = None) -> T:
+def global_batch(
+    local_batch: T,
+    mesh: Mesh,
+    *,
+    batch_axes: str | Sequence[str] | None = None,
+    sequence_axes: str | Sequence[str] | None = None,
+) -> T:
     """Join each process's part of a batch into global arrays, moving nothing between hosts.
 
     Every process of a `jax.distributed` job must call it, each with the examples for its own
@@ -91,16 +117,18 @@ def global_batch(local_batch: T, mesh: Mesh, *, batch_axes: str | Sequence[str] 
     Args:
         local_batch: This process's examples.
         mesh: The step's mesh.
-        batch_axes: The axes that split the batch. By default, all.
+        batch_axes: The axes that split the batch. By default, all the others.
+        sequence_axes: Those that split the second dimension of each array. If they span
+            processes, each gives only its own part of that.
 
     Raises:
         ValueError: If the leaves differ in length, or do not divide among the local devices.
     """
-    axes = checked_axes(batch_axes, mesh, mesh.axis_names)
-    check(local_batch, int(np.prod([mesh.local_mesh.shape[axis] for axis in axes])), evenly=True)
+    roles = checked_roles(mesh, batch_axes, sequence_axes, takes_all=True)
+    check(local_batch, size(mesh.local_mesh, roles.batch), evenly=True)
 
     def joined(x: Array) -> Array:
-        sharding = NamedSharding(mesh, PartitionSpec(axes) if is_split(x) else PartitionSpec())
+        sharding = NamedSharding(mesh, specs(x, roles))
         return jax.make_array_from_process_local_data(sharding, x if is_split(x) else np.asarray(x))
 
     return jax.tree.map(joined, local_batch)

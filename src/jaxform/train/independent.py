@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxform import Body, Op, UnsupportedError, stage
 from jaxform._common import trees
 from jaxform._common.functions import mended, values_of
+from jaxform._common.meshes import MeshAxes
 from jaxform._common.trees import PyTree, widened
 from jaxform.axes import Location
 
@@ -42,7 +43,7 @@ class Independent:
 
     microbatches: int
     weight: Callable[[PyTree], Array] | None
-    axes: batches.MeshAxes = ()
+    axes: MeshAxes = ()
     devices: str | None = None
 
     def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:

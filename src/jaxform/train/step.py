@@ -63,7 +63,9 @@ class TrainStep:
             also splits each large one over `batch_axes`, and a function
             `(path, array) -> PartitionSpec` chooses for each parameter.
         batch_axes: The mesh's axes that split the batch. By default all of them for None and
-            `"fsdp"`, and otherwise the first.
+            `"fsdp"`, and otherwise the first. Any `sequence_axes` are left out.
+        sequence_axes: The mesh's axes that split each example's sequence, which is the second
+            dimension of the batch's arrays. Padding is then not skipped.
         trainable: The parameters to train: globs on their paths, as for `keep`, predicates
             `(path, array) -> bool`, or NNX filters such as `nnx.LoRAParam`. The others get no
             gradient, optimiser state or copy.
@@ -96,6 +98,7 @@ class TrainStep:
         fuse: bool = True,
         sharding: Sharding | None = None,
         batch_axes: str | Sequence[str] | None = None,
+        sequence_axes: str | Sequence[str] | None = None,
         trainable: globs.Selection | None = None,
         master: bool | None = None,
         weight: Callable[[PyTree], Array] | None = None,
@@ -128,7 +131,13 @@ class TrainStep:
         is_auto = isinstance(memory, str) and memory == "auto"
         budget = None if is_auto else memory
         autocast = Autocast(Policy.checked(dtype, keep, force, recompute, fuse, budget))
-        self._placement = _placement(mesh, sharding, batch_axes)
+        self._placement = _placement(mesh, sharding, batch_axes, sequence_axes)
+        if sequence_axes and unpad:
+            raise ValueError(
+                "unpad=True would move the rows of a split sequence between devices, so it cannot "
+                "be given with sequence_axes. Pack the examples instead."
+            )
+        unpad = False if sequence_axes else unpad
         self._strategy = Strategy(self._placement, int(microbatches), bool(independent), weight)
         programs = Programs(loss_fn, has_aux, autocast, optimizer, self._strategy)
         self._step = JittedSteps(programs, mesh, is_auto)
@@ -317,7 +326,7 @@ class TrainStep:
             state = state.replace(loss_scale=jax.tree.map(jnp.copy, self._loss_scale))
         if placement is None:
             return *state._without_frozen(), batch, None
-        split = batches.specs(batch, placement.batch_axes, placement.shards)
+        split = batches.specs(batch, placement.roles, placement.mesh)
         batch = self._put(batch, split, copy=False)
         state, specs = self._in_place(state)
         return *state._without_frozen(), batch, specs
@@ -343,7 +352,10 @@ def _jitted_evaluation(programs: Programs, sizes: Sizes) -> jax.stages.Wrapped:
 
 
 def _placement(
-    mesh: Mesh | None, sharding: Sharding | None, batch_axes: str | Sequence[str] | None
+    mesh: Mesh | None,
+    sharding: Sharding | None,
+    batch_axes: str | Sequence[str] | None,
+    sequence_axes: str | Sequence[str] | None,
 ) -> Placement | None:
     if not (sharding is None or callable(sharding) or sharding in ("fsdp", "given")):
         raise ValueError(
@@ -351,11 +363,12 @@ def _placement(
             f"not {sharding!r}."
         )
     if mesh is None:
-        if sharding is not None or batch_axes is not None:
-            raise ValueError("sharding and batch_axes need a mesh: pass mesh= too.")
+        if any(x is not None for x in (sharding, batch_axes, sequence_axes)):
+            raise ValueError("sharding, batch_axes and sequence_axes need a mesh: pass mesh= too.")
         return None
-    default = mesh.axis_names if sharding in (None, "fsdp") else mesh.axis_names[:1]
-    return Placement(mesh, batches.checked_axes(batch_axes, mesh, default), sharding)
+    takes_all = sharding in (None, "fsdp")
+    roles = batches.checked_roles(mesh, batch_axes, sequence_axes, takes_all=takes_all)
+    return Placement(mesh, roles, sharding)
 
 
 def _check_type(state: object) -> None:

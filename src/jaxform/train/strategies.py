@@ -107,7 +107,8 @@ class Strategy:
         axes, shards = placement.batch_axes, placement.shards
         if shards == 1:
             return by_compiler
-        has_copies = placement.sharding is None  # Each device has the whole state.
+        # A device that has the whole state, and whole examples, can run the loss by itself.
+        has_copies = placement.sharding is None and not placement.roles.sequence
         if self.independent and has_copies:
             method = Independent(count, self.weight, axes, "shard_map")
             return [_Plan(method, ShardingContext(), shards)]

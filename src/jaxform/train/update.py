@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jaxform import all_finite
 from jaxform._common import trees
+from jaxform._common.meshes import ROLES
 from jaxform._common.trees import PyTree
 from jaxform.amp.autocast import Autocast
 
@@ -81,7 +82,7 @@ class Programs:
             rest = lax.with_sharding_constraint(rest, PartitionSpec())
             return None if new is None else lax.with_sharding_constraint(new, placed), rest
 
-        with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh), ROLES(placement.roles):
             if not (explicit := placement.mesh.explicit_axes):
                 return run(state, batch)
             types = jax.tree.map(functools.partial(without, placement.mesh.auto_axes), placed)

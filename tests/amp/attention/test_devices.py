@@ -5,12 +5,15 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
+from jaxform._fuse.devices import shares
 from jaxform.amp.attention.kernel import Kernel
+from jaxform.train import TrainStep
 from tests.amp.attention import masks
 from tests.amp.attention.checks import assert_right, fusions, use
 from tests.amp.attention.spellings import T, attend, causal, valid
@@ -116,3 +119,54 @@ def test_the_compilation_caches_key_follows_from_the_program(shapes):
     assert not set(names) & set(others)
     del first
     second.compile()
+
+
+@pytest.mark.parametrize(("heads", "shard"), [(8, (T, 1, 2, 8)), (1, (T // 4, 1, 1, 8))])
+def test_a_split_sequence(heads, shard, shapes, monkeypatch):
+    """Each device takes whole heads if there are enough, and otherwise some of the queries."""
+    monkeypatch.setattr(shares, "_SHORTEST_SHARE", 1)
+    fn = lambda q, k: attend(causal)(q, *[k.repeat(heads // k.shape[2], 2)] * 2)
+    q, k = (normal(i, 1, T, n, 8) for i, n in enumerate((heads, min(heads, 2))))
+    args = tuple(split(x, None, ("i", "j")) for x in (q, k))
+    assert_right(fn, args)
+    assert shapes[-1][1:] == shard[1:] and shard[0] <= shapes[-1][0] <= shard[0] + 1
+    (row,) = fusions(fn, args)
+    assert "split over j" in row.detail
+
+
+def library(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def for_a_tpu(fn, *args, **options):
+    text = jax.jit(fn, **options).trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+    assert "tpu_custom_call" in text and "CustomSPMDPartitioning" not in text
+    return text
+
+
+@pytest.mark.parametrize("name", ["auto", "explicit", "in_shardings", "shard_map", "x64"])
+def test_a_tpu_needs_no_custom_partitioning(name):
+    kind = AxisType.Explicit if name == "explicit" else AxisType.Auto
+    by_example = NamedSharding(Mesh(jax.devices(), ("i",), (kind,)), P("i"))
+    fn, x, options = jf.autocast(library), jax.ShapeDtypeStruct((8, 256, 4, 64), jnp.float32), {}
+    if name == "shard_map":
+        fn = jax.shard_map(fn, mesh=by_example.mesh, in_specs=P("i"), out_specs=P("i"))
+    if name == "in_shardings":
+        options = {"in_shardings": by_example}
+    else:
+        x = x.update(sharding=by_example)
+    with (
+        jax.enable_x64(name == "x64"),
+        jax.set_mesh(by_example.mesh if name == "explicit" else None),
+    ):
+        text = for_a_tpu(jax.grad(lambda x: jnp.sin(fn(x, 2 * x, -x)).sum()), x, **options)
+    assert "tensor<2x4x256x128xbf16>" in text  # A device has two examples, with all their heads.
+
+
+def test_an_fsdp_step_for_a_tpu():
+    def loss(params, batch):
+        return jnp.square(library(*((batch @ w).reshape(8, 256, 2, 64) for w in params))).mean()
+
+    step = TrainStep(loss, optax.sgd(0.1), mesh=GRID, sharding="fsdp")
+    text = for_a_tpu(step, step.init([jnp.ones((16, 128))] * 3), jnp.ones((8, 256, 16)))
+    assert "tensor<2x2x256x128xbf16>" in text

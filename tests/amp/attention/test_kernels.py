@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxform as jf
+from jaxform._compat import kernels
 from jaxform.amp.attention import checking, hardware, routes, splash
 from jaxform.amp.attention.kernel import Kernel, Takes
 from tests.amp.attention import masks, spellings
@@ -197,3 +198,16 @@ def test_a_kernel_that_fails_its_trial_is_not_used(kernel, detail, monkeypatch):
 def test_a_right_kernel_passes_its_trial(takes):
     kernel = Interpreted(np.dtype(jnp.bfloat16), 64, 32, True, 0.11, None, True, 1024, takes, 9)
     assert checking.fault(kernel, "cpu") is None
+
+
+@pytest.mark.skipif(not kernels.HAS_SCORE_MOD, reason="It needs JAX 0.12.")
+@pytest.mark.parametrize(
+    ("modifier", "is_taken"),
+    [(lambda s: 8 / (1 + jnp.exp(-s)), False), (lambda s: 2 * (1 - jnp.exp(-s / 9)), True)],
+)
+def test_no_constant_comes_first_in_cudnns_graph(modifier, is_taken):
+    fn = jf.autocast(lambda x: jax.nn.softmax(modifier(x @ x.T)) @ x)
+    text = jax.jit(fn).trace(jnp.ones((256, 64))).lower(lowering_platforms=("cuda",)).as_text()
+    graphs = re.findall(r"func\.func private @score_mod.*?\n  }", text, re.S)
+    assert bool(graphs) == is_taken
+    assert not any("stablehlo.subtract" in graph for graph in graphs)

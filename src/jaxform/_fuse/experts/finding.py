@@ -53,6 +53,7 @@ class Search:
         self._taken: set[Node] = set()
         self._reasons: dict[Node, str] = {}
         self._starts = [node for node in graph.nodes if stacks.has_stacked_weights(node)]
+        self._after_choice = stacks.after_a_choice(graph)
         candidates = [*self._candidates()]
         shapes = (getattr(value.type, "shape", ()) for value in graph.inputs)
         if candidates and all(isinstance(length, int) for shape in shapes for length in shape):
@@ -63,7 +64,6 @@ class Search:
     def _candidates(self) -> Iterator[tuple[Node, _Spelling]]:
         """Each operation that may end a mixture, the last first, with how to read it."""
         after_experts = {node for start in self._starts for node in stacks.following(start)}
-        after_choice = stacks.after_a_choice(self._graph)
         for node in reversed(self._graph.nodes):
             name, gather = node.op.primitive.name, stacks.gathered_weights(node)
             if name == "ragged_dot_general":
@@ -74,7 +74,7 @@ class Search:
                 yield node, spellings.picked
             elif node in after_experts and name in ("dot_general", "reduce_sum"):
                 yield node, spellings.gated
-            if node in after_choice and _may_end_an_expert(node):
+            if node in self._after_choice and _may_end_an_expert(node):
                 yield node, spellings.single
 
     def _try_each(self, candidates: Sequence[tuple[Node, _Spelling]]) -> None:
@@ -98,10 +98,15 @@ class Search:
             self.found.append(Found(replacement, nodes, size(mixture.region.expert)))
             self._taken |= nodes
 
+    def _ends_a_mixture(self, matmul: Node) -> bool:
+        """Whether it is an expert's last, and a router's choice meets its result."""
+        is_gated = not self._after_choice.isdisjoint(stacks.following(matmul))
+        return is_gated and stacks.is_last_of_a_mixture(matmul)
+
     def _notes(self) -> Iterator[Note]:
         """One for each dense layer, at its last matmul."""
         dense = [node for node in self._starts if node not in self._taken]
-        ends = [x for x in dense if x in self._reasons or stacks.is_last_of_a_mixture(x)]
+        ends = [x for x in dense if x in self._reasons or self._ends_a_mixture(x)]
         for node in ends:
             if set(ends).isdisjoint(x for x in stacks.following(node) if x is not node):
                 reason = self._reasons.get(node) or _other_reader(node) or _NO_ZEROS

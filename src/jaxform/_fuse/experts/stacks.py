@@ -97,7 +97,9 @@ def _is_weight(value: Value, steps_left: int) -> bool:
         return False
     if name == "gather" and _rank(node.inputs[0]) < 3:  # It is an embedding.
         return False
-    operands = (x for x in node.inputs if _rank(x) >= 2 or name in MOVES)
+    # An activation does not become a weight by meeting a bias or a scale.
+    is_own = lambda x: size(x.type) >= size(value.type) or name in MOVES - {"broadcast_in_dim"}
+    operands = filter(is_own, node.inputs)
     return any(_is_weight(x, steps_left - 1) for x in operands if x.type.dtype.kind != "b")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array
 
 from jaxform.graph import Node, Replacement, Value
 
+from ..devices import shares
 from ..terms import build, graphs
 from ..terms.model import Operand, Reduce, Slice, Term
 from ..terms.named_axes import Axes, Axis, Layout, leaves, size
@@ -64,7 +66,8 @@ def replacement(
         plan = Plan(
             planned, (), row, frozen.axes(loop.columns), size(loop.rows), next(iter(masks), None)
         )
-        run = runner(plan.with_operands(operands))
+        devices = shares.devices_of(frozen.values, frozen.operands, frozen.axes(loop.rows))
+        run = runner(dataclasses.replace(plan, devices=devices).with_operands(operands))
 
     def replace(*arrays: Array) -> list[Array]:
         evaluate = freezing.evaluator(frozen.operands, arrays)

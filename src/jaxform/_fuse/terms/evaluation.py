@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -160,7 +161,7 @@ class Evaluator:
         free = [tuple(a for a in y.axes if a not in (*batch, *x.over)) for y in x.inputs]
         # XLA on a CPU copies an operand unless it is a stack of matrices, as these layouts are.
         layouts = [
-            (*separate(batch), *_in_order_of(y.axes, free_axes, x.over))
+            (*separate(batch), *_in_order_of(y.axes, *_unmerged(free_axes), x.over))
             for y, free_axes in zip(x.inputs, free, strict=True)
         ]
         axes = tuple(dict.fromkeys([*first.axes, *x.over]))
@@ -196,6 +197,12 @@ class Evaluator:
         for is_real in self._real_positions(sum(layout, ()), layout) if is_inexact(array) else ():
             array = jnp.where(is_real, array, lax.stop_gradient(array))
         return array
+
+
+def _unmerged(axes: Axes) -> list[Axes]:
+    """As few dimensions as devices can split."""
+    starts = [i for i, axis in enumerate(axes) if i and axis.may_be_split]
+    return [axes[a:b] for a, b in itertools.pairwise([0, *starts, len(axes)])]
 
 
 def _in_order_of(axes: Axes, *groups: Axes) -> list[Axes]:

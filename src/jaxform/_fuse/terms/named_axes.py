@@ -25,10 +25,12 @@ class Axis:
     Attributes:
         size: Its length, which is never 1.
         parts: What it has turned out to be: another axis, or two if a reshape splits it.
+        may_be_split: Whether devices may split it. A dimension can then only begin with it.
     """
 
     size: int
     parts: tuple[Axis, ...] = ()
+    may_be_split: bool = False
 
 
 Axes = tuple[Axis, ...]
@@ -42,9 +44,9 @@ def fresh(shape: Sequence[int]) -> Layout:
 
 
 @functools.cache
-def numbered(number: int, length: int) -> Axis:
+def numbered(number: int, length: int, may_be_split: bool = False) -> Axis:
     """The same axis for the same arguments, so that programs can be equal. Never split one."""
-    return Axis(length)
+    return Axis(length, may_be_split=may_be_split)
 
 
 def leaves(*groups: Iterable[Axis]) -> Axes:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from jax import Array
+
+from jaxform._common.meshes import MeshRoles
 
 from . import build, graphs
 from .evaluation import Evaluator
@@ -15,6 +17,21 @@ from .named_axes import Axes, Axis, estimated_size
 
 # Runs a plan: from the operands' arrays to the results'.
 Runner = Callable[..., Sequence[Array]]
+
+
+class Share(NamedTuple):
+    """A mesh axis, or a factor of one, that splits an axis of a plan into some parts."""
+
+    name: str
+    axis: Axis
+    parts: int
+
+
+class Devices(NamedTuple):
+    """The size of each mesh axis that the compiler may split arrays over, and its role if known."""
+
+    sizes: tuple[tuple[str, int], ...]
+    roles: MeshRoles | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +44,8 @@ class Plan:
         length: How many rows the user's code has. A reshape may have made `row` a part of them.
         needed: One of the operands. A softmax may give anything in the rows where it is false.
         is_frugal: Whether to use small blocks on an accelerator too, at a little cost in time.
+        devices: Those that it runs on, if they are several.
+        shares: How they share the work, unless the compiler is to decide that.
     """
 
     results: tuple[Term, ...]
@@ -36,6 +55,8 @@ class Plan:
     length: int
     needed: Term | None = None
     is_frugal: bool = False
+    devices: Devices | None = dataclasses.field(default=None, kw_only=True)
+    shares: tuple[Share, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def terms(self) -> list[Term]:

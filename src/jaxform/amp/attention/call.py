@@ -90,6 +90,9 @@ class Modifier:
         values: dict[Term, Array] = {}
         for x in graphs.in_order([self.result]):
             match x:
+                case Elementwise() if x.name == "sub" and isinstance(x.inputs[0], Scalar):
+                    # cuDNN takes no constant as the first operand of a subtraction.
+                    values[x] = -values[x.inputs[1]] + values[x.inputs[0]]
                 case Elementwise():
                     values[x] = x.equation.bind(*(values[y] for y in x.inputs))[x.result]
                 case Scalar():

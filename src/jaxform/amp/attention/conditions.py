@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 from jax import lax
 
+from jaxform._fuse.devices.local import has_given_positions
 from jaxform._fuse.terms import affine, build, graphs
 from jaxform._fuse.terms.affine import Diagonals
 from jaxform._fuse.terms.model import Operand, Term
@@ -88,6 +89,8 @@ class Band:
         row, column, every = self._row, self._column, graphs.in_order(masks.arrays)
         if not every or any(x.has(self._roles.heads + self._roles.groups) for x in masks.arrays):
             return ()
+        if any(has_given_positions(x) and row in x.axes for x in every):
+            return ()  # A device has only some of the queries, so they are in no kernel's band.
         large = [x for x in every if x.has([row]) and x.has([column])]
         tests = [x for x in large if x.dtype == jnp.bool and x.inputs]
         if masks.bias is not None and not any(

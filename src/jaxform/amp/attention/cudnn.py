@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxform._analysis.primitives import names
 from jaxform._compat import kernels
 from jaxform._fuse.terms import graphs
+from jaxform._fuse.terms.model import Scalar
 
 from . import dense, hardware, masking
 from .kernel import Inputs, Kernel, Takes
@@ -22,7 +23,8 @@ from .kernel import Inputs, Kernel, Takes
 _LARGEST_BATCH, _LARGEST_ARRAY = 2**16 - 1, 2**31 - 1
 # The backward kernel may set aside the queries in float32 once for each possible document.
 _WORKSPACE, _MOST_DOCUMENTS = 2**31, 64
-# What XLA can put in a cuDNN graph, and whose derivatives it can too.
+# What XLA can put in a cuDNN graph, and whose derivatives it can too. It aborts the process if the
+# first operand of a division or a subtraction is a constant, as in the derivative of any quotient.
 _POINTWISE = names("add div exp mul neg sub tanh")
 
 
@@ -49,6 +51,8 @@ class Cudnn(Kernel):
     def _against_documents(self) -> str | None:
         if hardware.compute_capability() < hardware.HOPPER:
             return "packed documents need compute capability 9.0"
+        if not _is_recent(91800):
+            return "before cuDNN 9.18, packed documents can get gradients of NaN"
         if self.is_grouped and not kernels.PACKS_GROUPED_KEYS:
             return "packed documents with grouped keys need JAX 0.11"
         return (
@@ -59,11 +63,12 @@ class Cudnn(Kernel):
         assert self.modifier is not None
         if not (kernels.HAS_SCORE_MOD and _is_recent(91300)):
             return "a function of the scores needs JAX 0.12, cuDNN 9.13 and compute capability 9.0"
-        if (
-            others := {x.name for x in graphs.in_order([self.modifier.result]) if x.inputs}
-            - _POINTWISE
-        ):
+        steps = [x for x in graphs.in_order([self.modifier.result]) if x.inputs]
+        others = {x.name for x in steps} - _POINTWISE
+        if others:
             return f"the scores go through {min(others)}"
+        if any(x.name == "div" and not isinstance(x.inputs[1], Scalar) for x in steps):
+            return "it cannot divide by a function of the scores"
         if self.takes is Takes.LEARNED_BIAS:
             return "a bias gets no gradient beside a function of the scores"
         if self.causal or self.takes not in (Takes.NOTHING, Takes.BIAS):

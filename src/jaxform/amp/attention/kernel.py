@@ -72,6 +72,8 @@ class Kernel:
     name = "the kernel"
     # Whether it does no work for the queries and keys beyond the lengths.
     skips_padding = True
+    # Whether the device's compiler can ask how to split a call. libtpu cannot.
+    has_custom_partitioning = True
 
     @classmethod
     def most_documents(cls, size: int) -> int:

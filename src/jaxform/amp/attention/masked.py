@@ -38,13 +38,13 @@ _SIDE, _SHORTEST_SIDE = 2048, 128
 Highest = Callable[[Sequence[Cut]], Array]
 
 
-def side(operands: Operands, args: Sequence[Array], *, has_causal_flag: bool) -> int | None:
+def side(
+    operands: Operands, args: Sequence[Array], *, has_causal_flag: bool, is_learned: bool
+) -> int | None:
     """The length of a block, or None if one call does best."""
-    masks, copies, (rows, columns) = (
-        operands.call.masks,
-        operands.copies(args),
-        operands.lengths.values(),
-    )
+    masks, (rows, columns) = operands.call.masks, operands.lengths.values()
+    # For a bias's gradient, cuDNN sets aside the scores of every example and head.
+    copies = operands.copies(args, of_scores=is_learned)
     skips_itself = masks.causal and has_causal_flag and not masks.window
     if copies * rows * columns <= _LARGEST_BIAS and (
         skips_itself or min(rows, columns) <= 2 * _SIDE

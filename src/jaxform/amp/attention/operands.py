@@ -146,9 +146,9 @@ class Operands:
         per_query = per_head.any((-4, -3, -1))
         return per_query & jnp.expand_dims(is_real, range(per_query.ndim - 1))
 
-    def copies(self, args: Sequence[Array]) -> int:
-        """About how many offsets a device has for each pair of a query and a key."""
-        roles, arrays = self.call.roles, self.call.masks.arrays
+    def copies(self, args: Sequence[Array], *, of_scores: bool = False) -> int:
+        """About how many offsets, or scores, a device has for each pair of a query and a key."""
+        roles, arrays = self.call.roles, [self.call.q] if of_scores else self.call.masks.arrays
         count = lambda axes: (
             math.prod(a.size if isinstance(a.size, int) else 8 for a in axes)
             if any(x.has(axes) for x in arrays)

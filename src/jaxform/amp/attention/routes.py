@@ -80,7 +80,7 @@ def choose(
     general = kind(False, None, Takes.LEARNED_BIAS if is_learned else Takes.BIAS)
     flagged = dataclasses.replace(general, causal=masks.causal)
     has_flag = not flagged.objection()
-    side = masked.side(operands, args, has_causal_flag=has_flag)
+    side = masked.side(operands, args, has_causal_flag=has_flag, is_learned=is_learned)
     fallback = usable(flagged if has_flag and side is None else general)
     return Route(tuple(filter(None, native)), fallback, side, tuple(dict.fromkeys(objections)))
 
@@ -102,7 +102,7 @@ def describe(platform: str, operands: Operands, args: Sequence[Array]) -> str:
         "grouped keys": call.roles.groups,
         "the lengths of the live rows": masks.needed and not masks.arrays and has_lengths,
     }
-    ways = [_way(kernel, masks.causal, masks.window) for kernel in route.native if masks.arrays]
+    ways = dict.fromkeys(_way(x, masks.causal, masks.window) for x in route.native if masks.arrays)
     array = f"{'a bias' if masks.bias else 'a mask array'}{blocks}" if route.masked else "tiles"
     if ways or route.masked:
         features[f"{' or '.join(ways)} if the mask allows, or else {array}" if ways else array] = (

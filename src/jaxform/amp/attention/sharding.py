@@ -1,7 +1,7 @@
 """Running a kernel on each device's own examples and heads.
 
-Every operand is split as the queries are, and the sequence is gathered. The split is read from
-XLA's own array of devices, so it need not follow the axes of any mesh.
+Every operand is split as the queries are. The split is read from XLA's own array of devices, so it
+need not follow the axes of any mesh. A split sequence is dealt with earlier, in `_fuse.devices`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxform._common import meshes
 from jaxform._common.meshes import vary
 from jaxform._compat import partitioning
 
@@ -88,10 +89,13 @@ class _Partitioning:
             ]
 
         arrays = [vary(x, args[0]) for x in args if x is not None]
-        mesh = jax.typeof(arrays[0]).sharding.mesh
-        if mesh.manual_axes:
+        mesh = meshes.mesh_of([*map(jax.typeof, arrays)])
+        if mesh.manual_axes or not (kernel.has_custom_partitioning or mesh.empty):
             run = self._in_shard_map(flat, mesh) if mesh.auto_axes else flat
             return [vary(x, *arrays) for x in run(*arrays)]
+        if not kernel.has_custom_partitioning:
+            on_mesh = functools.partial(self._in_shard_map, flat)
+            return partitioning.on_a_line(flat, on_mesh, arrays)
         spelled = lambda each: ", ".join(" ".join(names) for names in each)
         whole = dict.fromkeys(n for names in self.inputs for n in names if n not in self.sizes)
         return partitioning.call(
@@ -108,11 +112,17 @@ class _Partitioning:
         )
 
     def _in_shard_map(self, fn: Flat, mesh: jax.sharding.AbstractMesh) -> Flat:
-        """XLA cannot ask a callback inside a `shard_map`, so the other axes are shared out here."""
+        """On a TPU, or inside a `shard_map`, XLA cannot say how the operands are split.
+
+        The mesh's axes go to the examples if they split those, and otherwise to the heads.
+        """
         left = dict(self.sizes)
         axes: dict[str, tuple[str, ...]] = dict.fromkeys(self.sizes, ())
+        examples = 1 if mesh.manual_axes else left.get("b0", 1)
+        guessed = meshes.dividing({axis: mesh.shape[axis] for axis in mesh.auto_axes}, examples)
+        of_batch = meshes.ROLES.value.batch if meshes.ROLES.value else guessed
         for axis in mesh.auto_axes:
-            order = sorted(left, key=lambda name: name not in "kg")
+            order = sorted(left, key=lambda name: (name in "kg") == (axis in of_batch))
             if name := next((n for n in order if left[n] % mesh.shape[axis] == 0), None):
                 left[name], axes[name] = left[name] // mesh.shape[axis], (*axes[name], axis)
 

@@ -22,6 +22,7 @@ _LARGEST_HEAD = 256
 class Splash(Kernel):
     name = "splash attention"
     skips_padding = False
+    has_custom_partitioning = False
     interpret = False
 
     @classmethod
@@ -41,6 +42,7 @@ class Splash(Kernel):
             else None
         )
 
+    @kernels.for_mosaic()
     def forward(self, x: Inputs) -> tuple[Array, Array]:
         q, k, v, ids = self._operands(x)
         out, (lse,) = jax.vmap(self._kernel(q, k, save_residuals=True))(q, k, v, ids)
@@ -49,6 +51,7 @@ class Splash(Kernel):
             rows
         )
 
+    @kernels.for_mosaic()
     def backward(self, x: Inputs, out: Array, lse: Array, cotangent: Array) -> list[Array]:
         operands = q, k, *_ = self._operands(x)
         kernel = self._kernel(q, k, save_residuals=False)

@@ -15,6 +15,7 @@ from jax import Array
 from jaxform import Op, Transform
 from jaxform._analysis.matmuls import size
 from jaxform._common.trees import structs
+from jaxform._fuse.devices.spreading import Spread
 from jaxform._fuse.loops import online_softmax
 from jaxform._fuse.loops.mixtures import Mixture
 from jaxform._fuse.loops.rows import TiledRows
@@ -23,17 +24,19 @@ from jaxform._fuse.operation import Tiled
 from jaxform._fuse.policies import Attends
 from jaxform._fuse.regions.seeds import ATTENTION
 from jaxform._fuse.terms import softmax
-from jaxform._fuse.terms.plans import RoutedPlan
+from jaxform._fuse.terms.plans import Plan, RoutedPlan, Runner
 
 from ..attention import hardware, routes
+from ..attention.call import NoKernel
 from ..attention.operations import Attention
 from ..matmul import logits, plans
 from ..matmul.in_tiles import HalfMatmul
 from ..policy import HALVES
+from .kernels import in_kernel
 
 
 class MixedTiled(Tiled):
-    """A region that no vendor's kernel can run.
+    """A region that no vendor's kernel can run, or whose kernel runs in a `shard_map`.
 
     Attributes:
         factors: How many of its operands are factors.
@@ -58,6 +61,9 @@ class MixedTiled(Tiled):
         return jvp_of(lambda *args: self._run(args, prepares=True), primals, tangents)
 
     def _run(self, args: Sequence[Array], *, prepares: bool) -> Sequence[Array]:
+        if self.plan.shares:
+            spread = Spread(self.plan)
+            return spread.run(self._on_one_device(spread.local), args)
         dtype = args[0].dtype
         is_cast = self.factors and (dtype in HALVES or dtype != self.plan.operands[0].dtype)
         plan = plans.in_precision(self.plan, dtype) if is_cast else self.plan
@@ -69,6 +75,12 @@ class MixedTiled(Tiled):
         if prepares and self.kind != ATTENTION:
             plan, args = logits.prepared(plan, args, is_shared=TiledRows.of(plan, args).devices > 1)
         return TiledRows.of(plan, args)(*args)
+
+    def _on_one_device(self, plan: Plan) -> Runner:
+        try:
+            return in_kernel(plan, plan.operands[: self.factors])
+        except NoKernel as error:
+            return dataclasses.replace(self, plan=plan, no_kernel=str(error))
 
     def describe(self) -> str:
         vendor = routes.kernel_for(hardware.platform())
@@ -106,6 +118,10 @@ def attention_flops(op: Op) -> int:
 
 def describe(op: Op) -> str:
     operation = op.params["operation"]
+    if isinstance(operation, MixedTiled) and operation.plan.shares:
+        (shard_map,) = (x for x in op.bodies[0].ops if x.kind == "shard")
+        (inner,) = filter(signature, shard_map.bodies[0].ops)
+        return f"{operation.describe()}; {describe(inner).partition('; ')[2]}"
     if not isinstance(operation, Attention):
         return operation.describe()
     problem = operation.problem

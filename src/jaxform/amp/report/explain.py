@@ -144,8 +144,9 @@ def _loop_tests(body: Body) -> tuple[tuple[Source, ...], tuple[Source, ...]]:
 
 def _fusions(body: Body) -> tuple[Fusion, ...]:
     calls: collections.Counter[tuple] = collections.Counter()
-    for op, trips, _ in _operations(body):
-        if signature := fused_ops.signature(op):
+    for op, trips, around in _operations(body):
+        signature = fused_ops.signature(op)
+        if signature and around not in _KINDS:  # One inside another is a device's share of that.
             calls[*_where(op), signature.kind, True, fused_ops.describe(op)] += trips
         elif op.primitive.name == "name" and op.params["name"].startswith(LEFT_WHOLE):
             kind, _, reason = op.params["name"].removeprefix(LEFT_WHOLE).partition(": ")

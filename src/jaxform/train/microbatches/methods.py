@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxform import Body, Op, UnsupportedError, stage
 from jaxform._common import trees
+from jaxform._common.meshes import MeshAxes
 from jaxform.axes import Location
 
 from .. import batches
@@ -61,7 +62,7 @@ class OnEachDevice:
     """Each device along `axes` has `count` microbatches, and gradients are reduced once."""
 
     count: int
-    axes: batches.MeshAxes
+    axes: MeshAxes
 
     def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
         """Raises `UnsuitableError` if the program shows that the compiler must split the work."""
@@ -112,7 +113,7 @@ class _TracedLoss:
         tagged = loss.autocast.tag_matmuls(stage(flat, *leaves), leaves, self._paths)
         self.program = tagged.pruned()
 
-    def passes(self, deal: Deal, pieces: Numbered, axes: batches.MeshAxes) -> Passes:
+    def passes(self, deal: Deal, pieces: Numbered, axes: MeshAxes) -> Passes:
         inputs, of_batch = self._inputs, _batch_positions(self._inputs)
 
         def cast(fn: Flat, origins: Sequence[int | None]) -> Flat:

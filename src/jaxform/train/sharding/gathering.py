@@ -18,8 +18,8 @@ from jax.sharding import PartitionSpec
 from jaxform import Body, Op, Transform
 from jaxform._analysis import primitives
 from jaxform._common.functions import unchanged
+from jaxform._common.meshes import MeshAxes
 
-from ..batches import MeshAxes
 from .placement import without
 
 Specs = Sequence[PartitionSpec | None]

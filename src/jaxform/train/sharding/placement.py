@@ -13,9 +13,9 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxform._common import trees
+from jaxform._common.meshes import MeshAxes, MeshRoles, axes_of
 from jaxform._common.trees import PyTree
 
-from ..batches import MeshAxes
 from ..parameters import ModelLayout, Role
 
 Sharding: TypeAlias = Literal["fsdp", "given"] | Callable[[str, Array], PartitionSpec]
@@ -31,8 +31,17 @@ class Placement:
     """With `sharding=None`, every device has a copy of everything."""
 
     mesh: Mesh
-    batch_axes: MeshAxes
+    roles: MeshRoles
     sharding: Sharding | None
+
+    @property
+    def batch_axes(self) -> MeshAxes:
+        return self.roles.batch
+
+    @property
+    def data_axes(self) -> MeshAxes:
+        """Those along which devices have different tokens. FSDP splits the weights over them."""
+        return self.roles.batch + self.roles.sequence
 
     @property
     def shards(self) -> int:
@@ -109,8 +118,8 @@ class Placement:
 
     def _split(self, spec: PartitionSpec, x: Array) -> PartitionSpec:
         """Also over the batch's axes, along the longest dimension that they divide."""
-        entries = [*map(_axes, spec), *[()] * (x.ndim - len(spec))]
-        free = tuple(a for a in self.batch_axes if not any(a in entry for entry in entries))
+        entries = [*map(axes_of, spec), *[()] * (x.ndim - len(spec))]
+        free = tuple(a for a in self.data_axes if not any(a in entry for entry in entries))
         if not free or x.size < (_SMALL_MATRIX if x.ndim > 1 else _SMALL_VECTOR):
             return spec
         dims = [d for d, n in enumerate(x.shape) if n % self._size(entries[d] + free) == 0]
@@ -124,7 +133,7 @@ class Placement:
     def _check(self, spec: PartitionSpec, path: str, x: Array) -> None:
         if not isinstance(spec, PartitionSpec):
             raise TypeError(f"sharding must give a PartitionSpec, but for {path} it gave {spec!r}.")
-        entries = [*map(_axes, spec)]
+        entries = [*map(axes_of, spec)]
         is_known = all(axis in self.mesh.shape for entry in entries for axis in entry)
         if (
             not is_known
@@ -138,7 +147,7 @@ class Placement:
 
 
 def without(axes: Collection[str], spec: PartitionSpec) -> PartitionSpec:
-    kept = (tuple(a for a in _axes(entry) if a not in axes) for entry in spec)
+    kept = (tuple(a for a in axes_of(entry) if a not in axes) for entry in spec)
     return PartitionSpec(*(entry or None for entry in kept))
 
 
@@ -147,7 +156,3 @@ def spec_of(x: Array) -> PartitionSpec:
     is_traced = isinstance(x, jax.core.Tracer)
     sharding = getattr(jax.typeof(x) if is_traced else x, "sharding", None)
     return getattr(sharding, "spec", PartitionSpec())
-
-
-def _axes(entry: str | Sequence[str] | None) -> MeshAxes:
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())

@@ -32,7 +32,7 @@ class OnAutoAxes(_OnMesh):
     """Runs the loss with all the mesh's axes as Auto ones, so the compiler splits the work."""
 
     def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
-        split = batches.specs(inputs.batch, self.placement.batch_axes)
+        split = batches.specs(inputs.batch, self.placement.roles)
         return fn(inputs._replace(batch=lax.with_sharding_constraint(inputs.batch, split)))
 
     def wrap(self, fn: Function) -> Function:
@@ -40,7 +40,7 @@ class OnAutoAxes(_OnMesh):
         def gathering(model: PyTree, batch: PyTree, **options: PyTree) -> PyTree:
             arrays = [*parameters.of(model)[1], *jax.tree.leaves(options.get("model_state"))]
             specs = [*self.specs._arrays, *jax.tree.leaves(self.specs.model_state)]
-            axes = self.placement.batch_axes
+            axes = self.placement.data_axes
             split = {
                 id(x): PartitionSpec(*spec, *[None] * (x.ndim - len(spec)))
                 for x, spec in zip(arrays, specs, strict=True)
@@ -63,9 +63,9 @@ class OnExplicitAxes(_OnMesh):
         placement, specs = self.placement, self.specs
         arrays, model_state = specs._arrays, specs.model_state
         if placement.sharding == "fsdp":
-            gathered = functools.partial(without, placement.batch_axes)
+            gathered = functools.partial(without, placement.data_axes)
             arrays, model_state = jax.tree.map(gathered, (arrays, model_state))
-        batch = batches.specs(inputs.batch, placement.batch_axes, placement.shards)
+        batch = batches.specs(inputs.batch, placement.roles, placement.mesh)
         types = Inputs(
             arrays, batch, model_state, *jax.tree.map(lambda _: PartitionSpec(), inputs[3:])
         )
