@@ -98,9 +98,16 @@ def test_a_relu_network_is_no_mixture():
     assert not rows(jf.fuse(fn), normal(0, 3, 64, 64), normal(1, 256, 64))
 
 
-def test_attention_is_no_mixture():
+def windowed(q, k, v):
+    is_near = jnp.abs(jnp.arange(64) - jnp.arange(64)[:, None]) < 8
+    scores = jnp.where(is_near, jnp.einsum("bqhd,bkhd->bhqk", q, k), -jnp.inf)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+@pytest.mark.parametrize("attend", [jax.nn.dot_product_attention, windowed])
+def test_attention_is_no_mixture(attend):
     x = normal(0, 2, 64, 4, 8)
-    assert not rows(jf.fuse(jax.nn.dot_product_attention), x, x, x)
+    assert not rows(jf.fuse(attend), x, x, x)
 
 
 def test_a_ctc_loss_is_not_attention():

@@ -121,12 +121,12 @@ def test_the_compilation_caches_key_follows_from_the_program(shapes):
     second.compile()
 
 
-@pytest.mark.parametrize(("heads", "shard"), [(8, (T, 1, 2, 8)), (1, (T // 4, 1, 1, 8))])
+@pytest.mark.parametrize(("heads", "shard"), [(8, (128, 1, 2, 8)), (1, (32, 1, 1, 8))])
 def test_a_split_sequence(heads, shard, shapes, monkeypatch):
     """Each device takes whole heads if there are enough, and otherwise some of the queries."""
     monkeypatch.setattr(shares, "_SHORTEST_SHARE", 1)
     fn = lambda q, k: attend(causal)(q, *[k.repeat(heads // k.shape[2], 2)] * 2)
-    q, k = (normal(i, 1, T, n, 8) for i, n in enumerate((heads, min(heads, 2))))
+    q, k = (normal(i, 1, 128, n, 8) for i, n in enumerate((heads, min(heads, 2))))
     args = tuple(split(x, None, ("i", "j")) for x in (q, k))
     assert_right(fn, args)
     assert shapes[-1][1:] == shard[1:] and shard[0] <= shapes[-1][0] <= shard[0] + 1

@@ -152,9 +152,10 @@ class Merged:
         return summand
 
     def _is_layer(self, x: Term) -> bool:
+        """Whether each expert has a matrix in it. Attention's scores have a vector for each key."""
         if not isinstance(x, Matmul) or not x.has([self.token]):
             return False
-        weights = [y for y in x.inputs if not y.has([self.token])]
-        return any(
-            {*self.expert} <= {*y.axes} and len(y.axes) > len(self.expert) + 1 for y in weights
-        )
+        weights, rows = sorted(x.inputs, key=lambda y: y.has([self.token]))
+        features = {*weights.axes} - {*rows.axes, *self.expert}
+        is_stack = {*self.expert} <= {*weights.axes} and not weights.has([self.token])
+        return is_stack and bool(features)

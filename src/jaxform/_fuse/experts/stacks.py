@@ -11,13 +11,15 @@ from jaxform._analysis.primitives import HINTS, VIEWS, names
 from jaxform._common.trees import has_inexact_dtype
 from jaxform.graph import Graph, Node, Value
 
+from .gates import is_zero
+
 # A search goes through at most this many operations.
 _FARTHEST = 128
 # A weight is still one after this many casts, views, scales and updates.
 _MOST_PREPARED = 8
 _RENAMES = VIEWS | HINTS | {"convert_element_type"}
 _RANKINGS = names("approx_top_k argmax argmin sort top_k")
-_THRESHOLDS = names("ge gt le lt max")
+_THRESHOLDS = names("ge gt le lt")
 _SLICES = names("dynamic_slice slice split unstack")
 
 
@@ -73,9 +75,15 @@ def after_a_choice(graph: Graph) -> set[Node]:
         if is_choice or not chosen.isdisjoint(node.inputs):
             nodes.add(node)
             chosen.update(() if is_matmul(node.op) else node.outputs)
-        elif is_thresholded or (is_of_floats and (name in _THRESHOLDS or node.op.name == "relu")):
+        elif is_thresholded or (is_of_floats and _is_threshold(node)):
             thresholded.update(() if is_matmul(node.op) else node.outputs)
     return nodes
+
+
+def _is_threshold(node: Node) -> bool:
+    name = node.op.primitive.name
+    is_relu = node.op.name == "relu" or (name == "max" and any(map(is_zero, node.inputs)))
+    return is_relu or name in _THRESHOLDS
 
 
 def _is_stack(value: Value) -> bool:
