@@ -368,9 +368,9 @@ def results_and_gradients(fn, floats, integers):
     return results, backward(waves)
 
 
-def check(seed):
+def check(seed, make=random_program):
     """Compare the fused program with the plain one, and say whether anything was fused."""
-    fn, args = random_program(seed)
+    fn, args = make(seed)
     with small_thresholds():
         fused = jf.stage(jf.fuse(fn), *args)
         if not any(op.primitive.name == "fused_operation" for op in fused.ops):

@@ -12,7 +12,7 @@ from .devices.spreading import Spread
 from .loops import online_softmax
 from .loops.mixtures import Mixture
 from .loops.rows import TiledRows
-from .regions.seeds import ATTENTION
+from .regions.seeds import ATTENTION, PAIRS
 from .terms import softmax
 from .terms.named_axes import size
 from .terms.plans import Plan, RoutedPlan
@@ -22,7 +22,7 @@ class Tiled(Fused):
     """A plan, run as an online softmax if it is one, and otherwise on blocks of whole rows.
 
     Attributes:
-        kind: `ATTENTION`, `CROSS_ENTROPY` or `EXPERTS`. It is for reports and for later passes.
+        kind: One of those in `seeds`. It is for reports and for later passes.
     """
 
     kind: str
@@ -48,6 +48,8 @@ class Tiled(Fused):
             return f"{layer}, {plan.length} tokens; {first * bool(plan.capacity)}in a loop"
         first_large = next(x for x in plan.terms if plan.is_large(x))
         columns = size(axis for axis in first_large.axes if axis in plan.columns)
+        if self.kind == PAIRS:
+            return f"{plan.length} x {columns} pairs"
         if self.kind != ATTENTION:
             return f"{columns} classes"
         lengths = f"{plan.length} queries, {columns} keys"

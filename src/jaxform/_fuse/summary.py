@@ -51,7 +51,8 @@ def _of_op(op: Op) -> _Summary:
     if op.primitive.name == "dot_general":
         return _Summary(has_matmul=True, has_seed=seeds.expands(op))
     name = op.primitive.name
-    own = _Summary(False, name in EXPONENTIALS, name == "ragged_dot_general", name in _CHOICES)
+    has_seed = name == "ragged_dot_general" or seeds.outgrows(op)
+    own = _Summary(False, name in EXPONENTIALS, has_seed, name in _CHOICES)
     return _joined([own, *map(_of_body, op.bodies)])
 
 

@@ -11,7 +11,6 @@ import jax
 from jax import Array
 
 from jaxform import Body, Box, Op, Transform, materialize, stage
-from jaxform._analysis.primitives import CALLS
 from jaxform._analysis.softmax import is_jaxs_softmax
 from jaxform._common.functions import unchanged
 from jaxform.graph import Graph, Node, Replacement, Value
@@ -21,10 +20,12 @@ from .devices import runs, shares
 from .experts import scans
 from .experts.finding import Search
 from .operation import Tiled
-from .regions import crossing, finding, masks, notes, seeds, sharing
+from .regions import crossing, entering, masks, notes, seeds, sharing
 from .regions.finding import Miss, Region
 from .regions.notes import Note
+from .regions.search import RegionSearch
 from .summary import is_tiled, may_fuse
+from .terms import unrolling
 from .terms.model import Dot
 from .terms.plans import Plan, Runner
 
@@ -84,17 +85,19 @@ class Fuse(Transform):
 
     def enter(self, op: Op, *args: Array | Box) -> Array | Sequence[Array]:
         """The rule for an operation that holds code."""
-        if not _is_worth_entering(op) or is_tiled(op):
+        has_recipes = any(isinstance(x, masks.Deferred) for x in args)
+        if not (has_recipes or _is_worth_entering(op)) or is_tiled(op):
             return unchanged(op, *args)
         if op.kind == "checkpoint":
             op = policies.with_policy(op)
         return op.using(self)(*args)
 
     def evaluate(self, body: Body, *args: Array | Box) -> Sequence[Array]:
-        if not may_fuse(body):
+        has_recipes = any(isinstance(x, Box) for x in args)
+        if not (has_recipes or may_fuse(body)):
             return _on_arrays(body, *args)
         arrays: list[Array] = jax.tree.leaves(args)
-        if any(isinstance(x, Box) for x in args):  # The masks are then made in this body.
+        if has_recipes:  # Their arrays are then made in this body.
             body = stage(functools.partial(_on_arrays, body), *args)
         elif body.kind == "function":  # A call may return attention weights that nothing reads.
             body = body.pruned()
@@ -135,10 +138,12 @@ class Fuse(Transform):
 
     def _run(self, graph: Graph, args: Sequence[Array], untouched: set[Node]) -> Sequence[Array]:
         """Run a graph with its regions replaced. The nodes in `untouched` stay as they are."""
-        regions, misses = self._regions(graph, untouched)
-        constructs = [n for n in graph.nodes if n not in untouched and _is_worth_entering(n.op)]
-        deferrals = {node: _deferrals(node) for node in constructs}
+        with_code = [node for node in graph.nodes if node.op.kind and node not in untouched]
+        constructs = {node for node in with_code if _is_worth_entering(node.op)}
+        deferrals = {n: entering.deferrals(n, has_regions=n in constructs) for n in with_code}
         entries = [self._with_recipes(node, each) for node, each in deferrals.items() if each]
+        search = RegionSearch(graph, entries, untouched, self.dot, self._on_devices)
+        regions, misses = search.regions, search.misses
         regions, entered = sharing.share_out(regions, entries, [miss.seed for miss in misses])
         entered.update(call for node in constructs for call in node.calls)
         regions, stuck = _runnable(graph, regions, entries)
@@ -159,6 +164,11 @@ class Fuse(Transform):
                 Note(seed.node, seed.kind, reason).write()
         for note in notes.of_operands(graph, regions, replacements):
             note.write()
+        explained = constructs.union(*(region.left_whole for region in search.regions), makers)
+        explained.update(node for miss in misses for node in (miss.seed.node, *miss.members))
+        for note in notes.of_other_sources(graph, replacements, explained):
+            if searched_again.isdisjoint(note.node.calls):
+                note.write()
 
         entered = entered.union(constructs) - untouched
         rules: dict[Node, Rule] = {
@@ -166,32 +176,12 @@ class Fuse(Transform):
         }
         return graph.run(*args, replace=replacements, rules=rules)
 
-    def _regions(self, graph: Graph, untouched: set[Node]) -> tuple[list[Region], list[Miss]]:
-        """The regions, no two of which share a node, and the misses that are worth a note."""
-        regions, misses, taken = list[Region](), list[Miss](), set[Node]()
-        for seed in seeds.find(graph):
-            if seed.node in taken:
-                continue
-            dot = functools.partial(self.dot, seed.node.op)
-            found = finding.find(graph, seed, taken, dot, self._on_devices)
-            if isinstance(found, Miss):
-                is_new = all(seed.node not in miss.members for miss in misses)
-                misses += [found] if found.reason and is_new else []
-            elif not taken.isdisjoint(found.members):
-                misses.append(Miss(seed, "they meet the large arrays of another fusion", set()))
-            elif not untouched.isdisjoint(found.nodes):
-                misses.append(Miss(seed, "a custom derivative rule reads them", found.members))
-            else:
-                regions.append(found)
-                taken.update(found.members)
-        taken.update(node for region in regions for node in region.matmuls)
-        return regions, [miss for miss in misses if miss.seed.node not in taken]
-
     def _on_devices(self, kind: str, plan: Plan) -> Runner:
         """The runner of a plan whose rows a mesh may split."""
         if kind == seeds.ATTENTION:
             return self.runner(kind, dataclasses.replace(plan, shares=shares.choose(plan)))
-        return runs.in_runs(plan, functools.partial(self.runner, kind))
+        in_runs = functools.partial(runs.in_runs, runner=functools.partial(self.runner, kind))
+        return unrolling.unrolled(plan, in_runs) if plan.is_of_pairs else in_runs(plan)
 
     def _with_recipes(self, node: Node, deferrals: Mapping[int, masks.Deferral]) -> Replacement:
         """A construct that takes a recipe in place of each of some operands."""
@@ -217,15 +207,6 @@ def _rewritten(graph: Graph, args: Sequence[Array], replacements: Sequence[Repla
     as_written = dict.fromkeys(_with_code(graph), unchanged)
     run = functools.partial(graph.run, replace=replacements, rules=as_written)
     return Graph(stage(run, *args), through=_is_transparent)
-
-
-def _deferrals(node: Node) -> dict[int, masks.Deferral]:
-    """The masks among a construct's operands, by index."""
-    op = node.op
-    if op.effects or op.kind not in CALLS | {"branch", "loop"}:
-        return {}
-    found = {i: masks.deferral(node.inputs[i], node) for i in crossing.steady_operands(op)}
-    return {i: deferral for i, deferral in found.items() if deferral}
 
 
 def _runnable(

@@ -121,7 +121,10 @@ class Autocast(Transform):
         """The whole function, with its matmuls tagged and its attention and losses fused."""
         if self.paths is None:
             body = self.tag_matmuls(body, args, paths)
-        if self.policy.fuse and summary.of_body(body).has_undecided_matmul and may_fuse(body):
+        contents = summary.of_body(body)
+        # If an inner autocast has decided about every matmul, it has also fused what it could.
+        is_new = contents.has_undecided_matmul or not contents.matmuls
+        if self.policy.fuse and is_new and may_fuse(body):
             body = tagging.with_reasons(body, self.policy, paths, args)
             body = stage(functools.partial(MixedFuse(self.policy).evaluate, body), *args)
         return body

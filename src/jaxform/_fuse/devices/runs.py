@@ -10,6 +10,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -47,10 +48,11 @@ def in_runs(plan: Plan, runner: Callable[[Plan], Runner]) -> Runner:
 
 
 def _count(plan: Plan) -> int:
-    if plan.devices is None:
-        return 1
+    if plan.devices is None:  # `jit` may yet be told to split the points, with `in_shardings`.
+        return math.gcd(plan.row.size, jax.device_count()) if plan.is_of_pairs else 1
     sizes, roles = dict(plan.devices.sizes), plan.devices.roles
-    return math.prod(sizes.get(name, 1) for name in (sizes if roles is None else roles.sequence))
+    names = sizes if roles is None or plan.is_of_pairs else roles.sequence
+    return math.prod(sizes.get(name, 1) for name in names)
 
 
 def _without_padding(plan: Plan) -> Plan:

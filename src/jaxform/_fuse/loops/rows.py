@@ -54,6 +54,8 @@ _BYTES_ON_CPU, _BYTES_ON_ACCELERATOR, _BYTES_IF_FRUGAL, _BYTES_IF_EXPORTED = (
 # beside the matmuls.
 _ROWS_ON_CPU, _ROWS_ON_ACCELERATOR = 128, 2048
 _FLOAT32_BYTES, _HALF_BYTES = 4, 2
+# XLA writes out a few steps of a formula's gradient, in float32.
+_BYTES_OF_A_PAIR = 16
 
 
 class TiledRows(Fused):
@@ -97,6 +99,8 @@ class TiledRows(Fused):
     @property
     def _is_small(self) -> bool:
         """Whether holding the large arrays costs little, by itself or beside the weights."""
+        if self.plan.is_of_pairs:
+            return False
         return self.plan.largest // self.devices <= max(_SMALL, _weights_size(self.plan))
 
     def _may_scale_later(self, primals: Some, differentiated: Collection[Term]) -> bool:
@@ -191,10 +195,14 @@ class _RowCutter:
             return _BYTES_IF_EXPORTED
         if platform == "cpu":
             return _BYTES_ON_CPU
+        if self.plan.is_of_pairs:
+            return _BYTES_ON_ACCELERATOR // 2
         return _BYTES_IF_FRUGAL if self.plan.is_frugal else _BYTES_ON_ACCELERATOR
 
     def _bytes_per_element(self, is_accelerator: bool) -> int:
         """The memory that a block takes for each element of a large array's tile."""
+        if self.plan.is_of_pairs:
+            return _BYTES_OF_A_PAIR
         large = [x for x in self.plan.terms if self.plan.is_large(x)]
         total = 0
         for dot in (x.dot for x in large if isinstance(x, Matmul)):

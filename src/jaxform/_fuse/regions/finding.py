@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -23,13 +24,14 @@ from ..terms import build, graphs
 from ..terms.model import Dot, Matmul, Outside, Positional, Reduce, Term
 from ..terms.named_axes import Axes, Axis, estimated_size, leaves, share_any, size
 from ..terms.plans import Plan, Runner
-from . import replacing
-from .growth import CannotTile, Choices, Growth
+from . import pairs, replacing
+from .growth import CannotTile, Choices, Growth, NeedsColumns, Surroundings
 from .seeds import (
     ATTENTION,
     CROSS_ENTROPY,
     FEWEST_CLASSES,
     LARGE,
+    PAIRS,
     SHORTEST_SEQUENCE,
     SHRINKAGE,
     Seed,
@@ -40,6 +42,9 @@ from .seeds import (
 _RUNS = 16
 # A later axis is cut in place of the first if it has at least this many rows.
 _SHORTEST_CUT = 16
+# With more loops than this, the large arrays are made often.
+_FEW_LOOPS = 4
+_NOUNS = {ATTENTION: "scores", CROSS_ENTROPY: "logits", PAIRS: "pairs"}
 
 
 class Region(NamedTuple):
@@ -81,29 +86,34 @@ class Miss(NamedTuple):
 def find(
     graph: Graph,
     seed: Seed,
-    taken: Container[Node],
+    around: Surroundings,
     dot: Callable[[Op], Dot],
     runner: Callable[[str, Plan], Runner],
 ) -> Region | Miss:
     """The region around a seed, with either of its operands bringing the columns."""
-    is_attention, misses = seed.kind == ATTENTION, []
-    for side in seed.sides:
+    misses = []
+    attempts = [(side, seed.kind == PAIRS) for side in seed.sides]
+    for side, may_transpose in attempts:
         choices = Choices(
             side,
             functools.partial(_choose_row, seed),
             dot,
-            unflattens=not is_attention,  # Flattened tokens are best cut along their time axis.
-            taken=taken,
-            noun="scores" if is_attention else "logits",
+            unflattens=seed.kind
+            != ATTENTION,  # Flattened tokens are best cut along their time axis.
+            noun=_NOUNS[seed.kind],
+            may_transpose=may_transpose,
         )
         growth = None
         try:
-            growth = Growth(graph, seed.node, choices)
+            growth = Growth(graph, seed, choices, around)
             growth.grow()
-            return _region(seed, growth, runner)
+            return _region(seed._replace(kind=PAIRS) if may_transpose else seed, growth, runner)
         except CannotTile as error:
             reason = str(error) if seed.is_notable else ""
             misses.append(Miss(seed, reason, growth.nodes if growth else set()))
+            # Loops in both directions come last, as they make the large arrays twice.
+            if isinstance(error, NeedsColumns) and not attempts[-1][1]:
+                attempts.append((seed.sides[0], True))
     # The side that got further has the more useful reason.
     return max(misses, key=lambda miss: (bool(miss.reason), len(miss.members)))
 
@@ -113,6 +123,8 @@ def _choose_row(seed: Seed, rows: Axes, columns: Axes) -> Axis:
     static = [axis for axis in rows if isinstance(axis.size, int)]
     if not static or not isinstance(size(columns), int):
         raise CannotTile("a length is symbolic, so the number of blocks is not known")
+    if seed.kind == PAIRS:
+        return max(static, key=lambda axis: axis.size)
     if seed.kind == ATTENTION:
         return max(reversed(static), key=lambda axis: (axis.size == size(columns), axis.size))
     later = [axis for axis in static if axis is not rows[0] and axis.size >= _SHORTEST_CUT]
@@ -121,12 +133,17 @@ def _choose_row(seed: Seed, rows: Axes, columns: Axes) -> Axis:
 
 def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -> Region:
     loops = _by_loop(growth)
-    kind = _checked_kind(seed, growth, [value for values in loops.values() for value in values])
+    if seed.kind == PAIRS:
+        kind = _checked_pairs(growth, [*loops.values()])
+    else:
+        kind = _checked_kind(seed, growth, [value for each in loops.values() for value in each])
     _check_nonlinear_rules(growth, list(loops.values()))
     replacements = []
-    for (_, rows), values in loops.items():
+    for (_, rows, is_transposed), values in loops.items():
         results = [replacing.Result(value, *growth.members[value][:2]) for value in values]
-        loop = _loop(growth, rows, kind)
+        loop = _loop(growth, rows, kind, is_transposed=is_transposed)
+        loop = _for_pairs(loop, growth) if seed.kind == PAIRS else loop
+        _check_cut(loop, [result.term for result in results])
         run = functools.partial(runner, kind)
         replacements.append(replacing.replacement(results, loop, run, growth.seed))
     area = estimated_size([growth.rows[0]]) * min(estimated_size([a]) for a in growth.columns)
@@ -143,20 +160,23 @@ def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -
     return Region(seed._replace(kind=kind), growth.nodes, matmuls, makers, replacements, left_whole)
 
 
-def _by_loop(growth: Growth) -> dict[tuple[int, Axes], list[Value]]:
-    """The results, by their stage and by the slice of the rows that they come from."""
+def _by_loop(growth: Growth) -> dict[tuple[int, Axes, bool], list[Value]]:
+    """The results, by their stage, the slice of the rows that they come from, and direction."""
     loops = collections.defaultdict(list)
     for value in growth.results():
-        x = growth.members[value].term
+        x, _, _, is_transposed = growth.members[value]
         rows = growth.rows_of(x)
         if len(rows) > 1:
             raise CannotTile("different slices of the rows are combined")
-        loops[growth.stage(x), next(iter(rows), ())].append(value)
+        loops[growth.stage(x), next(iter(rows), ()), is_transposed].append(value)
     return loops
 
 
-def _loop(growth: Growth, rows: Axes, kind: str) -> replacing.Loop:
+def _loop(growth: Growth, rows: Axes, kind: str, *, is_transposed: bool) -> replacing.Loop:
     """Cut the longest of the row axes. A reshape may have split the one that was chosen."""
+    columns = leaves(growth.columns)
+    if is_transposed:
+        rows, columns = columns, rows
     row = max(leaves(rows), key=lambda axis: axis.size, default=None)
     if row is not None and row is leaves(*growth.order)[0] and kind == CROSS_ENTROPY:
         runs = math.gcd(row.size, _RUNS)
@@ -165,7 +185,42 @@ def _loop(growth: Growth, rows: Axes, kind: str) -> replacing.Loop:
             row = row.parts[1]
     main = leaves(growth.rows, growth.columns)
     others = tuple(axis for axis in leaves(*growth.order) if axis not in main)
-    return replacing.Loop(row, leaves(rows), leaves(growth.columns), others, _needed(growth))
+    return replacing.Loop(row, leaves(rows), leaves(columns), others, _needed(growth))
+
+
+def _for_pairs(loop: replacing.Loop, growth: Growth) -> replacing.Loop:
+    """A point's features stay last, where XLA sums them fastest."""
+    trailing = itertools.takewhile(loop.others.__contains__, reversed(leaves(*growth.order)))
+    return loop._replace(needed=None, is_of_pairs=True, trailing=tuple(trailing)[::-1])
+
+
+def _check_cut(loop: replacing.Loop, results: Sequence[Term]) -> None:
+    """After a slice or a concatenation, a transposed loop may have columns that it does not cut."""
+    others = [axis for axis in loop.rows if axis is not loop.row]
+    for x in graphs.in_order(results):
+        if x.has(loop.columns) and x.has(others) and loop.row and not x.has([loop.row]):
+            raise CannotTile("different slices of the columns are combined")
+
+
+def _checked_pairs(growth: Growth, loops: Sequence[Sequence[Value]]) -> str:
+    """`PAIRS`, or else it raises `CannotTile`, because tiling would not pay."""
+    in_loops = [graphs.in_order(growth.members[v].term for v in values) for values in loops]
+    uses = collections.Counter(x for each in in_loops for x in each if growth.is_large([x.axes]))
+    elements = element_count(growth.seed.outputs[0].type)
+    operands = [element_count(x.value.type) for x in uses if isinstance(x, Outside)]
+    if not uses or max(operands, default=0) >= elements:
+        raise CannotTile  # It is only a mask or a bias, for an array that is whole in any case.
+    if elements < LARGE or growth.row_count * estimated_size(growth.columns) < pairs.FEWEST:
+        raise CannotTile("fusing does not pay for so few pairs")
+    largest = max(element_count(value.type) for values in loops for value in values)
+    if elements < SHRINKAGE * largest:
+        raise CannotTile(f"what comes of the pairs is less than {SHRINKAGE} times smaller")
+    is_often = len(loops) > _FEW_LOOPS
+    repeated = [x for x, count in uses.items() if count > (_FEW_LOOPS if is_often else 1)]
+    main = leaves(growth.rows, growth.columns)
+    if elements < pairs.HUGE and not pairs.is_cheap(repeated, main, is_repeated_often=is_often):
+        raise CannotTile(pairs.COSTLY)
+    return PAIRS
 
 
 def _needed(growth: Growth) -> Term | None:
@@ -210,7 +265,9 @@ def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
                 raise CannotTile(f"fusing does not pay for fewer than {SHORTEST_SEQUENCE} {noun}")
     elif width < FEWEST_CLASSES:
         raise CannotTile(f"fusing does not pay for fewer than {FEWEST_CLASSES} classes")
-    return ATTENTION if is_attention else CROSS_ENTROPY
+    if is_attention:
+        return ATTENTION
+    return CROSS_ENTROPY if exponentials or hidden else PAIRS
 
 
 def _is_stack_of_layers(x: Term, growth: Growth) -> bool:
@@ -239,7 +296,8 @@ def _check_nonlinear_rules(growth: Growth, loops: Sequence[Sequence[Value]]) -> 
         is_one_term = x.operation not in seen and len(node.outputs) == 1
         runs_once = is_one_term and sum(x in terms for terms in in_loops) == 1
         # Each block would add its own share to the gradient of an operand that lacks the rows.
-        rows = leaves(growth.rows[:1])
+        is_transposed = growth.members[node.outputs[0]].is_transposed
+        rows = leaves(growth.columns if is_transposed else growth.rows[:1])
         has_rows = all({*rows} <= {*leaves(*x.layouts[array])} for array in x.nonlinear_arrays)
         if not (runs_once and has_rows):
             raise CannotTile(

@@ -1,4 +1,4 @@
-"""Large arrays that are made of positions and small arrays, as masks and biases are.
+"""Large arrays that are made of positions and small arrays, as masks, biases and distances are.
 
 A region makes its own blocks of such an array. If other code reads it too, it would still be made
 whole for that code. So a construct that reads it gets its `Recipe`, and a reduction of it, such as
@@ -24,7 +24,7 @@ from ..terms import graphs
 from ..terms.model import Outside, Pick, RandomBits, Term
 from ..terms.named_axes import Layout, fresh, leaves
 from ..terms.plans import Plan, Runner
-from . import freezing, replacing
+from . import diagonals, freezing, replacing
 from .growth import CannotTile
 from .lifting import Lifted
 from .seeds import LARGE, SHORTEST_SEQUENCE
@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
 
 
 class Deferred(Box):
-    """A mask or a bias that enters a loop, a branch or a call as the small arrays behind it."""
+    """A large array that enters a loop, a branch or a call as the small arrays behind it."""
 
     arrays: tuple[Array, ...]
     recipe: Recipe = dataclasses.field(metadata={"static": True})
@@ -58,13 +58,14 @@ class Deferral(NamedTuple):
     nodes: list[Node]
 
 
-def deferral(value: Value, reader: Node) -> Deferral | None:
+def deferral(value: Value, reader: Node, *, with_matmuls: bool = False) -> Deferral | None:
     """How to make a large value from positions and small arrays, if that is all that it needs."""
     shape = getattr(value.type, "shape", ())
     longest = _longest_dimensions(shape)
     if len(longest) < 2 or shape[longest[0]] < SHORTEST_SEQUENCE:
         return None
     layout, upstream = fresh(shape), _FromSmallArrays(reader.op.settings)
+    upstream.takes_matmuls = with_matmuls
     result = upstream.term_of(value, layout, *longest)
     # The construct's body could not read the code for these back into terms.
     if result is None or any(isinstance(x, Pick | RandomBits) for x in graphs.in_order([result])):
@@ -116,6 +117,11 @@ def _longest_dimensions(shape: tuple[int, ...]) -> list[int]:
 
 
 class _FromSmallArrays(Upstream):
+    takes_matmuls = False
+
+    def lifted(self, node: Node) -> Lifted | None:
+        return diagonals.lift(node) or super().lifted(node)
+
     def term_of(self, value: Value, layout: Layout, row: int, column: int) -> Term | None:
         """The term of a value, unless it needs an operand that has both of those dimensions."""
         self.rows, self.columns = list(layout[row]), list(layout[column])
@@ -126,8 +132,8 @@ class _FromSmallArrays(Upstream):
         return result
 
     def lift(self, node: Node) -> Lifted | None:
-        """A matmul may look rows up in a table, but one that makes the array stays where it is."""
-        if is_matmul(node.op):
+        """A matmul may always look rows up in a table."""
+        if is_matmul(node.op) and not self.takes_matmuls:
             largest_operand = max(map(element_count, node.op.in_types))
             if element_count(node.outputs[0].type) > largest_operand:
                 return None

@@ -13,9 +13,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import VIEWS
 from jaxform._common.tables import place
-from jaxform.graph import Graph, Node, Replacement
+from jaxform.graph import Graph, Node, Replacement, Value
 
+from . import seeds
 from .finding import Region
+from .lifting import POINTWISE
 from .seeds import LARGE
 
 # A value with a name that starts so, and that nothing reads, tells `explain` what was left whole.
@@ -42,7 +44,7 @@ def of_operands(
     graph: Graph, regions: Sequence[Region], replacements: Sequence[Replacement]
 ) -> Iterator[Note]:
     """A note for each large operand of a region that is made whole, for it or for other code."""
-    remaining = _remaining(graph, replacements)
+    remaining = remaining_nodes(graph, replacements)
     noted: set[Node] = set()
     for region in regions:
         kind = region.seed.kind
@@ -54,7 +56,32 @@ def of_operands(
                 yield Note(node, kind, f"a mask or a bias is made for each block, but {use}")
 
 
-def _remaining(graph: Graph, replacements: Sequence[Replacement]) -> set[Node]:
+def of_other_sources(
+    graph: Graph, replacements: Sequence[Replacement], explained: set[Node]
+) -> Iterator[Note]:
+    """A note for each other array of pairs that is far larger than all that the code is given."""
+    given = max((element_count(value.type) for value in graph.inputs), default=0)
+    least = max(seeds.LARGE, seeds.SHRINKAGE * given)
+    is_large = lambda value: element_count(value.type) >= least and seeds.is_square(value.type)
+    sources = [node for node in graph.nodes if any(map(is_large, node.outputs))]
+    remaining = remaining_nodes(graph, replacements) if sources else set()
+    accounted: set[Value] = set()
+    for node in sources:
+        op = node.op
+        if node in explained or not accounted.isdisjoint(node.inputs):
+            accounted.update(node.outputs)
+        elif node in remaining and _fills_memory(node):
+            accounted.update(node.outputs)
+            yield Note(node, seeds.PAIRS, f"{op.name or op.primitive.name} makes them all at once")
+
+
+def _fills_memory(node: Node) -> bool:
+    """XLA writes out no view, and no formula of positions, unless another operation needs it."""
+    is_light = node.op.primitive.name in VIEWS | POINTWISE | {"iota"}
+    return not is_light or any(value.is_output for value in node.outputs)
+
+
+def remaining_nodes(graph: Graph, replacements: Sequence[Replacement]) -> set[Node]:
     """The nodes that still run once the replacements have been made."""
     replaced = {value: each for each in replacements for value in each.results}
     pending = [*graph.outputs, *(v for node in graph.nodes if node.op.effects for v in node.inputs)]

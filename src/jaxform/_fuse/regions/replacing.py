@@ -12,11 +12,11 @@ from jax import Array
 from jaxform.graph import Node, Replacement, Value
 
 from ..devices import shares
-from ..terms import build, graphs
-from ..terms.model import Operand, Reduce, Slice, Term
-from ..terms.named_axes import Axes, Axis, Layout, leaves, size
+from ..terms import graphs
+from ..terms.model import Operand, Slice, Term
+from ..terms.named_axes import Axes, Axis, Layout, size
 from ..terms.plans import Plan, Runner
-from . import freezing
+from . import finishing, freezing
 from .growth import CannotTile
 
 
@@ -34,7 +34,8 @@ class Loop(NamedTuple):
     Attributes:
         row: The one of `rows` to cut. It is None if a slice has left only one row.
         others: Those that are neither rows nor columns, such as the heads.
-        needed: As in `Plan`.
+        trailing: Those of `others` that come after the columns, such as a point's features.
+        needed: As in `Plan`, and so is `is_of_pairs`.
     """
 
     row: Axis | None
@@ -42,18 +43,22 @@ class Loop(NamedTuple):
     columns: Axes
     others: Axes
     needed: Term | None = None
+    is_of_pairs: bool = False
+    trailing: Axes = ()
 
 
 def replacement(
     results: Sequence[Result], loop: Loop, runner: Callable[[Plan], Runner], at: Node
 ) -> Replacement:
     """It runs the plan that `runner` is given, and the little that lies before and after that."""
-    in_loop = [_for_each_row(result.term, loop.rows) for result in results]
-    order = *loop.others, *loop.rows, *loop.columns
+    steps = [finishing.in_two_steps(result.term, loop.rows) for result in results]
+    parts = [part for _, each in steps for part in each]
+    leading = (axis for axis in loop.others if axis not in loop.trailing)
+    order = *leading, *loop.rows, *loop.columns, *loop.trailing
     masks = [] if loop.needed is None else [loop.needed]
-    frozen = freezing.Frozen([*in_loop, *(result.term for result in results), *masks], order)
-    count = len(results)
-    in_loop, finished, masks = (frozen.results[i * count : (i + 1) * count] for i in range(3))
+    frozen = freezing.Frozen([*parts, *(x for x, _ in steps), *masks], order)
+    remaining = iter(frozen.results)
+    in_loop, finished, masks = ([next(remaining) for _ in each] for each in (parts, steps, masks))
     layouts = [frozen.layout(result.layout) for result in results]
     operands = [*filter(_is_before_loop, graphs.in_order(in_loop, stop=_is_before_loop))]
     operands = [*dict.fromkeys([*operands, *masks])]
@@ -67,27 +72,16 @@ def replacement(
             planned, (), row, frozen.axes(loop.columns), size(loop.rows), next(iter(masks), None)
         )
         devices = shares.devices_of(frozen.values, frozen.operands, frozen.axes(loop.rows))
-        run = runner(dataclasses.replace(plan, devices=devices).with_operands(operands))
+        plan = dataclasses.replace(plan, devices=devices, is_of_pairs=loop.is_of_pairs)
+        run = runner(plan.with_operands(operands))
 
     def replace(*arrays: Array) -> list[Array]:
         evaluate = freezing.evaluator(frozen.operands, arrays)
         evaluate.values.update(zip(planned, run(*map(evaluate, operands)), strict=True))
-        for part, x in zip(in_loop, finished, strict=True):
-            if part is not x:
-                remaining = tuple(axis for axis in x.over if axis in part.axes)
-                evaluate.values[x] = evaluate(x.but(inputs=[part], over=remaining))
         return [evaluate.arranged(x, layout) for x, layout in zip(finished, layouts, strict=True)]
 
     values = [result.value for result in results]
     return Replacement(values, frozen.values, on_auto_axes(replace, values), at)
-
-
-def _for_each_row(x: Term, rows: Axes) -> Term:
-    """What to compute on blocks for a result. A maximum over the rows is finished afterwards."""
-    if not isinstance(x, Reduce) or x.is_sum or not x.mixes(rows):
-        return x
-    others = tuple(axis for axis in leaves(x.over) if axis not in leaves(rows))
-    return build.reduce(x.equation, x.inputs[0], others)
 
 
 def _is_before_loop(x: Term) -> bool:

@@ -13,35 +13,41 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jax.core import ShapedArray
+
 from jaxform import Op
 from jaxform._analysis.matmuls import free_lengths, is_matmul
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.softmax import after_exponentials, downstream, summed_lengths
-from jaxform.graph import Graph, Node
+from jaxform.graph import Graph, Node, Value
 
-ATTENTION, CROSS_ENTROPY, EXPERTS = "attention", "cross-entropy", "experts"
+ATTENTION, CROSS_ENTROPY, EXPERTS, PAIRS = "attention", "cross-entropy", "experts", "pairs"
 # Below these lengths XLA's own code is faster, and the arrays are no larger than their operands.
 SHORTEST_SEQUENCE, FEWEST_CLASSES = 64, 256
 # Without a softmax, an array is tiled if it has this many elements, and all that comes of it is
 # this many times smaller. A feed-forward layer does not qualify.
 LARGE, SHRINKAGE = 2**22, 16
+# An array with two dimensions this long is worth a note, wherever it comes from.
+LONG = 1024
 # The keys, or a head's weights, are usually the second operand.
 _LIKELIER_FIRST = 1, 0
 
 
 class Seed(NamedTuple):
-    """A matmul that a softmax follows, or whose result is large.
+    """A matmul that a softmax follows or whose result is large, or a broadcast from `pairs`.
 
     Attributes:
-        kind: What it seems to be for: `ATTENTION` or `CROSS_ENTROPY`.
+        kind: What it seems to be for: `ATTENTION`, `CROSS_ENTROPY` or, for a broadcast, `PAIRS`.
         sides: The indices of the operands that may bring the columns, the likelier first.
         is_notable: Whether `explain` should say why its result stays whole, if it does.
+        repeated: For a broadcast, the large values before it that only repeat a small one.
     """
 
     node: Node
     kind: str
     sides: tuple[int, ...]
     is_notable: bool
+    repeated: frozenset[Value] = frozenset()
 
 
 def find(graph: Graph) -> Iterator[Seed]:
@@ -72,6 +78,20 @@ def expands(matmul: Op) -> bool:
     result = element_count(matmul.out_types[0])
     smaller, larger = sorted(map(element_count, matmul.in_types))
     return result >= max(LARGE, SHRINKAGE * smaller, larger)
+
+
+def outgrows(op: Op) -> bool:
+    """Whether its result is large, far larger than each operand, and not just a layer's zeros."""
+    result = max(map(element_count, op.out_types), default=0)
+    if result < LARGE:
+        return False
+    largest = max(map(element_count, op.in_types), default=0)
+    return result >= SHRINKAGE * largest and (largest != 1 or any(map(is_square, op.out_types)))
+
+
+def is_square(type_: ShapedArray) -> bool:
+    """Whether two of its dimensions are long."""
+    return sum(isinstance(n, int) and n >= LONG for n in getattr(type_, "shape", ())) >= 2
 
 
 def _kind(matmul: Op, readers: Sequence[Node]) -> str:

@@ -92,10 +92,14 @@ class Upstream:
         op = node.op
         if op.settings != self._settings and op.primitive.name != "broadcast_in_dim":
             return None
-        lifted = lifting.lift(node)
+        lifted = self.lifted(node)
         if lifted is not None:
             self._layouts += [*lifted.inputs, *lifted.outputs]
         return lifted
+
+    def lifted(self, node: Node) -> Lifted | None:
+        """A subclass may know more operations."""
+        return lifting.lift(node)
 
     def member(self, value: Value, layout: Layout) -> Term | None:
         """The term of a value that the region computes anyway."""

@@ -42,6 +42,12 @@ def constant(x: Term, within: Diagonals | None = None) -> float | None:
     return None if number is None or np.iscomplexobj(number) else float(number)
 
 
+def start_of_range(x: Term) -> int | None:
+    """The first element of a vector that provably goes up in steps of one."""
+    form = _read(x, None)
+    return int(form.constant) if form and [*form.weights.values()] == [1] else None
+
+
 def _read(result: Term, within: Diagonals | None) -> Affine | None:
     """The term as an affine function of positions, if it provably is one."""
     forms: dict[Term, Affine | None] = {}

@@ -115,6 +115,16 @@ def reduce(equation: Equation, x: Term, over: Axes) -> Term:
     return Reduce((x,), axes, x.dtype, equation, over=over)
 
 
+def total(x: Term, over: Axes) -> Term:
+    return reduce(_sum_equation(), x, over)
+
+
+@functools.cache
+def _sum_equation() -> Equation:
+    (op,) = stage(lambda x: lax.reduce_sum(x, (0,)), jax.ShapeDtypeStruct((2,), jnp.float32)).ops
+    return Equation.of(op, without=["axes"])
+
+
 def _is_shifted_by_maximum(x: Term, over: Axes) -> bool:
     if x.name != "sub" or x.inputs[1].has(over):
         return False

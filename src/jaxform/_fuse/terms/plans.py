@@ -44,6 +44,8 @@ class Plan:
         length: How many rows the user's code has. A reshape may have made `row` a part of them.
         needed: One of the operands. A softmax may give anything in the rows where it is false.
         is_frugal: Whether to use small blocks on an accelerator too, at a little cost in time.
+        is_of_pairs: Whether it compares two sets of points. It then has no weights to read for each
+            block, so its blocks are small, and its gradient makes them again.
         devices: Those that it runs on, if they are several.
         shares: How they share the work, unless the compiler is to decide that.
     """
@@ -55,6 +57,7 @@ class Plan:
     length: int
     needed: Term | None = None
     is_frugal: bool = False
+    is_of_pairs: bool = dataclasses.field(default=False, kw_only=True)
     devices: Devices | None = dataclasses.field(default=None, kw_only=True)
     shares: tuple[Share, ...] = dataclasses.field(default=(), kw_only=True)
 

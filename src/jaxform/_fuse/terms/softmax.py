@@ -133,8 +133,8 @@ _SUM_OF_EXPONENTIALS = "sum of exp(scores)"
 
 @functools.lru_cache(256)
 def split(plan: Plan) -> SoftmaxParts | None:
-    """None if the plan needs whole rows."""
-    if plan.has_nonlinear_derivative:
+    """None if the plan needs whole rows, or is quicker in them."""
+    if plan.has_nonlinear_derivative or plan.is_of_pairs:
         return None
     reading = _Reading(plan)
     softmax = reading.softmax()

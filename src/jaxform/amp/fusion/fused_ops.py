@@ -22,7 +22,7 @@ from jaxform._fuse.loops.rows import TiledRows
 from jaxform._fuse.loops.sweeps import Some, jvp_of
 from jaxform._fuse.operation import Tiled
 from jaxform._fuse.policies import Attends
-from jaxform._fuse.regions.seeds import ATTENTION
+from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY
 from jaxform._fuse.terms import softmax
 from jaxform._fuse.terms.plans import Plan, RoutedPlan, Runner
 
@@ -72,7 +72,7 @@ class MixedTiled(Tiled):
             return Mixture(cast(RoutedPlan, as_written), plan, self.inside)(*args)
         if parts := softmax.split(plan):
             return online_softmax.run(parts, args, dtype if is_cast and dtype in HALVES else None)
-        if prepares and self.kind != ATTENTION:
+        if prepares and self.kind == CROSS_ENTROPY:
             plan, args = logits.prepared(plan, args, is_shared=TiledRows.of(plan, args).devices > 1)
         return TiledRows.of(plan, args)(*args)
 

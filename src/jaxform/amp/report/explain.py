@@ -20,7 +20,7 @@ from jaxform._analysis.trips import counted
 from jaxform._common import globs
 from jaxform._common.trees import PyTree, is_inexact
 from jaxform._fuse.regions.notes import LEFT_WHOLE
-from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY, EXPERTS
+from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY, EXPERTS, PAIRS
 
 from .. import policy
 from ..fusion import fused_ops
@@ -37,8 +37,9 @@ _WHY_HALF = {
     "attention": "in fused attention",
     "cross-entropy": "in fused cross-entropy",
     "experts": "in fused experts",
+    "pairs": "in fused pairs",
 }
-_KINDS = ATTENTION, CROSS_ENTROPY, EXPERTS
+_KINDS = ATTENTION, CROSS_ENTROPY, EXPERTS, PAIRS
 
 
 def explain(
