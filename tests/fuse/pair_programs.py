@@ -59,7 +59,7 @@ STATISTICS = (
 STEPS = (
     lambda s, axis: jnp.sin(s),
     lambda s, axis: s.T,
-    lambda s, axis: s / s.max(),
+    lambda s, axis: s / (1 + jnp.abs(s.max())),
     lambda s, axis: s - s.mean(),
     lambda s, axis: s[3:] if axis else s[:, 2:],
     lambda s, axis: jnp.concatenate([s, s / 2], axis),

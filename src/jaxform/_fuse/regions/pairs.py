@@ -13,7 +13,7 @@ from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import TRANSCENDENTAL
 from jaxform.graph import Graph, Node, Value
 
-from ..terms.model import Matmul, Term
+from ..terms.model import Matmul, Reduce, Term
 from ..terms.named_axes import Axes, Axis, Layout, estimated_size, leaves
 from . import seeds
 from .lifting import Lifted
@@ -100,7 +100,7 @@ def is_cheap(terms: Iterable[Term], main: Sequence[Axis], *, is_repeated_often: 
     steps = 0.0
     for x in terms:
         summed = [axis for axis in leaves(x.over) if axis not in leaves(main)]
-        if summed:
+        if summed and isinstance(x, Matmul | Reduce):
             steps += estimated_size(summed) / (_MATMUL_SPEEDUP if isinstance(x, Matmul) else 1)
         elif is_repeated_often and x.name in TRANSCENDENTAL - _QUICK:
             steps += _CHEAP
