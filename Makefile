@@ -10,7 +10,7 @@ RUN := $(VENV)/bin/python
 # uv is quicker: INSTALL='uv pip install --python $(RUN)'.
 INSTALL ?= $(RUN) -m pip install --disable-pip-version-check --no-compile
 # The frameworks that the tests use can lag behind a new JAX, so the default has a ceiling.
-PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX),'jax<=0.12.1' 'jaxlib<=0.12.1')
+PIN := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX),'jax<=0.12.2' 'jaxlib<=0.12.2')
 
 .PHONY: demo test test-h100 lint docs tables benchmark
 .PRECIOUS: $(VENV)/.extra-%

@@ -17,10 +17,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax._src import tree_util  # noqa: TID251
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxform._fuse.loops import online_softmax, rows
 from jaxform._fuse.loops.scores import ScoreTile
+
+
+class _PytreeTypes:
+    def __contains__(self, kind):
+        return tree_util.default_registry.is_node(kind)
+
+
+# Flax 0.12.12's NNX imports this private table, which JAX 0.12.2 removed. jaxform does not use it.
+if not hasattr(tree_util, "_registry"):
+    tree_util._registry = _PytreeTypes()
 
 
 def pytest_collection_finish():

@@ -101,7 +101,7 @@ _PRODUCT = re.compile(
 
 
 def lowered_products(fn, *args):
-    """The operand dtype of each product that `fn` lowers to, such as "bf16", or "bf16/f32"."""
+    """The operand dtype of each matmul that `fn` lowers to, such as "bf16", or "bf16/f32"."""
     return [
         "/".join(dict.fromkeys(operand.rpartition("x")[2] for operand in operands))
         for operands in _PRODUCT.findall(jax.jit(fn).lower(*args).as_text())

@@ -1,4 +1,4 @@
-"""Rules 2 and 3: which products stay in float32, and which results do."""
+"""Rules 2 and 3: which matmuls stay in float32, and which results do."""
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ def test_a_bias_shared_by_attention_layers_is_no_residual_stream():
 
 
 @pytest.mark.parametrize("cross", CROSSINGS)
-def test_exactness_passes_back_through_a_cheap_product(cross):
+def test_exactness_passes_back_through_a_cheap_matmul(cross):
     def fn(x, w):
         first = x @ w
         return (cross(first) @ w).astype(int)
@@ -129,14 +129,14 @@ def test_exactness_passes_back_through_a_cheap_product(cross):
     assert reasons(fn) == ["feeds a cheap matmul that needs float32", EXACT]
 
 
-def test_exactness_stops_at_a_large_product():
+def test_exactness_stops_at_a_large_matmul():
     def fn(x, w):
         first = x @ w
         return (first @ w).astype(int)
 
     wide = jax.ShapeDtypeStruct((256, 256), jnp.float32)
-    products = jf.amp.explain(jf.autocast(fn), wide, wide).products
-    assert [p.reason for p in products] == [NARROW, EXACT]
+    matmuls = jf.amp.explain(jf.autocast(fn), wide, wide).products
+    assert [p.reason for p in matmuls] == [NARROW, EXACT]
 
 
 def test_a_gram_matrix_needs_no_exact_features():
@@ -171,7 +171,7 @@ def test_solvers_keep_their_precision():
 
 
 def test_shared_calls_are_not_analysed_again():
-    """Written out, this program has 2**24 products."""
+    """Written out, this program has 2**24 matmuls."""
     fn = jax.jit(lambda x, w: jnp.tanh(x @ w))
     for _ in range(24):
         fn = jax.jit(lambda x, w, fn=fn: fn(fn(x, w), w))

@@ -7,7 +7,7 @@ from tests.corpus import PROGRAMS
 from tests.corpus.checks import in_contexts
 from tests.helpers import every_matmul, inexact, lowered_products, relative_error, types
 
-# Every product here is in a solver or a kernel, is used exactly, or is hidden by a partitioner.
+# Every matmul here is in a solver or a kernel, is used exactly, or is hidden by a partitioner.
 WIDE = {
     *("conjugate_gradients", "custom_linear_solve", "numpy_composites", "pallas_call"),
     *("partitioned", "partitioned_on_mesh"),

@@ -133,7 +133,7 @@ def test_examples_share_no_scale(is_inside):
     assert (fn(X.at[0].multiply(1e9), W)[1:] == fn(X, W)[1:]).all()
 
 
-def test_only_large_products_with_a_weight_and_each_says_why():
+def test_only_large_matmuls_with_a_weight_and_each_says_why():
     def fn(x, w, small, head):
         h = jnp.tanh(jnp.tanh(x @ w) @ small)
         h = jnp.tanh(lax.conv(h[None], w[:, :, None], (1,), "SAME")[0])

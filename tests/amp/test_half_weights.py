@@ -31,10 +31,10 @@ def test_they_are_fused_and_keep_no_more_than_float32_ones():
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 @pytest.mark.parametrize("control", ["keep", "full_precision"])
 def test_a_request_for_float32_avoids_an_overflow(control, wrap):
-    product = wrap(lambda w, x: x @ w)
-    product = jf.full_precision(product) if control == "full_precision" else product
+    matmul = wrap(lambda w, x: x @ w)
+    matmul = jf.full_precision(matmul) if control == "full_precision" else matmul
     keep = "w" if control == "keep" else ()
-    head = jf.autocast(lambda w, x: product(w, x) / 1000, jnp.float16, keep=keep)
+    head = jf.autocast(lambda w, x: matmul(w, x) / 1000, jnp.float16, keep=keep)
     w, x = jnp.full((4, 4), 300, jnp.float16), jnp.full((2, 4), 100, jnp.float16)
     assert_close(head(w, x), jnp.full((2, 4), 120, jnp.float16))
     assert [p.dtype for p in jf.amp.explain(head, w, x).products] == ["float32"]

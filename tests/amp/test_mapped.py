@@ -51,12 +51,12 @@ def _(primals, tangents):
     return out, change @ v + weights @ dv
 
 
-def layer(product):
-    return lambda a, b: jnp.tanh(product(a, b) / 4) @ normal(2, 8, 8)
+def layer(matmul):
+    return lambda a, b: jnp.tanh(matmul(a, b) / 4) @ normal(2, 8, 8)
 
 
 PROGRAMS = {
-    "product": (layer(jnp.matmul), (8, 8), {}),
+    "matmul": (layer(jnp.matmul), (8, 8), {}),
     "transposed": (layer(functools.partial(jnp.einsum, "ji,jk->ik")), (8, 8), {}),
     "batched": (layer(jnp.matmul), (8, 8, 8), {}),
     "float16": (layer(jnp.matmul), (8, 8, 8), {"dtype": jnp.float16}),
@@ -84,4 +84,4 @@ def test_the_mapped_axis_stays_in_its_place(name, axes):
 
 
 def test_the_mapped_axis_in_fp8():
-    assert error("product", (None, 0), dtype=jnp.float8_e4m3fn, force="*") < 0.15
+    assert error("matmul", (None, 0), dtype=jnp.float8_e4m3fn, force="*") < 0.15

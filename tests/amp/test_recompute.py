@@ -107,7 +107,7 @@ def test_effects_and_callbacks_run_once():
     assert sorted(calls) == ["debug", "pure"]
 
 
-def test_products_that_are_not_differentiated_are_not_repeated():
+def test_matmuls_that_are_not_differentiated_are_not_repeated():
     def loss(w):
         teacher = jax.nn.softmax(jnp.tanh(X @ WS[0]) @ WS[1])
         return jnp.sum(teacher * jnp.tanh(w[0]))
@@ -115,7 +115,7 @@ def test_products_that_are_not_differentiated_are_not_repeated():
     assert lowered_products(jax.value_and_grad(jf.autocast(loss)), WS[2]) == ["bf16"] * 2
 
 
-def test_products_that_stay_in_float32_are_not_repeated_either():
+def test_matmuls_that_stay_in_float32_are_not_repeated_either():
     loss, first = mlp(jnp.tanh), "*[1][0]"
     ours = lowered_products(jax.grad(jf.autocast(loss, keep=first)), (X, WS))
     assert sorted(ours) == ["bf16"] * 9 + ["f32"] * 3

@@ -53,8 +53,8 @@ def scanned(router, experts, x):
 
 
 def kept(fn, *args, **options):
-    products = jf.amp.explain(jf.autocast(fn, **options), *args).products
-    return [x.reason for x in products if x.dtype == "float32"]
+    matmuls = jf.amp.explain(jf.autocast(fn, **options), *args).products
+    return [x.reason for x in matmuls if x.dtype == "float32"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ STAGES = {"atan": lax.atan, "asinh": lax.asinh, "atanh": lax.atanh, "erf": lax.e
 
 
 def program(x, shifts, atan, asinh, atanh, erf):
-    """It is invertible, keeps zeros until its product, and has a primitive for each user's rule."""
+    """It is invertible, keeps zeros until its matmul, and has a primitive for each user's rule."""
     h = lax.scan(lambda h, _: (asinh(atan(h)), None), x, length=2)[0] @ W
     return jax.jit(lambda h: erf(atanh(h)) + shifts())(h)
 
@@ -158,7 +158,7 @@ ENTRIES = {
     "shard_map": Entry(on_shards),
     "checkify": of(lambda f: lambda x: checkify.checkify(f, checkify.float_checks)(x)[1]),
 }
-# The least and the greatest error of those that round the product.
+# The least and the greatest error of those that round the matmul.
 ROUNDINGS = {"autocast": (1e-5, 2e-3), "fused": (1e-5, 2e-3), "FP8": (2e-3, 0.1)}
 INSPECTIONS = ("walk", "explain", "cost", "draw", "ranges", "find_nans", "save", "to_onnx")
 

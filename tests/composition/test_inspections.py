@@ -11,7 +11,7 @@ from tests.composition.pairs import ENTRIES, INSPECTIONS, X, oracle, refusal, tr
 from tests.export.runtime import run
 from tests.helpers import relative_error
 
-# The products of a vector with the 4 x 4 matrix. The inverse solves, and sparsify has its own.
+# The matmuls of a vector with the 4 x 4 matrix. The inverse solves, and sparsify has its own.
 PRODUCTS = dict.fromkeys(ENTRIES, 1) | {"grad": 2, "jvp": 2, "inverse": 0, "sparsify": 0}
 # A solve holds two more, which run only if it is differentiated.
 HELD = PRODUCTS | {"inverse": 2}
@@ -31,18 +31,18 @@ def assert_right(name, result):
     assert relative_error(result, expected(name)) < tolerance(name)
 
 
-def products(items):
+def matmuls(items):
     return [item for item in items if item.source.function == "program"]
 
 
 def check_walk(name, fn):
-    found = products(op for op in jf.walk(fn, X) if op.primitive.name == "dot_general")
+    found = matmuls(op for op in jf.walk(fn, X) if op.primitive.name == "dot_general")
     assert len(found) == HELD[name]
 
 
 def check_explain(name, fn):
-    found = products(jf.amp.explain(fn, X).products)
-    assert sum(product.calls for product in found) == HELD[name]
+    found = matmuls(jf.amp.explain(fn, X).products)
+    assert sum(matmul.calls for matmul in found) == HELD[name]
     assert {p.dtype for p in found} <= {DTYPES.get(name, "float32")}
 
 

@@ -21,7 +21,7 @@ def test_a_pair(inner, outer):
             fn(X)
         return
     error = relative_error(fn(X), jax.jit(oracle(inner, outer))(X))
-    # Autocast must have rounded the dense product, if there still is one, and no more than that.
+    # Autocast must have rounded the dense matmul, if there still is one, and no more than that.
     has_product = inner not in ("sparsify", "inverse") or outer == "fused"
     rounding = next((name for name in (inner, outer)[: 1 + has_product] if name in ROUNDINGS), None)
     low, high = ROUNDINGS.get(rounding, (0, 1e-5))

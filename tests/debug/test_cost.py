@@ -19,7 +19,7 @@ def layer(x, w):
     return x @ w
 
 
-def test_one_product():
+def test_one_matmul():
     report = cost(layer, X, W)
     work = (ONE, 4 * (2 * 8 * 16 + 16 * 16))
     assert (report.flops, report.bytes) == work
@@ -34,7 +34,7 @@ def scanned(x, w, length=5):
 
 
 @pytest.mark.parametrize(
-    ("fn", "products"),
+    ("fn", "matmuls"),
     [
         (scanned, 5),
         (lambda x, w: lax.scan(lambda x, _: (scanned(x, w), None), x, length=10**9)[0], 5 * 10**9),
@@ -49,9 +49,9 @@ def scanned(x, w, length=5):
         ),
     ],
 )
-def test_constructs(fn, products):
+def test_constructs(fn, matmuls):
     report = cost(fn, X, W)
-    assert (report.matmul_flops, report.unknown_loops, report.opaque) == (products * ONE, (), ())
+    assert (report.matmul_flops, report.unknown_loops, report.opaque) == (matmuls * ONE, (), ())
 
 
 def test_what_is_not_known_is_marked():

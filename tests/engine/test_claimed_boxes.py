@@ -1,7 +1,5 @@
 """A transform with a rule for every primitive keeps its boxes, or refuses."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,12 +95,23 @@ def test_elsewhere_they_are_refused_unless_the_transform_asks(fn, message):
     assert_close(jf.materialize(Lossy()(fn)(seeded(X))), fn(X))
 
 
+# The first four carry an array that becomes a box, which needs `Dual.join`. The others hold a
+# solver or a rule that takes no box.
+REFUSED = {
+    *("scan_basic", "scan_fixpoint", "scan_transposed", "scan_weak_carry"),
+    *("custom_linear_solve", "custom_root", "custom_transpose", "custom_vmap"),
+}
+
+
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name.startswith(("scan", "custom"))])
 def test_no_construct_loses_a_box(name):
     program = PROGRAMS[name]()
     fn = lambda x: sum(jnp.sum(y) for y in inexact(program.fn(x, *program.args[1:])))
     first = jax.tree.map(lambda x: seeded(jnp.asarray(x)), program.args[0])
-    with contextlib.suppress(jf.UnsupportedError):
+    if name in REFUSED:
+        with pytest.raises(jf.UnsupportedError, match="cannot take this Dual"):
+            jax.eval_shape(Slopes()(fn), first)
+    else:
         assert isinstance(jax.eval_shape(Slopes()(fn), first), Dual)
 
 

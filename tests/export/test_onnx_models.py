@@ -96,9 +96,9 @@ def test_dtypes_after_autocast(dtype):
         to_onnx(jf.autocast(flax_net(x), dtype), x), strict_mode=True
     )
     types = {v.name: v.type.tensor_type.elem_type for v in model.graph.value_info}
-    products = [types[n.output[0]] for n in model.graph.node if n.op_type in ("Conv", "MatMul")]
+    matmuls = [types[n.output[0]] for n in model.graph.node if n.op_type in ("Conv", "MatMul")]
     half = getattr(onnx.TensorProto, dtype.upper())
-    assert products == [half, half, onnx.TensorProto.FLOAT]
+    assert matmuls == [half, half, onnx.TensorProto.FLOAT]
 
 
 def test_a_float32_result_does_not_overflow_in_float16():

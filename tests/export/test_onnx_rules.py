@@ -194,7 +194,7 @@ CASES = {
         jax.grad(lambda x: jnp.take_along_axis(x, i, 1, mode="clip").sum() + (x * x).sum())(x),
         lax.dynamic_update_slice(x, y[:1, :2], (i[0, 0, 0], j[0, 0, 0], 0)),
     ],
-    "products": lambda x, y, i, j: [
+    "matmuls": lambda x, y, i, j: [
         *(
             jnp.einsum(spec, x, y)
             for spec in ("abc,abd->dac", "abc,abc->", "abc,dbc->ad", "abc,abc->b")

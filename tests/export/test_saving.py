@@ -24,7 +24,8 @@ from jaxform.export import files, load, save
 from tests.helpers import assert_close, here, mesh, normal
 
 X, W = normal(0, 3, 40), normal(1, 40, 40) / 6
-VERSION_1 = pathlib.Path(__file__).with_name("version_1.jaxform")
+# Each was written by the release in its name, as the fixture `saved` writes its file.
+STORED = pathlib.Path(__file__).with_name("stored")
 
 
 def model(batch, mode="on"):
@@ -58,9 +59,11 @@ def test_any_batch_size_and_gradients(saved):
     assert saved.stat().st_size < 2 * W.nbytes + 20_000
 
 
-def test_format_version_1_from_the_oldest_jax_still_loads():
-    assert files.read(VERSION_1)[0]["jax"] == "0.10.2"
-    check_model(VERSION_1)
+@pytest.mark.parametrize("release", ["4af21f5", "f1bd813"])
+def test_a_releases_file_from_the_oldest_jax_still_loads(release):
+    path = STORED / f"{release}.jaxform"
+    assert files.read(path)[0]["jax"] == "0.10.2"
+    check_model(path)
 
 
 def test_a_new_process_needs_no_source(tmp_path):

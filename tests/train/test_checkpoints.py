@@ -23,6 +23,7 @@ FOLDER = pathlib.Path(programs.__file__).parent
 STORED = [
     *("4af21f5-bfloat16", "4af21f5-float16", "4fa6bea-float16", "4fa6bea-half_weights"),
     *("4fa6bea-lookahead", "4fa6bea-master", "4fa6bea-master_of_nothing"),
+    *("f1bd813-float16", "f1bd813-half_weights"),
 ]
 
 
@@ -30,7 +31,8 @@ STORED = [
 def test_a_releases_run_goes_on(stored, tmp_path):
     shutil.unpack_archive(FOLDER / f"{stored}.zip", tmp_path)
     name = stored.partition("-")[2]
-    step, like = start(name, **({"master": False} if name == "half_weights" else {}))
+    has_no_copies = stored == "4fa6bea-half_weights"  # Later releases keep them by default.
+    step, like = start(name, **({"master": False} if has_no_copies else {}))
     with ocp.StandardCheckpointer() as checkpointer:
         state = checkpointer.restore(tmp_path / "state", like)
     assert (state.step, state.model_state) == (2, 2)

@@ -20,7 +20,7 @@ Defer = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 def function_name(prim: Any) -> str:
     """The name of the function that a primitive stands for, or else of its class."""
-    if isinstance(prim, Transformed):
+    if isinstance(prim, TransformedPrimitive):
         return function_name(prim.inner)
     traced = prim.params.get("traced")
     return traced.fun_name if isinstance(traced, stages.Traced) else type(prim).__name__
@@ -75,7 +75,7 @@ def _is_accumulator(x: object) -> bool:
     return isinstance(x, ad.GradAccum)
 
 
-class Transformed(_Base):
+class TransformedPrimitive(_Base):
     """`inner` with another expansion, and with each of its rules passed through `defer`."""
 
     def __init__(self, inner: Any, expanded: Any, defer: Defer) -> None:

@@ -51,7 +51,7 @@ class Holder(core.Tracer):
         return _of_array("__format__")(self, spec) if spec else repr(self)
 
 
-class Equation:
+class Intercepted:
     """An intercepted primitive, with the attributes of a jaxpr's equation.
 
     Its result types are inferred only if they are asked for. They are None for a primitive that
@@ -81,8 +81,8 @@ class Equation:
             self.outvars, self.effects = None, core.no_effects  # type: ignore[assignment]
         return getattr(self, name)
 
-    def replace(self, params: Mapping[str, object]) -> "Equation":
-        return Equation(self.primitive, [v.aval for v in self.invars], params, self.source_info)
+    def replace(self, params: Mapping[str, object]) -> "Intercepted":
+        return Intercepted(self.primitive, [v.aval for v in self.invars], params, self.source_info)
 
 
 class Interceptor(core.Trace):
@@ -164,7 +164,7 @@ class Interceptor(core.Trace):
         return returned[-1].update(results)
 
 
-def to_equation(eqn: Equation) -> tuple[jaxprs.Jaxpr, list[Any]]:
+def to_equation(eqn: Intercepted) -> tuple[jaxprs.Jaxpr, list[Any]]:
     """Trace the functions of an intercepted primitive: a jaxpr that applies it, and constants."""
     types = [v.aval for v in eqn.invars]
     info = jaxprs.describe_function(eqn.primitive.name)

@@ -5,7 +5,7 @@ import warnings
 
 import jax
 
-TESTED = ((0, 10, 2), (0, 11, 2), (0, 12, 1))
+TESTED = ((0, 10, 2), (0, 11, 2), (0, 12, 1), (0, 12, 2))
 
 # 0.11 merged Jaxpr with ClosedJaxpr, gave scan flat trees, and let backward rules return logs.
 SINCE_0_11 = jax.__version_info__ >= (0, 11)

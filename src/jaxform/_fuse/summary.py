@@ -16,14 +16,14 @@ from .regions import seeds
 _CHOICES = COMPARISONS | RANKINGS | {"gather", "logistic", "scatter", "scatter-add"}
 
 
-class _Summary(NamedTuple):
+class _Contents(NamedTuple):
     has_matmul: bool = False
     has_exponential: bool = False
     has_seed: bool = False
     has_choice: bool = False
 
 
-_SUMMARIES: weakref.WeakKeyDictionary[object, _Summary] = weakref.WeakKeyDictionary()
+_SUMMARIES: weakref.WeakKeyDictionary[object, _Contents] = weakref.WeakKeyDictionary()
 
 
 def is_tiled(op: Op) -> bool:
@@ -39,22 +39,22 @@ def may_fuse(body: Body) -> bool:
     )
 
 
-def _of_body(body: Body) -> _Summary:
+def _of_body(body: Body) -> _Contents:
     if body.jaxpr not in _SUMMARIES:
         _SUMMARIES[body.jaxpr] = _joined([*map(_of_op, body.ops)])
     return _SUMMARIES[body.jaxpr]
 
 
-def _of_op(op: Op) -> _Summary:
+def _of_op(op: Op) -> _Contents:
     if is_tiled(op):
-        return _Summary(has_seed=True)
+        return _Contents(has_seed=True)
     if op.primitive.name == "dot_general":
-        return _Summary(has_matmul=True, has_seed=seeds.expands(op))
+        return _Contents(has_matmul=True, has_seed=seeds.expands(op))
     name = op.primitive.name
     has_seed = name == "ragged_dot_general" or seeds.outgrows(op)
-    own = _Summary(False, name in EXPONENTIALS, has_seed, name in _CHOICES)
+    own = _Contents(False, name in EXPONENTIALS, has_seed, name in _CHOICES)
     return _joined([own, *map(_of_body, op.bodies)])
 
 
-def _joined(parts: list[_Summary]) -> _Summary:
-    return _Summary(*map(any, zip(_Summary(), *parts, strict=True)))
+def _joined(parts: list[_Contents]) -> _Contents:
+    return _Contents(*map(any, zip(_Contents(), *parts, strict=True)))

@@ -18,7 +18,7 @@ from jaxform.graph import Graph, Node, Replacement, Value
 from . import policies
 from .devices import runs, shares
 from .experts import scans
-from .experts.finding import Search
+from .experts.finding import MixtureSearch
 from .operation import Tiled
 from .regions import crossing, entering, masks, notes, seeds, sharing
 from .regions.finding import Miss, Region
@@ -85,7 +85,7 @@ class Fuse(Transform):
 
     def enter(self, op: Op, *args: Array | Box) -> Array | Sequence[Array]:
         """The rule for an operation that holds code."""
-        has_recipes = any(isinstance(x, masks.Deferred) for x in args)
+        has_recipes = any(isinstance(x, masks.DeferredArray) for x in args)
         if not (has_recipes or _is_worth_entering(op)) or is_tiled(op):
             return unchanged(op, *args)
         if op.kind == "checkpoint":
@@ -117,7 +117,7 @@ class Fuse(Transform):
     def _with_experts(self, graph: Graph, args: Sequence[Array]) -> Graph:
         """The graph with each mixture of experts replaced, and a note on any that is not."""
         graph = self._with_mapped_scans(graph, args)
-        search = Search(graph, self.dot, self.runner)
+        search = MixtureSearch(graph, self.dot, self.runner)
         for note in search.notes:
             note.write()
         replacements = [each.replacement for each in search.found]
@@ -130,7 +130,7 @@ class Fuse(Transform):
         if not mapped:
             return graph
         trial = _rewritten(graph, args, [*mapped.values()])
-        found = Search(trial, self.dot, self.runner).found
+        found = MixtureSearch(trial, self.dot, self.runner).found
         kept = [each for node, each in mapped.items() if scans.is_among(node, found)]
         if len(kept) == len(mapped):
             return trial
@@ -195,7 +195,7 @@ class Fuse(Transform):
             for i, values in enumerate(sources):
                 parts = tuple(next(remaining) for _ in values)
                 args.append(
-                    masks.Deferred(parts, deferrals[i].recipe) if i in deferrals else parts[0]
+                    masks.DeferredArray(parts, deferrals[i].recipe) if i in deferrals else parts[0]
                 )
             return self.enter(node.op, *args)
 

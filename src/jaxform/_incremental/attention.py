@@ -1,7 +1,7 @@
 """Proving that a reduction over the keys does not depend on those after its query.
 
 Any sum, matmul or maximum along the sequence counts, so attention is not matched by its spelling.
-A softmax has three such reductions, which read one another, and so make one `Attention`.
+A softmax has three such reductions, which read one another, and so make one `KeyReductions`.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from jaxform.graph import Node
 from . import intervals, times
 from .bounds import Bounds, Place, Placed
 from .folding import Constants
-from .intervals import Band, Interval
+from .intervals import BandInterval, PairBand
 from .times import NotCausal, Time, Times
 
 
 @dataclasses.dataclass(eq=False)
-class Attention:
+class KeyReductions:
     """Some reductions over the same keys.
 
     Attributes:
@@ -41,7 +41,7 @@ class Reduction(NamedTuple):
     margins: tuple[int, int]
 
 
-class Mask(NamedTuple):
+class ProvenValue(NamedTuple):
     """A value that the proof knows for all later keys, though not from known operands alone.
 
     A slot of the cache that holds no key yet is given `fill` here, as if it were a later key.
@@ -65,11 +65,11 @@ class Attentions:
         self, length: int, signature: Callable[[Node], Signature | None], constants: Constants
     ) -> None:
         self._length, self._signature = length, signature
-        self._results: dict[Node, Interval] = {}
+        self._results: dict[Node, BandInterval] = {}
         self.bounds = Bounds(signature, constants, self._results)
         self.reductions: dict[Node, Reduction] = {}
-        self.of: dict[Node, Attention] = {}
-        self.masks: dict[Placed, Mask] = {}
+        self.of: dict[Node, KeyReductions] = {}
+        self.masks: dict[Placed, ProvenValue] = {}
 
     def add(self, node: Node, keys: dict[int, Time], others: Times) -> Time:
         """The time of the result of an operation that reduces `keys`, which are by operand."""
@@ -109,7 +109,7 @@ class Attentions:
         query = reduction.queries[-1]
         assert query is not None
         length = query.length
-        later = Band(1, length - 1, length)
+        later = PairBand(1, length - 1, length)
         pairs = zip(node.inputs, reduction.queries, reduction.keys, strict=False)
         operands = [
             Placed(x, Place(i), Place(j, reduction.margins[0])) for x, i, j in pairs if i and j
@@ -119,7 +119,7 @@ class Attentions:
             return False
 
         def is_enough(window: int) -> bool:
-            return self._leaves_out(node, weights, Band(1 - length, -window, length))
+            return self._leaves_out(node, weights, PairBand(1 - length, -window, length))
 
         window = length
         if is_enough(length - 1):
@@ -131,38 +131,38 @@ class Attentions:
         self._join(node, weights, min(window, self._length))
         self._note_masks(weights, later)
         for other in (x for x in operands if x != weights):  # Its NaN would survive a weight of 0.
-            self.masks.setdefault(other, Mask(0, spreads_nan=True))
+            self.masks.setdefault(other, ProvenValue(0, spreads_nan=True))
         return True
 
-    def _leaves_out(self, node: Node, x: Placed, band: Band) -> bool:
+    def _leaves_out(self, node: Node, x: Placed, band: PairBand) -> bool:
         """Whether the elements on a band cannot change the result of a reduction."""
         name, there = node.op.primitive.name, self.bounds.on(x, band)
         if name in ("dot_general", "reduce_sum"):
             return there.is_zero
         if name == "reduce_prod":
             return there.low == there.high == 1
-        own = self.bounds.on(x, Band(0, 0, band.length))
+        own = self.bounds.on(x, PairBand(0, 0, band.length))
         if name in ("reduce_and", "reduce_min"):
             return there.low >= own.high
         is_far_below = there.fill - self._of_result(node, x, band.length).fill <= intervals.HIDDEN
         return name in ("reduce_max", "reduce_or") and (there.high <= own.low or is_far_below)
 
-    def _of_result(self, node: Node, x: Placed, length: int) -> Interval:
+    def _of_result(self, node: Node, x: Placed, length: int) -> BandInterval:
         """A softmax is the same if all its scores have a fill, so a maximum's must cancel that."""
         if node.op.primitive.name != "reduce_max":
             return intervals.UNKNOWN
-        fill = min(self.bounds.on(x, Band(1 - length, 0, length)).fill, 0)
-        return Interval(fill=fill, floor=fill)
+        fill = min(self.bounds.on(x, PairBand(1 - length, 0, length)).fill, 0)
+        return BandInterval(fill=fill, floor=fill)
 
     def _join(self, node: Node, weights: Placed, window: int) -> None:
         """Make one attention of a reduction, and of those whose results its weights come from."""
         producers = (x.value.producer for x in self.bounds.behind(weights))
         earlier = {self.of[x] for x in producers if x in self.of}
-        attention = Attention(max([window, *(each.window for each in earlier)]))
+        attention = KeyReductions(max([window, *(each.window for each in earlier)]))
         self.of.update({x: attention for x, each in self.of.items() if each in earlier})
         self.of[node] = attention
 
-    def _note_masks(self, weights: Placed, later: Band) -> None:
+    def _note_masks(self, weights: Placed, later: PairBand) -> None:
         for x in self.bounds.behind(weights):
             fill = self.bounds.on(x, later).stand_in
             if fill is None or not x.key:
@@ -173,4 +173,4 @@ class Attentions:
             # A concatenation may be computed whole, and then its operands have no fill.
             if x.query and not (along_keys and is_derived and name != "concatenate"):
                 is_arithmetic = name in ("add", "div", "mul", "sub")
-                self.masks[x] = Mask(fill, is_arithmetic and has_inexact_dtype(x.value.type))
+                self.masks[x] = ProvenValue(fill, is_arithmetic and has_inexact_dtype(x.value.type))

@@ -25,7 +25,7 @@ from jaxform.graph import Node, Value
 
 from . import intervals, shifts
 from .folding import Constants
-from .intervals import UNKNOWN, Band, Interval, Ramp
+from .intervals import UNKNOWN, BandInterval, PairBand, PairRamp
 
 # A value is followed back through at most this many operations, as Python's stack is short.
 _LONGEST_CHAIN = 96
@@ -65,15 +65,15 @@ class Bounds:
         self,
         signature: Callable[[Node], Signature | None],
         constants: Constants,
-        of_reductions: Mapping[Node, Interval],
+        of_reductions: Mapping[Node, BandInterval],
     ) -> None:
         self._signature, self._constants, self._of_reductions = signature, constants, of_reductions
-        self._answers: dict[tuple[Placed, Band], Interval] = {}
+        self._answers: dict[tuple[Placed, PairBand], BandInterval] = {}
         self._operands: dict[Placed, list[Placed]] = {}
         self._diagonals: dict[Placed, np.ndarray] = {}
         self.masks: dict[Value, Node] = {}
 
-    def on(self, x: Placed, band: Band, depth: int = 0) -> Interval:
+    def on(self, x: Placed, band: PairBand, depth: int = 0) -> BandInterval:
         if (x, band) not in self._answers:
             if depth == _LONGEST_CHAIN or not is_numeric(x.value):
                 return UNKNOWN
@@ -94,7 +94,7 @@ class Bounds:
             seen.update(new)
             pending += new
 
-    def _of_placed(self, x: Placed, band: Band, depth: int) -> Interval:
+    def _of_placed(self, x: Placed, band: PairBand, depth: int) -> BandInterval:
         node = x.value.producer
         if node is not None and node in self._of_reductions:
             return self._of_reductions[node]
@@ -112,7 +112,7 @@ class Bounds:
         self._operands[x] = operands
         return self._of_node(node, [self.on(y, band, depth) for y in operands], band)
 
-    def _of_node(self, node: Node, xs: list[Interval], band: Band) -> Interval:
+    def _of_node(self, node: Node, xs: list[BandInterval], band: PairBand) -> BandInterval:
         name, dtype = node.op.primitive.name, node.outputs[0].type.dtype
         if name in _CHOICES:
             return intervals.hull(xs)
@@ -124,7 +124,7 @@ class Bounds:
             xs = [*map(self._as_mask, [node] * 2, node.inputs, xs)]
         return intervals.of_result(name, node.op.params, dtype, xs, band)
 
-    def _as_mask(self, minimum: Node, value: Value, x: Interval) -> Interval:
+    def _as_mask(self, minimum: Node, value: Value, x: BandInterval) -> BandInterval:
         """Keras joins a causal mask and a user's by their minimum. The decoder checks the sign."""
         if x.low >= 0 or x.high < 0 or not jnp.issubdtype(value.type.dtype, jnp.integer):
             return x
@@ -133,7 +133,7 @@ class Bounds:
         self.masks[value] = minimum
         return x._replace(low=0)
 
-    def _placed_operands(self, x: Placed, node: Node, band: Band) -> list[Placed] | None:
+    def _placed_operands(self, x: Placed, node: Node, band: PairBand) -> list[Placed] | None:
         """None if the operation mixes the queries or the keys."""
         signature = self._signature(node)
         if signature is None:
@@ -149,7 +149,7 @@ class Bounds:
             wanted = {i for i in wanted if places[0][i] and places[1][i]}
         return [Placed(node.inputs[i], places[0][i], places[1][i]) for i in sorted(wanted)]
 
-    def _of_array(self, x: Placed, array: np.ndarray, band: Band) -> Interval:
+    def _of_array(self, x: Placed, array: np.ndarray, band: PairBand) -> BandInterval:
         if jnp.issubdtype(array.dtype, jnp.complexfloating):
             return UNKNOWN
         places = [place for place in (x.query, x.key) if place]
@@ -164,7 +164,7 @@ class Bounds:
             start, step = extremes[0, 0], extremes[0, 1] - extremes[0, 0]
             counts = np.array_equal(extremes, [start + step * np.arange(band.length)] * 2)
             if counts and start.is_integer() and step.is_integer():
-                return band.of_ramp(Ramp(step * bool(x.query), step * bool(x.key), start))
+                return band.of_ramp(PairRamp(step * bool(x.query), step * bool(x.key), start))
         return intervals.between(extremes[0].min(), extremes[1].max())
 
 
@@ -173,11 +173,11 @@ def _has_rule(node: Node) -> bool:
     return intervals.has_rule(name) or name in _CHOICES | {"dot_general", "reduce_sum"}
 
 
-def _of_iota(x: Placed, dim: int, band: Band) -> Interval:
+def _of_iota(x: Placed, dim: int, band: PairBand) -> BandInterval:
     along = Location.along(x.value.type.shape, dim)
     for place, ramp in ((x.query, (1, 0)), (x.key, (0, 1))):
         if place and place.location == along:
-            return band.of_ramp(Ramp(*ramp, place.offset))
+            return band.of_ramp(PairRamp(*ramp, place.offset))
     return intervals.between(0, along.length - 1)
 
 

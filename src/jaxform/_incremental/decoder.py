@@ -20,8 +20,8 @@ from jaxform.graph import Value
 
 from . import running, times
 from .inlining import Timeline
-from .pieces import NEW, Call, Piece
-from .planning import Plan
+from .pieces import NEW, DecoderCall, TimePiece
+from .planning import TaskList
 from .running import Runner
 from .times import NotCausal
 
@@ -134,7 +134,7 @@ class Decoder:
                 "init a longer sequence."
             )
         start = 0 if is_known and position == 0 else jnp.asarray(position)
-        call = Call(start, given.length, cache.length, list(cache.arrays))
+        call = DecoderCall(start, given.length, cache.length, list(cache.arrays))
         results, end = _Derived(self, given, cache.length).step(call)
         return results, Cache(end, tuple(call.arrays), cache.length)
 
@@ -156,12 +156,12 @@ class _Derived:
                 self._timeline = Timeline(program.pruned(), [each.location for each in wholes])
             self._results = [*map(self._result, self._timeline.outputs, outputs)]
             self._masks = [*map(self._mask, self._timeline.attentions.bounds.masks)]
-            self._plan = Plan(self._timeline, self._results + self._masks, keeps_costly=True)
+            self._plan = TaskList(self._timeline, self._results + self._masks, keeps_costly=True)
         except NotCausal as error:
             raise UnsupportedError(*error.args) from None
         self._runner = Runner(self._timeline.attentions.masks)
 
-    def _result(self, value: Value, axis: Mapped | None) -> Piece:
+    def _result(self, value: Value, axis: Mapped | None) -> TimePiece:
         own = self._timeline.times(value)
         if [time.location for time in own] not in ([], [axis and axis.location]):
             where = f" from {value.producer.op.source}" if value.producer else ""
@@ -173,9 +173,9 @@ class _Derived:
             )
         for time in own:
             times.check_not_behind(time)
-        return Piece.of(value, [(axis and axis.location, NEW)])
+        return TimePiece.of(value, [(axis and axis.location, NEW)])
 
-    def _mask(self, value: Value) -> Piece:
+    def _mask(self, value: Value) -> TimePiece:
         """The new part of a mask that must not be negative."""
         own = self._timeline.times(value)
         if len(own) > 1:
@@ -183,19 +183,19 @@ class _Derived:
                 self._timeline.attentions.bounds.masks[value],
                 "joins a causal mask to one that may be negative, and so may look ahead. Use &.",
             )
-        return Piece.of(value, ((time.location, NEW) for time in own))
+        return TimePiece.of(value, ((time.location, NEW) for time in own))
 
     @promotion.standard()
     def first_arrays(self) -> tuple[Array, ...]:
-        wanted = [Piece(store.value) for store in self._plan.stores if store.starts_as_value]
-        plan = Plan(self._timeline, wanted, keeps_costly=False)
+        wanted = [TimePiece(store.value) for store in self._plan.stores if store.starts_as_value]
+        plan = TaskList(self._timeline, wanted, keeps_costly=False)
         arrays = dict(zip(plan.given, self._arguments, strict=True))
-        self._runner.run(plan.tasks, Call(0, 0, self._timeline.length, []), arrays)
-        read = lambda value: running.get(arrays, Piece(value))
+        self._runner.run(plan.tasks, DecoderCall(0, 0, self._timeline.length, []), arrays)
+        read = lambda value: running.get(arrays, TimePiece(value))
         return tuple(store.first(read) for store in self._plan.stores)
 
     @promotion.standard()
-    def step(self, call: Call) -> tuple[PyTree, Array]:
+    def step(self, call: DecoderCall) -> tuple[PyTree, Array]:
         """The results, and the next position."""
         self._check(call.arrays)
         arrays = dict(zip(self._plan.given, map(jnp.asarray, self._arguments), strict=True))

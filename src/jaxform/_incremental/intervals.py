@@ -19,36 +19,36 @@ from jaxform._analysis.primitives import IDENTITIES
 HIDDEN = -5000.0
 
 
-class Ramp(NamedTuple):
+class PairRamp(NamedTuple):
     """The whole number `query * i + key * j + constant`, for a query at i and a key at j."""
 
     query: float
     key: float
     constant: float
 
-    def scaled(self, factor: float) -> Ramp:
-        return Ramp(*(factor * x for x in self))
+    def scaled(self, factor: float) -> PairRamp:
+        return PairRamp(*(factor * x for x in self))
 
-    def plus(self, other: Ramp) -> Ramp:
-        return Ramp(*(a + b for a, b in zip(self, other, strict=True)))
+    def plus(self, other: PairRamp) -> PairRamp:
+        return PairRamp(*(a + b for a, b in zip(self, other, strict=True)))
 
 
-class Band(NamedTuple):
+class PairBand(NamedTuple):
     """The pairs of positions under `length` that have `low <= j - i <= high`."""
 
     low: int
     high: int
     length: int
 
-    def of_ramp(self, ramp: Ramp) -> Interval:
+    def of_ramp(self, ramp: PairRamp) -> BandInterval:
         """A linear function is least and greatest at the corners."""
         diagonals = self.low, self.high, min(max(0, self.low), self.high)
         ends = ((d, i) for d in diagonals for i in (max(-d, 0), self.length - 1 - max(d, 0)))
         values = [ramp.query * i + ramp.key * (i + d) + ramp.constant for d, i in ends]
-        return Interval(min(values), max(values), ramp=ramp)
+        return BandInterval(min(values), max(values), ramp=ramp)
 
 
-class Interval(NamedTuple):
+class BandInterval(NamedTuple):
     """What is known of a value on a band.
 
     Attributes:
@@ -61,7 +61,7 @@ class Interval(NamedTuple):
     high: float = math.inf
     fill: float = 0
     floor: float = 0
-    ramp: Ramp | None = None
+    ramp: PairRamp | None = None
 
     @property
     def is_zero(self) -> bool:
@@ -77,20 +77,20 @@ class Interval(NamedTuple):
         return self.low if self.low == self.high else self.fill if self.is_hidden else None
 
 
-UNKNOWN = Interval()
+UNKNOWN = BandInterval()
 
 
-def between(low: float, high: float) -> Interval:
+def between(low: float, high: float) -> BandInterval:
     if math.isnan(low) or math.isnan(high):
         return UNKNOWN
     is_whole_number = low == high and float(low).is_integer()
-    return Interval(low, high, ramp=Ramp(0, 0, low) if is_whole_number else None)
+    return BandInterval(low, high, ramp=PairRamp(0, 0, low) if is_whole_number else None)
 
 
-def hull(parts: Sequence[Interval]) -> Interval:
+def hull(parts: Sequence[BandInterval]) -> BandInterval:
     ramp = parts[0].ramp if len({x.ramp for x in parts}) == 1 else None
     lows, highs, fills, floors, _ = zip(*parts, strict=True)
-    return Interval(min(lows), max(highs), max(fills), min(floors), ramp)
+    return BandInterval(min(lows), max(highs), max(fills), min(floors), ramp)
 
 
 def has_rule(name: str) -> bool:
@@ -98,8 +98,12 @@ def has_rule(name: str) -> bool:
 
 
 def of_result(
-    name: str, params: Mapping[str, object], dtype: np.dtype, xs: Sequence[Interval], band: Band
-) -> Interval:
+    name: str,
+    params: Mapping[str, object],
+    dtype: np.dtype,
+    xs: Sequence[BandInterval],
+    band: PairBand,
+) -> BandInterval:
     if name in _COMPARISONS:
         return _compared(name, *xs, band=band)
     if name in ("and", "not", "or") and dtype != jnp.bool:  # On integers these work bit by bit.
@@ -114,15 +118,15 @@ def of_result(
     return band.of_ramp(result.ramp) if result.ramp else result
 
 
-def held_in(dtype: np.dtype, x: Interval) -> Interval:
+def held_in(dtype: np.dtype, x: BandInterval) -> BandInterval:
     """An interval that also holds what a dtype makes of the values, by rounding or overflow."""
     if dtype == jnp.bool:
         return between(max(x.low, 0), min(x.high, 1))
     if jnp.issubdtype(dtype, jnp.integer):
         info = jnp.iinfo(dtype)
         if info.min <= x.low and x.high <= info.max:
-            return Interval(math.trunc(x.low), math.trunc(x.high), ramp=x.ramp)
-        return UNKNOWN if info.min else Interval(0)
+            return BandInterval(math.trunc(x.low), math.trunc(x.high), ramp=x.ramp)
+        return UNKNOWN if info.min else BandInterval(0)
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         return x if x.is_zero else UNKNOWN
     with np.errstate(over="ignore"):
@@ -131,7 +135,7 @@ def held_in(dtype: np.dtype, x: Interval) -> Interval:
     return _with_fills(x._replace(low=low, high=high, ramp=x.ramp if is_exact else None))
 
 
-def _with_fills(x: Interval) -> Interval:
+def _with_fills(x: BandInterval) -> BandInterval:
     """A value that is known to lie between two numbers is not taken to be moderate."""
     if x.high <= HIDDEN:
         return x._replace(fill=x.high, floor=x.low)
@@ -140,7 +144,7 @@ def _with_fills(x: Interval) -> Interval:
     return x
 
 
-def _add(x: Interval, y: Interval) -> Interval:
+def _add(x: BandInterval, y: BandInterval) -> BandInterval:
     # Infinities of opposite signs say nothing.
     fill = math.inf if math.inf in (x.fill, y.fill) else x.fill + y.fill
     floor = -math.inf if -math.inf in (x.floor, y.floor) else x.floor + y.floor
@@ -148,15 +152,17 @@ def _add(x: Interval, y: Interval) -> Interval:
     return between(x.low + y.low, x.high + y.high)._replace(fill=fill, floor=floor, ramp=ramp)
 
 
-def _negate(x: Interval) -> Interval:
-    return _with_fills(Interval(-x.high, -x.low, -x.floor, -x.fill, x.ramp and x.ramp.scaled(-1)))
+def _negate(x: BandInterval) -> BandInterval:
+    return _with_fills(
+        BandInterval(-x.high, -x.low, -x.floor, -x.fill, x.ramp and x.ramp.scaled(-1))
+    )
 
 
 def _products(first: Sequence[float], second: Sequence[float]) -> list[float]:
     return [a * b if a and b else 0 for a in first for b in second]
 
 
-def _multiply(x: Interval, y: Interval) -> Interval:
+def _multiply(x: BandInterval, y: BandInterval) -> BandInterval:
     offsets, ramp = list[float](), None
     for a, b in ((x, y), (y, x)):
         if a.high == -math.inf and b.high > 0:  # Any other sign would make the softmax NaN.
@@ -166,71 +172,73 @@ def _multiply(x: Interval, y: Interval) -> Interval:
         if a.ramp and b.ramp and b.low == b.high:
             ramp = a.ramp.scaled(b.low)
     ends = _products(x[:2], y[:2])
-    return Interval(min(ends), max(ends), max(offsets or [0]), min(offsets or [0]), ramp)
+    return BandInterval(min(ends), max(ends), max(offsets or [0]), min(offsets or [0]), ramp)
 
 
-def _is_masked(x: Interval) -> bool:
+def _is_masked(x: BandInterval) -> bool:
     """Whether it may hold a fill. A known factor, such as 1e9 for a mask of floats, is none."""
     return x.ramp is None and x.low != x.high and max(x.fill, -x.floor) >= -HIDDEN
 
 
-def _divide(x: Interval, y: Interval) -> Interval:
+def _divide(x: BandInterval, y: BandInterval) -> BandInterval:
     if x.is_zero:  # A softmax's denominator is zero only if its query sees no key.
         return x
     if y.low <= 0 <= y.high:
         return _multiply(x, UNKNOWN)
     if x.low == x.high and y.low == y.high:
         return between(x.low / y.low, x.low / y.low)
-    return _multiply(x, Interval(1 / y.high, 1 / y.low))._replace(ramp=None)
+    return _multiply(x, BandInterval(1 / y.high, 1 / y.low))._replace(ramp=None)
 
 
-def _magnitude(x: Interval) -> Interval:
+def _magnitude(x: BandInterval) -> BandInterval:
     if x.low >= 0:
         return x
-    return _negate(x) if x.high <= 0 else Interval(0, max(-x.low, x.high), max(x.fill, -x.floor))
+    return (
+        _negate(x) if x.high <= 0 else BandInterval(0, max(-x.low, x.high), max(x.fill, -x.floor))
+    )
 
 
-def _even(x: Interval) -> Interval:
+def _even(x: BandInterval) -> BandInterval:
     """For any function that gives zero for zero."""
     if x.is_zero:
         return x
-    return Interval(fill=math.inf, floor=-math.inf) if x.is_hidden or _is_masked(x) else UNKNOWN
+    return BandInterval(fill=math.inf, floor=-math.inf) if x.is_hidden or _is_masked(x) else UNKNOWN
 
 
-def _highest(x: Interval) -> float:
+def _highest(x: BandInterval) -> float:
     return x.fill if x.is_hidden and x.high > x.fill else x.high
 
 
-def _maximum(x: Interval, y: Interval) -> Interval:
+def _maximum(x: BandInterval, y: BandInterval) -> BandInterval:
     ends = max(x.low, y.low), max(_highest(x), _highest(y))
-    return Interval(*ends, max(x.fill, y.fill), max(x.floor, y.floor))
+    return BandInterval(*ends, max(x.fill, y.fill), max(x.floor, y.floor))
 
 
-def _minimum(x: Interval, y: Interval) -> Interval:
-    return Interval(
+def _minimum(x: BandInterval, y: BandInterval) -> BandInterval:
+    return BandInterval(
         min(x.low, y.low), min(x.high, y.high), min(x.fill, y.fill), min(x.floor, y.floor)
     )
 
 
-def _exponential(x: Interval) -> Interval:
-    return between(0, 0) if x.is_hidden else Interval(0)
+def _exponential(x: BandInterval) -> BandInterval:
+    return between(0, 0) if x.is_hidden else BandInterval(0)
 
 
-def _increasing(fn: Callable[[float], float]) -> Callable[[Interval], Interval]:
-    def rule(x: Interval) -> Interval:
+def _increasing(fn: Callable[[float], float]) -> Callable[[BandInterval], BandInterval]:
+    def rule(x: BandInterval) -> BandInterval:
         with np.errstate(all="ignore"):
             return between(float(fn(x.low)), float(fn(x.high)))
 
     return rule
 
 
-def _select(which: Interval, *cases: Interval) -> Interval:
+def _select(which: BandInterval, *cases: BandInterval) -> BandInterval:
     # XLA gives one of the cases even for an index that is out of range.
     is_wild = which.low < 0 or which.high >= len(cases)
     return hull([x for i, x in enumerate(cases) if is_wild or which.low <= i <= which.high])
 
 
-def _compared(name: str, x: Interval, y: Interval, *, band: Band) -> Interval:
+def _compared(name: str, x: BandInterval, y: BandInterval, *, band: PairBand) -> BandInterval:
     if x.ramp and y.ramp:
         x, y = band.of_ramp(x.ramp.plus(y.ramp.scaled(-1))), between(0, 0)
     # The signs that `x - y` may have.
@@ -242,7 +250,7 @@ def _compared(name: str, x: Interval, y: Interval, *, band: Band) -> Interval:
 # The signs of the difference for which each holds.
 _COMPARISONS = {"eq": {0}, "ge": {0, 1}, "gt": {1}, "le": {-1, 0}, "lt": {-1}, "ne": {-1, 1}}
 _COPIES = IDENTITIES | {"convert_element_type", "integer_pow"}
-_RULES: dict[str, Callable[..., Interval]] = {
+_RULES: dict[str, Callable[..., BandInterval]] = {
     **{name: _increasing(getattr(np, name)) for name in ("log", "sign", "sqrt", "tanh")},
     **dict.fromkeys(("exp", "exp2", "logistic"), _exponential),
     **dict.fromkeys(("erf", "expm1", "log1p", "sin", "square"), _even),

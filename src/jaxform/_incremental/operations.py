@@ -14,8 +14,8 @@ from jaxform.axes.resizing import Resized
 from jaxform.graph import Node
 
 from . import shifts
-from .attention import Attention, Reduction
-from .pieces import NEW, Call, Cut, Keys, Piece, Span, Task, along
+from .attention import KeyReductions, Reduction
+from .pieces import NEW, Cut, DecoderCall, Keys, Span, Task, TimePiece, along
 from .times import NotCausal
 
 # The cut of each operand and then of each result, for one cut of a result.
@@ -23,17 +23,17 @@ Cuts = list[tuple[Location | None, Cut]]
 
 
 def whole(node: Node) -> Task:
-    def run(call: Call, *operands: Array) -> list[Array]:
+    def run(call: DecoderCall, *operands: Array) -> list[Array]:
         with in_scopes(node.calls):  # It enters its own line and scope.
             return node.op.using(Transform()).run(*operands)
 
-    return Task([*map(Piece, node.inputs)], [*map(Piece, node.outputs)], run)
+    return Task([*map(TimePiece, node.inputs)], [*map(TimePiece, node.outputs)], run)
 
 
-def taken(piece: Piece, larger: Piece) -> Task:
+def taken(piece: TimePiece, larger: TimePiece) -> Task:
     """From a piece that has only some of its cuts."""
 
-    def run(call: Call, x: Array) -> list[Array]:
+    def run(call: DecoderCall, x: Array) -> list[Array]:
         for at, cut in piece.cuts:
             x = x if (at, cut) in larger.cuts else call.selection(at, cut).take(jnp.asarray(x), at)
         return [x]
@@ -42,7 +42,7 @@ def taken(piece: Piece, larger: Piece) -> Task:
 
 
 def cuts_of(
-    node: Node, signature: Signature | None, piece: Piece, at: Location, cut: Cut, is_time: bool
+    node: Node, signature: Signature | None, piece: TimePiece, at: Location, cut: Cut, is_time: bool
 ) -> Cuts | None:
     """What the operation needs for one cut of a piece. None if it cannot run on that."""
     stretches = shifts.stretches(node, at)
@@ -64,7 +64,7 @@ def cuts_of(
     return None if alignment is None else [(location, cut) for location in alignment]
 
 
-def with_margins(node: Node, piece: Piece, at: Location, cut: Keys) -> Cuts | None:
+def with_margins(node: Node, piece: TimePiece, at: Location, cut: Keys) -> Cuts | None:
     """For a concatenation of the keys' own positions with others, which are read whole."""
     stretches, cuts = shifts.stretches(node, at) or [], Cuts()
     for _, location, start in stretches:
@@ -76,11 +76,11 @@ def with_margins(node: Node, piece: Piece, at: Location, cut: Keys) -> Cuts | No
 
 def on_pieces(node: Node, signature: Signature, cuts: Sequence[Cuts]) -> Task:
     values = *node.inputs, *node.outputs
-    pieces = [Piece.of(value, (each[i] for each in cuts)) for i, value in enumerate(values)]
+    pieces = [TimePiece.of(value, (each[i] for each in cuts)) for i, value in enumerate(values)]
     inputs, outputs = pieces[: len(node.inputs)], pieces[len(node.inputs) :]
     rule = _RULES.get(node.op.primitive.name)
 
-    def run(call: Call, *operands: Array) -> list[Array]:
+    def run(call: DecoderCall, *operands: Array) -> list[Array]:
         if rule is not None:
             return [rule(node, outputs[0], call, *operands)]
         shapes, resized = [*map(call.shape, pieces)], signature.on_pieces
@@ -92,7 +92,9 @@ def on_pieces(node: Node, signature: Signature, cuts: Sequence[Cuts]) -> Task:
     return Task(inputs, outputs, run, node)
 
 
-def reduced(node: Node, signature: Signature, reduction: Reduction, attention: Attention) -> Task:
+def reduced(
+    node: Node, signature: Signature, reduction: Reduction, attention: KeyReductions
+) -> Task:
     keys = Keys(attention, *reduction.margins)
     cuts: list[Cuts] = [
         [(at, NEW) for at in reduction.queries],
@@ -107,7 +109,7 @@ def refusal(node: Node) -> NotCausal:
     )
 
 
-def _positions(piece: Piece, call: Call) -> dict[int, Array]:
+def _positions(piece: TimePiece, call: DecoderCall) -> dict[int, Array]:
     """For each dimension that is cut, the indices along it, as they broadcast against the piece."""
     rank, found = piece.value.type.ndim, {}
     for at, cut in piece.cuts:
@@ -117,7 +119,7 @@ def _positions(piece: Piece, call: Call) -> dict[int, Array]:
     return found
 
 
-def _iota(node: Node, piece: Piece, call: Call) -> Array:
+def _iota(node: Node, piece: TimePiece, call: DecoderCall) -> Array:
     dim, shape, dtype = node.op.params["dimension"], call.shape(piece), piece.value.type.dtype
     positions = _positions(piece, call)
     if dim not in positions:
@@ -125,14 +127,14 @@ def _iota(node: Node, piece: Piece, call: Call) -> Array:
     return jnp.broadcast_to(positions[dim].astype(dtype), shape)
 
 
-def _draw(node: Node, piece: Piece, call: Call, key: Array) -> Array:
+def _draw(node: Node, piece: TimePiece, call: DecoderCall, key: Array) -> Array:
     if not random_bits.follow_from_indices(node.op):
         return node.op.bind(key)[0]  # Only the keys have been cut.
     positions = {dim: x for dim, x in _positions(piece, call).items() if dim >= key.ndim}
     return random_bits.piece(key, piece.value.type, call.shape(piece), positions)
 
 
-def _slice(node: Node, piece: Piece, call: Call, x: Array) -> Array:
+def _slice(node: Node, piece: TimePiece, call: DecoderCall, x: Array) -> Array:
     params, shape = node.op.params, call.shape(piece)
     starts, limits = list(params["start_indices"]), list(params["limit_indices"])
     for at, _ in piece.cuts:
@@ -144,7 +146,7 @@ def _slice(node: Node, piece: Piece, call: Call, x: Array) -> Array:
     return lax.slice(x, starts, limits, params["strides"])
 
 
-def _concatenate(node: Node, piece: Piece, call: Call, *operands: Array) -> Array:
+def _concatenate(node: Node, piece: TimePiece, call: DecoderCall, *operands: Array) -> Array:
     for at, cut in piece.cuts:
         stretches = shifts.stretches(node, at)
         if stretches is not None and isinstance(cut, Span):

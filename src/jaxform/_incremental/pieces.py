@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxform.axes import Block, Indices, Location, Selection
 from jaxform.graph import Node, Value
 
-from .attention import Attention
+from .attention import KeyReductions
 
 
 class Span(NamedTuple):
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 class Keys(NamedTuple):
     """The positions that an attention reads, with the margins of `Time` at each end."""
 
-    attention: Attention
+    attention: KeyReductions
     before: int = 0
     after: int = 0
     offset: int = 0
@@ -42,7 +42,7 @@ Cut = Span | Keys
 NEW = Span()
 
 
-class Piece(NamedTuple):
+class TimePiece(NamedTuple):
     """A value, cut along some of its axes.
 
     Attributes:
@@ -54,12 +54,12 @@ class Piece(NamedTuple):
     store: int | None = None
 
     @classmethod
-    def of(cls, value: Value, cuts: Iterable[tuple[Location | None, Cut]]) -> Piece:
+    def of(cls, value: Value, cuts: Iterable[tuple[Location | None, Cut]]) -> TimePiece:
         present = ((at, cut) for at, cut in cuts if at is not None)
         return cls(value, tuple(sorted(present, key=lambda pair: pair[0])))
 
     @property
-    def attention(self) -> Attention | None:
+    def attention(self) -> KeyReductions | None:
         return next((cut.attention for _, cut in self.cuts if isinstance(cut, Keys)), None)
 
 
@@ -67,17 +67,17 @@ class Task(NamedTuple):
     """`run(call, *inputs)` gives the outputs. It has the line and the scopes of `node`.
 
     Attributes:
-        uses_cache: Whether it reads or writes `Call.arrays`.
+        uses_cache: Whether it reads or writes `DecoderCall.arrays`.
     """
 
-    inputs: Sequence[Piece]
-    outputs: Sequence[Piece]
+    inputs: Sequence[TimePiece]
+    outputs: Sequence[TimePiece]
     run: Callable[..., Sequence[Array]]
     node: Node | None = None
     uses_cache: bool = False
 
     @property
-    def attention(self) -> Attention | None:
+    def attention(self) -> KeyReductions | None:
         return next(filter(None, (x.attention for x in (*self.inputs, *self.outputs))), None)
 
 
@@ -95,7 +95,7 @@ class Slots(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class DecoderCall:
     """One call of a decoder.
 
     Attributes:
@@ -150,7 +150,7 @@ class Call:
         positions = keys.positions(self.length) + cut.before
         return Indices(jnp.concatenate([before, positions, after]) + cut.offset)
 
-    def shape(self, piece: Piece) -> tuple[int, ...]:
+    def shape(self, piece: TimePiece) -> tuple[int, ...]:
         shape = piece.value.type.shape
         for at, cut in piece.cuts:
             shape = at.resize(shape, self._size(cut))

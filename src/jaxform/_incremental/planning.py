@@ -18,13 +18,13 @@ from jaxform.graph import Node, Value
 from . import operations, shifts, stores, times
 from .inlining import Timeline
 from .operations import Cuts
-from .pieces import NEW, Cut, Keys, Piece, Span, Task
-from .stores import Store
+from .pieces import NEW, Cut, Keys, Span, Task, TimePiece
+from .stores import CacheArray
 
-S = TypeVar("S", bound=Store)
+S = TypeVar("S", bound=CacheArray)
 
 
-class Plan:
+class TaskList:
     """The tasks that give some pieces.
 
     Args:
@@ -35,14 +35,16 @@ class Plan:
         stores: One for each array of the cache.
     """
 
-    def __init__(self, timeline: Timeline, wanted: Sequence[Piece], *, keeps_costly: bool) -> None:
+    def __init__(
+        self, timeline: Timeline, wanted: Sequence[TimePiece], *, keeps_costly: bool
+    ) -> None:
         self._timeline, self._keeps_costly = timeline, keeps_costly
-        self._stores: dict[Hashable, Store] = {}
-        self._writes: dict[Piece, Task] = {}
+        self._stores: dict[Hashable, CacheArray] = {}
+        self._writes: dict[TimePiece, Task] = {}
         self._readers: dict[Value, Node] = {}
         self.given = [self._given(value) for value in timeline.inputs]
         made, tasks = set(self.given), []
-        pending: list[Piece | Task] = [*reversed(wanted)]
+        pending: list[TimePiece | Task] = [*reversed(wanted)]
         while pending:
             x = pending.pop()
             if isinstance(x, Task):
@@ -56,10 +58,10 @@ class Plan:
         self.tasks = sorted(tasks, key=_index)
         self.stores = [*self._stores.values()]
 
-    def _given(self, value: Value) -> Piece:
-        return Piece.of(value, ((time.location, NEW) for time in self._timeline.times(value)))
+    def _given(self, value: Value) -> TimePiece:
+        return TimePiece.of(value, ((time.location, NEW) for time in self._timeline.times(value)))
 
-    def _task(self, piece: Piece) -> Task:
+    def _task(self, piece: TimePiece) -> Task:
         value, node = piece.value, piece.value.producer
         cuts, own = dict(piece.cuts), self._timeline.times(value)
         if node and not cuts.keys() >= {time.location for time in own}:
@@ -69,7 +71,7 @@ class Plan:
         if len(own) > 1 or self._is_passed_on(piece, own[0], cuts[own[0].location]):
             return self._computed(piece)
         # It may also be cut along an axis that only a mask or a table has given it.
-        by_time = Piece.of(value, [(own[0].location, cuts[own[0].location])])
+        by_time = TimePiece.of(value, [(own[0].location, cuts[own[0].location])])
         cached = self._cached(by_time, own[0])
         if cached is None and node is not None and not self._has_state(node, own[0].location):
             return self._computed(piece)
@@ -77,13 +79,13 @@ class Plan:
             return operations.taken(piece, by_time)
         return cached or self._with_state(piece)
 
-    def _without_time(self, piece: Piece) -> Task:
+    def _without_time(self, piece: TimePiece) -> Task:
         value, node = piece.value, piece.value.producer
         is_kept = self._keeps_costly and value in self._timeline.costly and not _expands(value)
         if node and len(piece.cuts) > is_kept:
             return self._computed(piece)
         if piece.cuts:
-            return operations.taken(piece, Piece(value))
+            return operations.taken(piece, TimePiece(value))
         assert node is not None
         if not is_kept:
             return operations.whole(node)
@@ -91,7 +93,7 @@ class Plan:
         store = self._store(value, lambda index: stores.Fixed(index, value, order))
         return Task([], [piece], store.read, node, uses_cache=True)
 
-    def _computed(self, piece: Piece) -> Task:
+    def _computed(self, piece: TimePiece) -> Task:
         node = piece.value.producer
         assert node is not None
         signature = self._timeline.signature(node)
@@ -106,10 +108,10 @@ class Plan:
             elif at in own:
                 raise operations.refusal(node)
         if len(found) < len(piece.cuts) or signature is None:
-            return operations.taken(piece, Piece.of(piece.value, found))
+            return operations.taken(piece, TimePiece.of(piece.value, found))
         return operations.on_pieces(node, signature, [*found.values()])
 
-    def _is_passed_on(self, piece: Piece, time: times.Time, cut: Cut) -> bool:
+    def _is_passed_on(self, piece: TimePiece, time: times.Time, cut: Cut) -> bool:
         """Whether it is better, or is only possible, to read an operand from the cache instead."""
         node = piece.value.producer
         if node is None or self._has_state(node, time.location):
@@ -121,7 +123,7 @@ class Plan:
         is_transpose = node.op.primitive.name == "transpose"
         return has_margins or is_transpose or len(piece.cuts) > 1 or _expands(piece.value)
 
-    def _cached(self, piece: Piece, time: times.Time) -> Task | None:
+    def _cached(self, piece: TimePiece, time: times.Time) -> Task | None:
         """None if the piece has only new positions."""
         value, ((at, cut),) = piece.value, piece.cuts
         newest = Span(min(time.lead, 0))
@@ -139,8 +141,11 @@ class Plan:
         read = functools.partial(history.read, behind)
         return Task([self._written(history, newest)], [piece], read, value.producer)
 
-    def _written(self, store: stores.KeysAndValues | stores.History, newest: Span) -> Piece:
-        piece, new = Piece(store.value, (), store.index), Piece(store.value, ((store.at, newest),))
+    def _written(self, store: stores.KeysAndValues | stores.History, newest: Span) -> TimePiece:
+        piece, new = (
+            TimePiece(store.value, (), store.index),
+            TimePiece(store.value, ((store.at, newest),)),
+        )
         self._writes[piece] = Task([new], [piece], store.write, store.value.producer, True)
         return piece
 
@@ -148,7 +153,7 @@ class Plan:
         is_reduction = node in self._timeline.attentions.of
         return is_reduction or node.op.primitive.name == "scan" or times.is_cumulative(node, at)
 
-    def _with_state(self, piece: Piece) -> Task:
+    def _with_state(self, piece: TimePiece) -> Task:
         """The new positions of a result of an operation that mixes them."""
         value, node, attentions = piece.value, piece.value.producer, self._timeline.attentions
         assert node is not None
@@ -164,10 +169,11 @@ class Plan:
         carries, sliced = dataflow.carries(node.op.bodies[0]), times.sliced_operands(node)
         firsts = {carry.operand: node.inputs[carry.operand] for carry in carries}
         kept = [
-            self._store((node, i), functools.partial(Store, value=x)) for i, x in firsts.items()
+            self._store((node, i), functools.partial(CacheArray, value=x))
+            for i, x in firsts.items()
         ]
         inputs = [
-            _by_step(x) if i in sliced else Piece(x)
+            _by_step(x) if i in sliced else TimePiece(x)
             for i, x in enumerate(node.inputs)
             if i not in firsts
         ]
@@ -180,7 +186,7 @@ class Plan:
         return self._stores[key]  # type: ignore[return-value]
 
 
-def is_constant(piece: Piece) -> bool:
+def is_constant(piece: TimePiece) -> bool:
     return piece.value.constant is not None and not piece.cuts
 
 
@@ -189,8 +195,8 @@ def _index(task: Task) -> int:
     return -1 if producer is None else producer.index
 
 
-def _by_step(value: Value) -> Piece:
-    return Piece(value, ((Location.along(value.type.shape, 0), NEW),))
+def _by_step(value: Value) -> TimePiece:
+    return TimePiece(value, ((Location.along(value.type.shape, 0), NEW),))
 
 
 def _overlap(first: Cuts, second: Cuts) -> bool:

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .attention import Attention
-from .pieces import Call, Piece, Task
+from .attention import KeyReductions
+from .pieces import DecoderCall, Task, TimePiece
 
 # A branch pays if the keys and values have this many elements. An accelerator has to wait for the
 # host to choose one, in which time it could have read tens of megabytes.
@@ -34,7 +34,9 @@ class Ladder(NamedTuple):
     suits_accelerators: bool
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], attention: Attention, call: Call) -> Ladder | None:
+    def of(
+        cls, tasks: Sequence[Task], attention: KeyReductions, call: DecoderCall
+    ) -> Ladder | None:
         """None if the attention is best run on its whole cache."""
         if call.is_first or call.count > _MOST_QUERIES or attention.window < call.length:
             return None
@@ -47,7 +49,10 @@ class Ladder(NamedTuple):
         return cls(sizes, elements >= _LEAST_ON_ACCELERATOR)
 
     def switch(
-        self, call: Call, branches: Sequence[Callable[..., list[Array]]], operands: Sequence[Array]
+        self,
+        call: DecoderCall,
+        branches: Sequence[Callable[..., list[Array]]],
+        operands: Sequence[Array],
     ) -> list[Array]:
         needed = _greatest(jnp.asarray(call.position + call.count))
         index = (needed > np.int32(self.sizes[:-1])).sum(dtype=jnp.int32)
@@ -59,10 +64,10 @@ class Ladder(NamedTuple):
         return lax.switch(index, branches, *operands)
 
 
-def members(tasks: Sequence[Task], attention: Attention) -> list[Task]:
+def members(tasks: Sequence[Task], attention: KeyReductions) -> list[Task]:
     """The tasks of an attention, with those that lie between them. None if one has other work."""
     own = [i for i, task in enumerate(tasks) if task.attention is attention]
-    found, made = [], set[Piece]()
+    found, made = [], set[TimePiece]()
     for task in tasks[own[0] : own[-1] + 1]:
         if task.attention is attention or not made.isdisjoint(task.inputs):
             if task.uses_cache or task.attention not in (None, attention):

@@ -16,27 +16,27 @@ from jaxform._common.meshes import sharded_as
 from jaxform.graph import Node
 
 from . import prefixes
-from .attention import Attention, Mask
+from .attention import KeyReductions, ProvenValue
 from .bounds import Place, Placed
-from .pieces import Call, Keys, Piece, Span, Task, along
+from .pieces import DecoderCall, Keys, Span, Task, TimePiece, along
 from .planning import is_constant
 
-Arrays = dict[Piece, Array]
+Arrays = dict[TimePiece, Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """`masks` are those of `Attentions`."""
+    """`masks` are those of `KeyReductionss`."""
 
-    masks: Mapping[Placed, Mask]
+    masks: Mapping[Placed, ProvenValue]
 
-    def run(self, tasks: Sequence[Task], call: Call, arrays: Arrays) -> None:
+    def run(self, tasks: Sequence[Task], call: DecoderCall, arrays: Arrays) -> None:
         """Add the tasks' outputs to `arrays`."""
         for attention in dict.fromkeys(filter(None, (task.attention for task in tasks))):
             tasks = self._on_a_prefix(tasks, attention, call)
         self._in_order(tasks, call, arrays)
 
-    def _in_order(self, tasks: Sequence[Task], call: Call, arrays: Arrays) -> None:
+    def _in_order(self, tasks: Sequence[Task], call: DecoderCall, arrays: Arrays) -> None:
         for task in tasks:
             with _in_place_of(task.node):
                 results = task.run(call, *(get(arrays, x) for x in task.inputs))
@@ -44,7 +44,7 @@ class Runner:
                     is_own_shape = piece.store is None
                     arrays[piece] = self._finished(piece, call, x) if is_own_shape else x
 
-    def _finished(self, piece: Piece, call: Call, x: Array) -> Array:
+    def _finished(self, piece: TimePiece, call: DecoderCall, x: Array) -> Array:
         """A piece with its value's sharding, and if it is a mask, with the empty slots hidden."""
         x = sharded_as(x, piece.value.type)
         queries = [Place(at, cut.offset) for at, cut in piece.cuts if isinstance(cut, Span)]
@@ -62,7 +62,7 @@ class Runner:
         return jnp.where(along(is_filled, at, x.ndim), x, _number(mask.fill, x.dtype))
 
     def _on_a_prefix(
-        self, tasks: Sequence[Task], attention: Attention, call: Call
+        self, tasks: Sequence[Task], attention: KeyReductions, call: DecoderCall
     ) -> Sequence[Task]:
         """The tasks, with those of one attention made into one that skips the empty slots."""
         members = prefixes.members(tasks, attention)
@@ -80,7 +80,7 @@ class Runner:
             self._in_order(members, dataclasses.replace(call, prefix=prefix), arrays)
             return [arrays[x] for x in outputs]
 
-        def run(call: Call, *operands: Array) -> list[Array]:
+        def run(call: DecoderCall, *operands: Array) -> list[Array]:
             return ladder.switch(
                 call, [functools.partial(branch, n) for n in ladder.sizes], operands
             )
@@ -89,7 +89,7 @@ class Runner:
         return [*others[:place], Task(inputs, outputs, run), *others[place:]]
 
 
-def get(arrays: Arrays, piece: Piece) -> Array:
+def get(arrays: Arrays, piece: TimePiece) -> Array:
     return piece.value.constant if is_constant(piece) else arrays[piece]  # type: ignore[return-value]
 
 

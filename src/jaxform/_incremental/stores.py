@@ -17,7 +17,7 @@ from jaxform._common.trees import widened
 from jaxform.axes import Location
 from jaxform.graph import Node, Value
 
-from .pieces import Call, Span
+from .pieces import DecoderCall, Span
 
 # How each cumulative operation joins two parts, and the element that changes nothing.
 _CUMULATIVE = {
@@ -30,11 +30,11 @@ _CUMULATIVE = {
 
 
 @dataclasses.dataclass(eq=False)
-class Store:
+class CacheArray:
     """One array of the cache, for a value. This kind starts as that value, which has no time.
 
     Attributes:
-        index: Its place in `Call.arrays`.
+        index: Its place in `DecoderCall.arrays`.
     """
 
     starts_as_value: ClassVar[bool] = True
@@ -50,15 +50,15 @@ class Store:
         """Its array in an empty cache. Only a store that `starts_as_value` may read one."""
         return _cast(jnp.asarray(read(self.value)), self.value.type.dtype)
 
-    def get(self, call: Call) -> Array:
+    def get(self, call: DecoderCall) -> Array:
         return _cast(call.arrays[self.index], self.value.type.dtype)
 
-    def set(self, call: Call, array: Array) -> None:
+    def set(self, call: DecoderCall, array: Array) -> None:
         call.arrays[self.index] = _cast(array, call.arrays[self.index].dtype)
 
 
 @dataclasses.dataclass(eq=False)
-class Fixed(Store):
+class Fixed(CacheArray):
     """A costly value that never changes, such as an encoder's keys.
 
     Attributes:
@@ -74,12 +74,12 @@ class Fixed(Store):
     def first(self, read: Callable[[Value], Array]) -> Array:
         return lax.transpose(super().first(read), self.order)
 
-    def read(self, call: Call) -> list[Array]:
+    def read(self, call: DecoderCall) -> list[Array]:
         return [lax.transpose(self.get(call), np.argsort(self.order).tolist())]
 
 
 @dataclasses.dataclass(eq=False)
-class _Positions(Store):
+class _Positions(CacheArray):
     """`size` positions of a value.
 
     They are held along the last dimension but one. Attention's matmuls then read the array as a
@@ -128,8 +128,8 @@ class _Positions(Store):
 class KeysAndValues(_Positions):
     """All the positions, or for a window, the latest in a ring."""
 
-    def write(self, call: Call, piece: Array) -> list[Array]:
-        """It gives what `Call.slots` describes."""
+    def write(self, call: DecoderCall, piece: Array) -> list[Array]:
+        """It gives what `DecoderCall.slots` describes."""
         old = call.arrays[self.index]
         new, axis = _cast(self.as_held(piece), old.dtype), old.ndim + self.axis
         if self.size == call.length or call.count == 1:
@@ -145,7 +145,7 @@ class KeysAndValues(_Positions):
         call.arrays[self.index] = jnp.take(both, sources, axis, mode="clip")
         return [new if call.is_first else both]
 
-    def read(self, call: Call, held: Array) -> list[Array]:
+    def read(self, call: DecoderCall, held: Array) -> list[Array]:
         if call.prefix:
             held = lax.slice_in_dim(held, 0, call.prefix, axis=self.axis)
         return [self.as_piece(held)]
@@ -154,13 +154,13 @@ class KeysAndValues(_Positions):
 class History(_Positions):
     """The last few positions, for a shift or a convolution."""
 
-    def write(self, call: Call, piece: Array) -> list[Array]:
+    def write(self, call: DecoderCall, piece: Array) -> list[Array]:
         """It gives those, followed by the new ones."""
         both = jnp.concatenate([self.get(call), self.as_held(piece)], self.axis)
         self.set(call, lax.slice_in_dim(both, call.count, None, axis=self.axis))
         return [both]
 
-    def read(self, span: Span, call: Call, both: Array) -> list[Array]:
+    def read(self, span: Span, call: DecoderCall, both: Array) -> list[Array]:
         """The span's offset is from the newest positions."""
         end = self.size + span.offset
         held = lax.slice_in_dim(both, end - span.extra, end + call.count, axis=self.axis)
@@ -168,7 +168,7 @@ class History(_Positions):
 
 
 @dataclasses.dataclass(eq=False)
-class Total(Store):
+class Total(CacheArray):
     """The last result of a cumulative operation."""
 
     starts_as_value = False
@@ -186,7 +186,7 @@ class Total(Store):
         first = jnp.full(self.shape, identity).astype(self.value.type.dtype)
         return sharded_as(widened(first), self.value.type)
 
-    def run(self, call: Call, piece: Array) -> list[Array]:
+    def run(self, call: DecoderCall, piece: Array) -> list[Array]:
         op = self.node.op
         # In half precision, a sum that grows by one position at a time would soon stop growing.
         (own,) = op.bind(widened(piece)) if call.count > 1 else [widened(piece)]
@@ -195,7 +195,9 @@ class Total(Store):
         return [_cast(result, piece.dtype)]
 
 
-def run_scan(node: Node, stores: Sequence[Store], call: Call, *others: Array) -> list[Array]:
+def run_scan(
+    node: Node, stores: Sequence[CacheArray], call: DecoderCall, *others: Array
+) -> list[Array]:
     """The stacked results of a scan along the sequence, given its operands but for the carries."""
     carries, operands = dataflow.carries(node.op.bodies[0]), list(others)
     for carry, store in zip(carries, stores, strict=True):

@@ -44,7 +44,7 @@ class TooLarge(Exception):
     """The code has far more operations than the pattern."""
 
 
-class Table:
+class ExpressionTable:
     """Numbers expressions, so that equal ones have one number."""
 
     def __init__(self) -> None:
@@ -74,7 +74,11 @@ class Reader:
     """
 
     def __init__(
-        self, table: Table, leaves: Mapping[Value, Value | int], limit: float, reads_rules: bool
+        self,
+        table: ExpressionTable,
+        leaves: Mapping[Value, Value | int],
+        limit: float,
+        reads_rules: bool,
     ) -> None:
         self._table, self._leaves, self._limit = table, leaves, limit
         self._reads_rules = reads_rules

@@ -12,9 +12,9 @@ from jaxform import Body
 from jaxform.graph import Graph, Node, Value
 
 from . import spellings
-from .expressions import Reader, Table, TooLarge
+from .expressions import ExpressionTable, Reader, TooLarge
 from .misses import Misses
-from .spellings import Factor
+from .spellings import ProductFactor
 
 # For values of the pattern, those of the program.
 Binding = dict[Value, Value]
@@ -41,7 +41,7 @@ class Template:
         self, operands: Sequence[Value], results: Sequence[Value], misses: Misses
     ) -> list[Node] | None:
         """The nodes that compute `results` from `operands` just as the pattern does, if any do."""
-        table, limit = Table(), _LONGEST_SPELLING * (len(self.graph.nodes) + 4)
+        table, limit = ExpressionTable(), _LONGEST_SPELLING * (len(self.graph.nodes) + 4)
         leaves = dict(zip(self.graph.inputs, operands, strict=True))
         pattern = Reader(table, leaves, limit, reads_rules=True)
         program = Reader(table, {x: x for x in operands}, limit, reads_rules=True)
@@ -99,7 +99,9 @@ class Search:
         elif inner := _before(wanted):
             yield from self._match(inner, value, binding)
         elif spellings.factors(wanted):
-            yield from self._factors(self._flat(wanted), [Factor(value)], {wanted: value} | binding)
+            yield from self._factors(
+                self._flat(wanted), [ProductFactor(value)], {wanted: value} | binding
+            )
         elif inner := _before(value):
             yield from self._match(wanted, inner, binding)
         elif (node := value.producer) and _is_same_operation(wanted, value):
@@ -130,20 +132,20 @@ class Search:
         for wider in self._match(wanted[0], values[0], binding):
             yield from self._all(wanted[1:], values[1:], wider)
 
-    def _flat(self, wanted: Value, divides: bool = False) -> list[Factor]:
+    def _flat(self, wanted: Value, divides: bool = False) -> list[ProductFactor]:
         """The factors of a product in the pattern, apart from its constants."""
         if wanted not in self._template.varying:
             return []
         if inner := _before(wanted):
             return self._flat(inner, divides)
         if not (factors := spellings.factors(wanted)):
-            return [Factor(wanted, divides)]
+            return [ProductFactor(wanted, divides)]
         each = (x._replace(divides=x.divides != divides) for x in factors)
         varying = (x for x in each if x.value in self._template.varying)
         return [y for x in varying for y in ([x] if x.is_root else self._flat(x.value, x.divides))]
 
     def _factors(
-        self, wanted: list[Factor], pool: list[Factor], binding: Binding
+        self, wanted: list[ProductFactor], pool: list[ProductFactor], binding: Binding
     ) -> Iterator[Binding]:
         """Each of the program's factors is one of the pattern's, a product, or a constant."""
         if not pool and not wanted:

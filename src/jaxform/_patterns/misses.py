@@ -9,7 +9,7 @@ from jaxform._common.tables import place
 from jaxform.graph import Value
 
 from . import spellings
-from .expressions import Reader, Table
+from .expressions import ExpressionTable, Reader
 
 # How near an attempt came, beyond any number of operations that agreed.
 OTHER_SHAPES, OTHER_DETAILS, REJECTED = 10**6, 10**6 + 1, 10**6 + 2
@@ -33,7 +33,11 @@ class Misses:
         self.add(agreed and 2 * agreed + is_telling, lambda: _contrast(wanted, value))
 
     def add_difference(
-        self, table: Table, pattern: tuple[Reader, int], program: tuple[Reader, int], result: Value
+        self,
+        table: ExpressionTable,
+        pattern: tuple[Reader, int],
+        program: tuple[Reader, int],
+        result: Value,
     ) -> None:
         """The innermost place where two expressions differ."""
         first, second, pair = pattern[1], program[1], (result, result)

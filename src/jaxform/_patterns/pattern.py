@@ -40,7 +40,7 @@ class Match:
         return self.ops[-1].scope
 
 
-class Placed(NamedTuple):
+class PlacedMatch(NamedTuple):
     """A match in a graph."""
 
     pattern: Pattern
@@ -132,7 +132,7 @@ class Pattern:
 
     def _placed(
         self, operands: Sequence[Value], results: Sequence[Value], misses: Misses
-    ) -> Placed | None:
+    ) -> PlacedMatch | None:
         if not all(hasattr(v.type, "dtype") for v in operands):
             return None
         shapes = [[v.type.shape for v in xs] for xs in (self._example.graph.inputs, operands)]
@@ -151,7 +151,7 @@ class Pattern:
         if self._where and not self._where(match):
             misses.add(REJECTED, lambda: "where= rejects it")
             return None
-        return Placed(self, match, nodes, operands, results)
+        return PlacedMatch(self, match, nodes, operands, results)
 
 
 def _is_separable(nodes: Sequence[Node], operands: Sequence[Value]) -> bool:
@@ -167,7 +167,7 @@ def _is_separable(nodes: Sequence[Node], operands: Sequence[Value]) -> bool:
 
 def select(
     graph: Graph, patterns: Sequence[Pattern], misses: Mapping[Pattern, Misses] | None = None
-) -> tuple[list[Placed], list[Node]]:
+) -> tuple[list[PlacedMatch], list[Node]]:
     """The matches to replace in this graph, and the constructs and calls that stay whole.
 
     A match that lies within one call is left for that call's own graph.
@@ -201,7 +201,7 @@ def select(
 
 def everywhere(
     body: Body, patterns: Sequence[Pattern], misses: Mapping[Pattern, Misses] | None = None
-) -> Iterator[Placed]:
+) -> Iterator[PlacedMatch]:
     here, whole = select(Graph(body), patterns, misses)
     places = [*((placed.nodes[-1], placed) for placed in here), *((node, None) for node in whole)]
     for node, placed in sorted(places, key=lambda place: place[0].index):

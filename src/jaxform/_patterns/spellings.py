@@ -17,7 +17,7 @@ _VIEWS = names("broadcast_in_dim reshape squeeze transpose")
 _HIGHEST_POWER = 8
 
 
-class Factor(NamedTuple):
+class ProductFactor(NamedTuple):
     """A value, or its square root, that a product multiplies or divides by."""
 
     value: Value
@@ -25,7 +25,7 @@ class Factor(NamedTuple):
     is_root: bool = False
 
 
-def factors(value: Value) -> list[Factor] | None:
+def factors(value: Value) -> list[ProductFactor] | None:
     """Those of a float that is a product, a quotient, a small power or a square root."""
     node = value.producer
     if node is None or not _is_float(value) or not node.inputs:
@@ -34,15 +34,15 @@ def factors(value: Value) -> list[Factor] | None:
     if x.type.dtype != value.type.dtype:
         return None
     if name in ("mul", "div"):
-        return [Factor(x), Factor(others[0], divides=name == "div")]
+        return [ProductFactor(x), ProductFactor(others[0], divides=name == "div")]
     power = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(name)
     if name in ("integer_pow", "pow"):
         power = node.op.params["y"] if name == "integer_pow" else scalar(others[0])
     if power in (0.5, -0.5):
-        return [Factor(x, power == -0.5, is_root=True)]
+        return [ProductFactor(x, power == -0.5, is_root=True)]
     if power is None or not 0 < abs(power) <= _HIGHEST_POWER or power % 1:
         return None
-    return [Factor(x, power < 0)] * int(abs(power))
+    return [ProductFactor(x, power < 0)] * int(abs(power))
 
 
 def unchanged(value: Value) -> Value | None:

@@ -18,12 +18,14 @@ from jaxform._common.tables import place
 from jaxform._common.trees import PyTree
 
 from .groups import Analysis, Group, Reading
-from .sizes import Line, LiveRows, Size
+from .sizes import GroupReport, LiveRows, Size
 
 # So many of the latest functions and shapes are remembered.
 _REMEMBERED = 16
 # Each has a counter, and the index among the call's leaves of each input of its program.
-_COUNTERS: collections.OrderedDict[Hashable, tuple[_Counter, list[int]]] = collections.OrderedDict()
+_COUNTERS: collections.OrderedDict[Hashable, tuple[_RowCounter, list[int]]] = (
+    collections.OrderedDict()
+)
 
 
 def live_rows(fn: Callable[..., PyTree], *args: PyTree) -> LiveRows:
@@ -61,7 +63,7 @@ def live_rows(fn: Callable[..., PyTree], *args: PyTree) -> LiveRows:
         counter, positions = _COUNTERS[key]
         return counter([leaves[i] for i in positions])
     program = stage(fn, *args)
-    counter = _Counter(program, program.arguments)
+    counter = _RowCounter(program, program.arguments)
     by_identity = {id(x): i for i, x in enumerate(leaves)}
     # If one array is given twice, it cannot be told which leaf each input is.
     is_plain = len({*map(id, program.arguments)} & by_identity.keys()) == len(program.arguments)
@@ -86,7 +88,7 @@ def _key(structure: Hashable, leaves: Sequence[object]) -> Hashable:
     return key
 
 
-class _Counter:
+class _RowCounter:
     """Counts the live rows of one program, for any batch of the same shapes."""
 
     def __init__(self, program: Body, arguments: Sequence[Array | jax.ShapeDtypeStruct]) -> None:
@@ -180,9 +182,9 @@ def _runs(x: Array) -> int:
     return x.shape[0] // x.sharding.shard_shape(x.shape)[0]
 
 
-def _line(group: Group) -> Line:
+def _line(group: Group) -> GroupReport:
     causes = (use.demand.cause for use in group.layers if use.demand.cause)
-    return Line(group.source, len(group.layers), 0, _describe(next(causes, None)))
+    return GroupReport(group.source, len(group.layers), 0, _describe(next(causes, None)))
 
 
 def _describe(op: Op | None) -> str:

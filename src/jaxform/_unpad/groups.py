@@ -19,7 +19,7 @@ from jaxform._zeros.masks import Mask
 
 from .demands import Demand
 from .liveness import Liveness, Use
-from .sites import Site
+from .sites import BodySite
 
 
 class Reading(NamedTuple):
@@ -80,7 +80,7 @@ class Analysis:
                 return Known(jnp.asarray(args[i]), own)
             return Known(lax.stop_gradient(jnp.asarray(args[i])), own, smooth=own)
 
-        self.site = Site(body, [Traits()] * len(args))
+        self.site = BodySite(body, [Traits()] * len(args))
         self.reliances: list[Reliance] = []
         inputs = self.site.graph.inputs
         knowledge = Knowledge(self.site, inputs, of_argument, reading.float_masks, self.reliances)

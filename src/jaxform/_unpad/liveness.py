@@ -31,7 +31,7 @@ from jaxform.graph import Node, Value
 
 from . import rearrangements
 from .demands import Demand, union
-from .sites import Site
+from .sites import BodySite
 
 # The demand on each of some values, or None where there is none.
 Demands = Sequence[Demand | None]
@@ -63,7 +63,9 @@ class Liveness:
         queries: For the maximum of each softmax of scores, the rows of those that are live.
     """
 
-    def __init__(self, site: Site, knowledge: Knowledge, outputs: Demands, trips: int = 1) -> None:
+    def __init__(
+        self, site: BodySite, knowledge: Knowledge, outputs: Demands, trips: int = 1
+    ) -> None:
         self._site, self._knowledge, self._trips = site, knowledge, trips
         self._demands: dict[Value, Demand | None] = {}
         self.uses: list[Use] = []
@@ -228,7 +230,7 @@ def _of_one_step(demand: Demand | None, result: Value, output: Value, op: Op) ->
     return Demand(demand.rows, None, demand.cause).renamed(names, op)
 
 
-def _in_every_step(site: Site, knowledge: Knowledge, outputs: Demands) -> Demands:
+def _in_every_step(site: BodySite, knowledge: Knowledge, outputs: Demands) -> Demands:
     """The demands on a scan's outputs, with each carry's grown to hold at every step.
 
     With a sliding window, more rows are live in each earlier layer. How many more depends on the

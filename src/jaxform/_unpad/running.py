@@ -27,7 +27,7 @@ from jaxform.axes import Signature, random_bits
 from jaxform.graph import Node, Value
 
 from .packing import Packed, Packing
-from .sites import Site
+from .sites import BodySite
 
 Operand = Array | Packed
 # The piece of a mask or of a lookup is made from pieces, through at most this many operations.
@@ -36,7 +36,7 @@ _LONGEST_CHAIN = 32
 _FEWEST_KEYS = 64
 
 
-class Plan(NamedTuple):
+class UnpadPlan(NamedTuple):
     """What holds for a whole program.
 
     Attributes:
@@ -50,10 +50,10 @@ class Plan(NamedTuple):
     queries: Mapping[Node, Mask]
 
 
-class Run:
+class SiteRun:
     """One evaluation of a site. Making it runs the site's operations on `args`."""
 
-    def __init__(self, site: Site, plan: Plan, args: Sequence[Operand]) -> None:
+    def __init__(self, site: BodySite, plan: UnpadPlan, args: Sequence[Operand]) -> None:
         self._site, self._plan = site, plan
         self._packed: dict[Value, Packed] = {}
         self._whole: dict[Value, Array] = {}
@@ -249,7 +249,7 @@ class Run:
         site, op = self._site.inner[node], node.op
 
         def body(*args: Operand) -> list[Operand]:
-            return [*map(Run(site, self._plan, args).operand, site.graph.outputs)]
+            return [*map(SiteRun(site, self._plan, args).operand, site.graph.outputs)]
 
         prevent_cse = op.params["prevent_cse"]
         if isinstance(prevent_cse, tuple):  # It has an entry for each of the old operands.
@@ -274,7 +274,7 @@ class Run:
             i: self.operand(v) for i, v in enumerate(node.inputs) if i not in (*packings, *sliced)
         }
 
-        def as_array(run: Run, value: Value, operand: int) -> Array:
+        def as_array(run: SiteRun, value: Value, operand: int) -> Array:
             packing = packings[operand]
             return run.piece(value, packing) if packing else run.whole(value)
 
@@ -284,7 +284,7 @@ class Run:
 
         def step(state: dict[int, Array], row: dict[int, Array]) -> tuple[dict, dict]:
             args = steady | row | {i: as_operand(x, i) for i, x in state.items()}
-            run = Run(site, self._plan, [args[i] for i in range(len(inputs))])
+            run = SiteRun(site, self._plan, [args[i] for i in range(len(inputs))])
             state = {i: as_array(run, outputs[output], i) for i, output, _ in carries}
             return state, {i: run.whole(outputs[i]) for i in stacked}
 

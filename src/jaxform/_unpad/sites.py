@@ -24,7 +24,7 @@ _HUGE = 1e4
 _READS = VIEWS | HINTS | {"convert_element_type", "dynamic_slice", "slice", "split", "unstack"}
 
 
-class Site:
+class BodySite:
     """One body, at one place in the program. It sees through `jit`.
 
     Attributes:
@@ -35,7 +35,7 @@ class Site:
     def __init__(self, body: Body, inputs: Sequence[Traits]) -> None:
         self.body = body
         self.graph = Graph(body, through=lambda op: op.kind == "call" or is_jaxs_softmax(op))
-        self.inner: dict[Node, Site] = {}
+        self.inner: dict[Node, BodySite] = {}
         self._traits = dict(zip(self.graph.inputs, inputs, strict=True))
         self._signatures: dict[Node, Signature | None] = {}
         for node in self.graph.nodes:
@@ -57,7 +57,7 @@ class Site:
             signature = calls.of_node(node)
             # A backward rule that is not linear gives a gradient even for a cotangent of zero.
             run = signature.on_pieces if signature else None
-            revives_rows = isinstance(run, calls.CustomCall) and run.nonlinear
+            revives_rows = isinstance(run, calls.CustomCallOnPieces) and run.nonlinear
             self._signatures[node] = None if revives_rows else signature
         return self._signatures[node]
 
@@ -72,7 +72,7 @@ class Site:
         (body,) = node.op.bodies
 
         def step(inputs: tuple[Traits, ...]) -> tuple[Traits, ...]:
-            site = self.inner[node] = Site(body, inputs)
+            site = self.inner[node] = BodySite(body, inputs)
             following = list(inputs)
             for operand, output, _ in dataflow.carries(body):
                 following[operand] = inputs[operand].join(site.traits(site.graph.outputs[output]))

@@ -38,7 +38,7 @@ class Size(NamedTuple):
         return cls(computed if computed <= _MOST_COMPUTED * length else length, length)
 
 
-class Line(NamedTuple):
+class GroupReport(NamedTuple):
     """What a report says of one group."""
 
     source: str
@@ -58,7 +58,7 @@ class LiveRows(Printable):
 
     sizes: tuple[Size, ...]
     _reading: Reading
-    _lines: tuple[Line, ...] = dataclasses.field(compare=False)
+    _lines: tuple[GroupReport, ...] = dataclasses.field(compare=False)
 
     def _sections(self) -> Sequence[str | Table]:
         if not self.sizes:

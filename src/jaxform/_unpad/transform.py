@@ -17,7 +17,7 @@ from jaxform.graph import Value
 
 from .groups import Analysis, Group, Reading, row_lengths
 from .packing import Packing, Rows
-from .running import Plan, Run
+from .running import SiteRun, UnpadPlan
 from .sizes import LiveRows, Size
 
 P = ParamSpec("P")
@@ -82,7 +82,9 @@ class Unpad(Transform):
                 starts |= {x.value: Packing(rows, x.dims, row_lengths(x)) for x in group.uses}
                 rooms.append(_Room(group.source, size.computed))
                 needed.append(group.is_live.sum(1).max() * reading.runs)
-            run = Run(analysis.site, Plan(starts, analysis.narrowed, analysis.queries), args)
+            run = SiteRun(
+                analysis.site, UnpadPlan(starts, analysis.narrowed, analysis.queries), args
+            )
             return [jnp.asarray(run.whole(value)) for value in analysis.site.graph.outputs], needed
 
         # The analysis makes many masks that nothing reads, so its program is pruned before it runs.

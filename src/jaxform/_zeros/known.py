@@ -69,7 +69,7 @@ class Traits(NamedTuple):
         return Traits._make(map(operator.or_, self, other))
 
 
-class Site(Protocol):
+class ZerosSite(Protocol):
     """What can be told of a graph before any mask is read."""
 
     def traits(self, value: Value) -> Traits: ...
@@ -129,7 +129,7 @@ class Knowledge:
 
     def __init__(
         self,
-        site: Site,
+        site: ZerosSite,
         inputs: Sequence[Value],
         of_input: Callable[[int], Known | None],
         float_masks: frozenset[int],
@@ -143,7 +143,7 @@ class Knowledge:
         self.depth = 0
 
     def inside(
-        self, node: Node, site: Site, inputs: Sequence[Value], changing: Container[int]
+        self, node: Node, site: ZerosSite, inputs: Sequence[Value], changing: Container[int]
     ) -> Knowledge:
         """That of a construct's body, which knows nothing of the operands that its steps change."""
         # They are computed now, as the body may be analysed in a trace of its own.

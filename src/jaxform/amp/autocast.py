@@ -33,7 +33,7 @@ from .casts.loops import RoundOnce
 from .casts.rules import CastRules
 from .casts.widening import HeldInFloat32
 from .fusion.transform import MixedFuse
-from .policy import CHOSEN, ROUTER, Patterns, Policy
+from .policy import CHOSEN, ROUTER, CastPolicy, Patterns
 from .residuals.plan import ResidualPlan
 
 P = ParamSpec("P")
@@ -53,7 +53,7 @@ class Autocast(Transform):
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
-    policy: Policy
+    policy: CastPolicy
     context: Context | None = None
     paths: tuple[str, ...] | None = None
     device_count: int = 1
@@ -215,5 +215,5 @@ def autocast(
             f"autocast takes a function first, not {fn!r}. For a decorator with another dtype, "
             "write @autocast(dtype=...)."
         )
-    transform = Autocast(Policy.checked(dtype, keep, force, recompute, fuse, memory))
+    transform = Autocast(CastPolicy.checked(dtype, keep, force, recompute, fuse, memory))
     return transform if fn is None else transform(fn)

@@ -149,7 +149,7 @@ def unmarked(scope: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Policy:
+class CastPolicy:
     """The arguments of `autocast`. With `fp8`, `dtype` is bfloat16, for the other matmuls."""
 
     dtype: np.dtype
@@ -169,7 +169,7 @@ class Policy:
         recompute: bool,
         fuse: bool,
         memory: Memory | None = None,
-    ) -> Policy:
+    ) -> CastPolicy:
         flags.check(recompute=recompute, fuse=fuse)
         try:
             parsed = None if dtype is None else jnp.dtype(dtype)

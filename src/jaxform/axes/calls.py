@@ -101,12 +101,14 @@ def _signature(op: Op, counted: Sequence[int | None], around: _Around) -> Signat
     jaxpr = function.body.jaxpr
     definition = code, getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info
     if definition in around:  # Most rules call their own function.
-        return _of_call(op, [(function, code)], CustomCall(code, around.index(definition), op))
+        return _of_call(
+            op, [(function, code)], CustomCallOnPieces(code, around.index(definition), op)
+        )
     varied = derivatives.differentiable_operands(op)
     if not varied:
         return _of_call(op, [(function, code)], code)
     if len(around) == _DEEPEST_RULE:
-        return _of_call(op, [(function, code)], CustomCall(code, object(), op))
+        return _of_call(op, [(function, code)], CustomCallOnPieces(code, object(), op))
     try:
         rule = derivatives.rule_of(op, varied)
     except Exception:  # The user's rule may raise. It does so again if a gradient needs it.
@@ -114,12 +116,16 @@ def _signature(op: Op, counted: Sequence[int | None], around: _Around) -> Signat
     rule_code = _Code.of(rule.body, (*around, definition))
     if rule_code is None:
         return None
-    call = CustomCall(code, (op.kind, rule_code), op, derivatives.nonlinear_arrays(op, rule))
+    call = CustomCallOnPieces(
+        code, (op.kind, rule_code), op, derivatives.nonlinear_arrays(op, rule)
+    )
     return _of_call(op, [(function, code), (rule, rule_code)], call)
 
 
 def _of_call(
-    op: Op, programs: Sequence[tuple[derivatives.Program, _Code]], on_pieces: _Code | CustomCall
+    op: Op,
+    programs: Sequence[tuple[derivatives.RuleProgram, _Code]],
+    on_pieces: _Code | CustomCallOnPieces,
 ) -> Signature:
     """Join the labels at the edges of each program to the dimensions of the call's arrays."""
     shapes = tuple(type_.shape for type_ in (*op.in_types, *op.out_types))
@@ -135,7 +141,7 @@ def _of_call(
 
 
 @dataclasses.dataclass(frozen=True)
-class CustomCall:
+class CustomCallOnPieces:
     """Runs a call with a custom derivative on pieces.
 
     Two are equal if their functions and their rules have the same equations. So a function that
@@ -169,14 +175,14 @@ class CustomCall:
 
         return derivatives.with_custom_derivative(self.op, run)((), *operands)
 
-    def _rule(self, varied: tuple[int, ...]) -> tuple[derivatives.Program, _Code | None]:
+    def _rule(self, varied: tuple[int, ...]) -> tuple[derivatives.RuleProgram, _Code | None]:
         if varied not in self._rules:
             rule = derivatives.rule_of(self.op, varied)
             self._rules[varied] = rule, _Code.of(rule.body, ())
         return self._rules[varied]
 
     @functools.cached_property
-    def _rules(self) -> dict[tuple[int, ...], tuple[derivatives.Program, _Code | None]]:
+    def _rules(self) -> dict[tuple[int, ...], tuple[derivatives.RuleProgram, _Code | None]]:
         return {}
 
 
@@ -199,7 +205,7 @@ class _Constant(NamedTuple):
 _Atom = int | _Constant
 
 
-class _Step(NamedTuple):
+class _CutEquation(NamedTuple):
     """An equation. `classes` has the class of each of its labels that can be cut."""
 
     signature: Signature
@@ -216,7 +222,7 @@ class _Code:
         shapes: The whole shape of each of those.
     """
 
-    steps: tuple[_Step, ...]
+    steps: tuple[_CutEquation, ...]
     outputs: tuple[_Atom, ...]
     edges: tuple[tuple[int | None, ...], ...]
     shapes: tuple[Shape, ...]
@@ -245,7 +251,7 @@ class _Code:
             inner = _signature(op, counted, around) if _can_run_anywhere(op) else None
             if inner is None:
                 return None
-            steps.append(_Step(inner, read(op.inputs)))
+            steps.append(_CutEquation(inner, read(op.inputs)))
             for v in op.outputs:
                 atoms[v] = len(atoms)
                 counts[v] = counters.of_result(op, operands)
@@ -255,7 +261,7 @@ class _Code:
     @classmethod
     def _joined(
         cls,
-        steps: Sequence[_Step],
+        steps: Sequence[_CutEquation],
         input_count: int,
         outputs: tuple[_Atom, ...],
         shapes: tuple[Shape, ...],

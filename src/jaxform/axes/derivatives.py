@@ -20,7 +20,7 @@ from jaxform._common.functions import of_some
 from jaxform._common.trees import PyTree, inexact_positions, structs
 
 
-class Program(NamedTuple):
+class RuleProgram(NamedTuple):
     """The function of a call with a custom derivative, or its rule.
 
     Attributes:
@@ -36,12 +36,12 @@ class Program(NamedTuple):
     is_backward: bool = False
 
 
-def function_of(op: Op) -> Program:
+def function_of(op: Op) -> RuleProgram:
     count = len(op.inputs)
-    return Program(op.bodies[0], range(count), range(count, count + len(op.outputs)))
+    return RuleProgram(op.bodies[0], range(count), range(count, count + len(op.outputs)))
 
 
-def rule_of(op: Op, varied: Sequence[int]) -> Program:
+def rule_of(op: Op, varied: Sequence[int]) -> RuleProgram:
     """The rule, for when the operands at the indices `varied` are differentiated.
 
     That of a `custom_jvp` takes the operands and those tangents, and gives the results and the
@@ -67,9 +67,9 @@ def rule_of(op: Op, varied: Sequence[int]) -> Program:
     arguments, float_results = types[: len(operands)], [results[i] for i in floats]
     if op.kind == "custom_jvp":
         body = stage(jvp, arguments, [types[i] for i in varied])
-        return Program(body.pruned(), [*operands, *varied], [*results, *float_results])
+        return RuleProgram(body.pruned(), [*operands, *varied], [*results, *float_results])
     body = stage(vjp, arguments, [types[i] for i in float_results])
-    return Program(body.pruned(), [*operands, *float_results], varied, is_backward=True)
+    return RuleProgram(body.pruned(), [*operands, *float_results], varied, is_backward=True)
 
 
 def differentiable_operands(op: Op) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ def differentiable_operands(op: Op) -> tuple[int, ...]:
     return tuple(i for i in inexact_positions(op.in_types) if i >= closed_over)
 
 
-def nonlinear_arrays(op: Op, rule: Program) -> frozenset[int]:
+def nonlinear_arrays(op: Op, rule: RuleProgram) -> frozenset[int]:
     """The arrays of a call whose derivative is not proved to be linear, as a true one is.
 
     A rule that clips its cotangent, or adds a penalty to it, gives another answer if it gets that

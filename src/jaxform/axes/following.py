@@ -53,7 +53,7 @@ class Digit(NamedTuple):
         return self._replace(run=shared, step=self.step * (shared.stride // self.run.stride))
 
 
-class Fact(NamedTuple):
+class Whereabouts(NamedTuple):
     """Where a value has the axis, and what it counts along if it is an `arange`."""
 
     digits: frozenset[Digit] = frozenset()
@@ -71,34 +71,34 @@ class Fact(NamedTuple):
         return False
 
 
-Facts = tuple[Fact, ...]
+Facts = tuple[Whereabouts, ...]
 
 
-class Following(dataflow.Forward[Fact]):
-    def of_constant(self, value: ArrayLike) -> Fact:
-        return Fact(counter=counters.of_constant(value))
+class Following(dataflow.Forward[Whereabouts]):
+    def of_constant(self, value: ArrayLike) -> Whereabouts:
+        return Whereabouts(counter=counters.of_constant(value))
 
     def bodies(self, op: Op, operands: Facts) -> Sequence[Body]:
         if op.kind in primitives.OPEN | primitives.CUSTOM_DERIVATIVES or _is_plain_call(op):
             return op.bodies
         return ()
 
-    def transfer(self, op: Op, operands: Facts) -> Sequence[Fact]:
+    def transfer(self, op: Op, operands: Facts) -> Sequence[Whereabouts]:
         results, _ = _step(op, operands)
         return results
 
-    def join(self, op: Op, first: Fact, second: Fact) -> Fact:
+    def join(self, op: Op, first: Whereabouts, second: Whereabouts) -> Whereabouts:
         counter = first.counter if first.counter == second.counter else None
-        return Fact(first.digits | second.digits, counter)
+        return Whereabouts(first.digits | second.digits, counter)
 
-    def decided_by(self, op: Op, result: Fact, choice: Fact) -> Fact:
+    def decided_by(self, op: Op, result: Whereabouts, choice: Whereabouts) -> Whereabouts:
         hidden = {digit for digit in choice.digits if digit.dim is None}
         return result._replace(digits=result.digits | hidden)
 
-    def enter(self, op: Op, body: Body, operands: Facts) -> Sequence[Fact]:
+    def enter(self, op: Op, body: Body, operands: Facts) -> Sequence[Whereabouts]:
         return [_entered(op, body, i, operands)[0] for i in range(len(body.inputs))]
 
-    def leave(self, op: Op, body: Body, outputs: Facts) -> Sequence[Fact]:
+    def leave(self, op: Op, body: Body, outputs: Facts) -> Sequence[Whereabouts]:
         return [_left(op, body, i, fact)[0] for i, fact in enumerate(outputs)]
 
     def mixes(self, op: Op, operands: Facts) -> bool:
@@ -129,7 +129,7 @@ def _is_plain_call(op: Op) -> bool:
     return (body.operands, body.results) == wiring and inner == outer
 
 
-def _step(op: Op, operands: Facts) -> tuple[list[Fact], bool]:
+def _step(op: Op, operands: Facts) -> tuple[list[Whereabouts], bool]:
     """The facts of a first-order operation's results, and whether it mixes the axis."""
     counts = [fact.counter for fact in operands]
     counter = counters.of_result(op, counts)
@@ -148,7 +148,7 @@ def _step(op: Op, operands: Facts) -> tuple[list[Fact], bool]:
                 is_mixed |= moved is None
                 for i, new in _in_place(op, array, digit) if moved is None else moved:
                     results[i].add(new)
-    return [Fact(_joined(digits), counter) for digits in results], is_mixed
+    return [Whereabouts(_joined(digits), counter) for digits in results], is_mixed
 
 
 def _moved(
@@ -203,11 +203,11 @@ def _joined(digits: Iterable[Digit]) -> frozenset[Digit]:
     return frozenset(digits)
 
 
-def _entered(op: Op, body: Body, index: int, operands: Facts) -> tuple[Fact, bool]:
+def _entered(op: Op, body: Body, index: int, operands: Facts) -> tuple[Whereabouts, bool]:
     """The fact of one input of a body, and whether the construct cuts across a digit of it."""
     operand = body.operands[index]
     if operand is None:
-        return Fact(), False
+        return Whereabouts(), False
     outer, inner = (
         getattr(t, "shape", ()) for t in (op.in_types[operand], body.inputs[index].aval)
     )
@@ -231,10 +231,10 @@ def _entered(op: Op, body: Body, index: int, operands: Facts) -> tuple[Fact, boo
             owner = id(body.jaxpr) if spec is None else _mesh_axes(spec, len(outer) + digit.dim)
             run = Run(hidden.run.stride // seen, hidden.run.length)
             digits.add(Digit(None, run, hidden.step, owner))
-    return Fact(frozenset(digits)), is_mixed
+    return Whereabouts(frozenset(digits)), is_mixed
 
 
-def _left(op: Op, body: Body, index: int, fact: Fact) -> tuple[Fact, bool]:
+def _left(op: Op, body: Body, index: int, fact: Whereabouts) -> tuple[Whereabouts, bool]:
     """The fact of an output with its hidden digits put back, and whether one has no place."""
     result = body.results[index]
     if op.kind not in ("loop", "shard") or result is None:
@@ -256,7 +256,7 @@ def _left(op: Op, body: Body, index: int, fact: Fact) -> tuple[Fact, bool]:
             is_lost = True
         else:
             digits.add(digit)
-    return Fact(_joined(digits)), is_lost
+    return Whereabouts(_joined(digits)), is_lost
 
 
 def _hides(op: Op, body: Body, hidden: Digit) -> bool:

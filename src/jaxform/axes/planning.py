@@ -34,7 +34,7 @@ from .signatures import Signature
 AlignCall = Callable[[Op, Alignment, Sequence[int]], Alignment | None]
 
 
-class Decision(NamedTuple, Generic[Notes]):
+class OpDecision(NamedTuple, Generic[Notes]):
     op: Op
     operands: tuple[Fact[Notes], ...]
     step: Step
@@ -44,10 +44,10 @@ class Planner(dataflow.Forward[Fact[Notes]], Generic[Notes]):
     def __init__(self, policy: Policy[Notes], align_call: AlignCall) -> None:
         super().__init__()
         self.policy, self._align_call = policy, align_call
-        self._decided: dict[Hashable, Decision[Notes]] = {}
+        self._decided: dict[Hashable, OpDecision[Notes]] = {}
 
     @property
-    def decided(self) -> list[Decision[Notes]]:
+    def decided(self) -> list[OpDecision[Notes]]:
         """Each step that has been decided so far, in order."""
         return list(self._decided.values())
 
@@ -57,7 +57,7 @@ class Planner(dataflow.Forward[Fact[Notes]], Generic[Notes]):
             return self._decide(op, operands)
         key = op.outputs[0], operands
         if key not in self._decided:
-            self._decided[key] = Decision(op, operands, self._decide(op, operands))
+            self._decided[key] = OpDecision(op, operands, self._decide(op, operands))
         return self._decided[key].step
 
     def _decide(self, op: Op, operands: tuple[Fact[Notes], ...]) -> Step:

@@ -96,7 +96,7 @@ def run_call(
     """A call with a custom derivative, on the pieces of its operands."""
     if _is_relu(op):
         return [jax.nn.relu(*args)]
-    call = _Call(op.using(Transform()), alignment)
+    call = _SelectedCall(op.using(Transform()), alignment)
     return derivatives.with_custom_derivative(call.op, call.run)(selection, *args)
 
 
@@ -128,7 +128,11 @@ def _aligned_call(
         rule = derivatives.rule_of(op, varied) if varied else None
     except Exception:  # The user's rule may raise. It does so again if a gradient needs it.
         return alignment
-    return alignment if rule is None or _Call(op, alignment).restricted(rule, selection) else None
+    return (
+        alignment
+        if rule is None or _SelectedCall(op, alignment).restricted(rule, selection)
+        else None
+    )
 
 
 def _selected(locations: Alignment) -> list[Fact[None]]:
@@ -138,7 +142,7 @@ def _selected(locations: Alignment) -> list[Fact[None]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _SelectedCall:
     """A call with a custom derivative, all of whose results are selected."""
 
     op: Op
@@ -163,7 +167,7 @@ class _Call:
         return [selection.masked(x, self.alignment[array], 0) for x, array in pairs]
 
     def restricted(
-        self, program: derivatives.Program, selection: Selection
+        self, program: derivatives.RuleProgram, selection: Selection
     ) -> Restricted[None] | None:
         """The function or its rule on a selection, or None if that needs the rest of the axis."""
         inputs = tuple(self.alignment[array] for array in program.inputs)

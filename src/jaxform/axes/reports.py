@@ -11,7 +11,7 @@ from jaxform._common.tables import Printable, Table, place
 from jaxform._common.trees import PyTree
 
 from .arguments import Arguments
-from .following import Digit, Fact, Following
+from .following import Digit, Following, Whereabouts
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,9 +69,9 @@ def follow(fn: Callable[..., PyTree], *args: PyTree, in_axes: PyTree = 0) -> Rep
     arguments = Arguments(args, in_axes)
     program = arguments.stage(fn, [each.array for each in arguments.mapped])
     body, analysis = program.pruned(), Following()
-    inputs = [Fact()] * len(body.inputs)
+    inputs = [Whereabouts()] * len(body.inputs)
     for i, each in enumerate(arguments.mapped):
-        inputs[i] = Fact(frozenset([Digit(each.location.dim, each.location.run)]))
+        inputs[i] = Whereabouts(frozenset([Digit(each.location.dim, each.location.run)]))
     outputs = analysis.outputs(body, inputs)
     # Pairing the positions, or shuffling them, is harmless only if that is undone before the end.
     is_scrambled = any(fact.is_scrambled for fact in outputs)
@@ -90,7 +90,7 @@ def follow(fn: Callable[..., PyTree], *args: PyTree, in_axes: PyTree = 0) -> Rep
     return Report(tuple(mixing), out_axes, arguments.length)
 
 
-def _dimensions(fact: Fact, rank: int) -> int | tuple[int, ...] | None:
+def _dimensions(fact: Whereabouts, rank: int) -> int | tuple[int, ...] | None:
     dims = sorted({rank + digit.dim for digit in fact.digits if digit.dim is not None})
     if len(dims) > 1:
         return tuple(dims)

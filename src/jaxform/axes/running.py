@@ -85,14 +85,14 @@ class OnSelection(Transform):
 
     def evaluate(self, body: Body, *args: Operand) -> Sequence[Operand]:
         schedule = next(each for each in self.schedules if each.body.jaxpr is body.jaxpr)
-        run = _Run(self, schedule, body)
+        run = _BodyRun(self, schedule, body)
         rules = {op: run.rule(i, op) for i, op in enumerate(body.ops)}
         inputs = map(run.gathered, body.inputs, args)
         results = body.run(*inputs, rules={op: rule for op, rule in rules.items() if rule})
         return [*map(run.in_forms, results, schedule.outputs, (v.aval for v in body.outputs))]
 
 
-class _Run:
+class _BodyRun:
     """One evaluation of a body."""
 
     def __init__(self, transform: OnSelection, schedule: Schedule, body: Body) -> None:

@@ -13,7 +13,7 @@ from jax.tree_util import keystr
 from jaxform._common.trees import PyTree
 
 
-class _Mapped(NamedTuple):
+class _BatchedArgument(NamedTuple):
     path: str
     shape: tuple[int, ...]
     axis: int
@@ -51,7 +51,7 @@ def _problems(in_axes: PyTree, args: tuple[Any, ...]) -> Iterator[str]:
         if len(args) != 1 or jax.tree_util.all_leaves([in_axes]):
             return
         in_axes = (in_axes,)
-    mapped: list[_Mapped] = []
+    mapped: list[_BatchedArgument] = []
     structural = list(_compare(in_axes, args, "", mapped))
     yield from structural
     if not mapped and not structural:
@@ -76,7 +76,7 @@ def _children(node: Any) -> tuple[Any, dict[str, Any]]:
     return structure.node_data(), {keystr(path): child for path, child in pairs}
 
 
-def _compare(axes: Any, value: object, path: str, mapped: list[_Mapped]) -> Iterator[str]:
+def _compare(axes: Any, value: object, path: str, mapped: list[_BatchedArgument]) -> Iterator[str]:
     if axes is None:
         return
     kind, wanted = _children(axes)
@@ -115,7 +115,9 @@ def _named(value: object) -> str:
     return "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 
-def _check_leaf(axis: int, leaf: object, path: str, mapped: list[_Mapped]) -> Iterator[str]:
+def _check_leaf(
+    axis: int, leaf: object, path: str, mapped: list[_BatchedArgument]
+) -> Iterator[str]:
     if isinstance(leaf, type) or not (
         hasattr(leaf, "shape") or isinstance(leaf, int | float | complex)
     ):
@@ -125,4 +127,4 @@ def _check_leaf(axis: int, leaf: object, path: str, mapped: list[_Mapped]) -> It
     elif not -len(shape) <= axis < len(shape):
         yield f"args{path} has shape {shape}, so no axis {axis}. Use one up to {len(shape) - 1}."
     else:
-        mapped.append(_Mapped(path, shape, axis))
+        mapped.append(_BatchedArgument(path, shape, axis))

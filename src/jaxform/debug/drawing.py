@@ -133,7 +133,7 @@ def _statements(nodes: list[Vertex]) -> Iterator[str]:
     yield 'node [fontname="Helvetica" fontsize=10 style=filled height=0.3 color="#666666"]'
     yield 'edge [arrowsize=0.6 color="#666666"]'
     names = {node: f"n{i}" for i, node in enumerate(nodes)}
-    opened: tuple[graphs.Group, ...] = ()
+    opened: tuple[graphs.Cluster, ...] = ()
     for node in nodes:
         while opened != node.groups[: len(opened)]:
             opened = opened[:-1]

@@ -17,7 +17,7 @@ from jaxform._common.tables import place
 _FEW_LEAVES = 6
 
 
-class Group(NamedTuple):
+class Cluster(NamedTuple):
     """A named scope, or one body of a construct."""
 
     number: int
@@ -32,7 +32,7 @@ class Vertex:
     role: str
     label: str
     types: Sequence[ShapedArray]
-    groups: tuple[Group, ...] = ()
+    groups: tuple[Cluster, ...] = ()
     sources: Sequence[Source] = ()
     # For each node that it reads, whether it does so only from the iteration before.
     reads: dict[Vertex, bool] = dataclasses.field(default_factory=dict)
@@ -49,9 +49,9 @@ def build(program: Program) -> list[Vertex]:
         nodes.append(Vertex(role, label, types, groups, sources, dict.fromkeys(reads, False)))
         return nodes[-1]
 
-    def visit(body: Body, inputs: Sequence[list[Vertex]], groups: tuple[Group, ...]) -> list[Any]:
+    def visit(body: Body, inputs: Sequence[list[Vertex]], groups: tuple[Cluster, ...]) -> list[Any]:
         makers = dict(zip(body.inputs, inputs, strict=True))
-        scopes: tuple[Group, ...] = ()
+        scopes: tuple[Cluster, ...] = ()
 
         def read(atoms: Sequence[Var | Literal]) -> list[list[Vertex]]:
             return [[] if type(v) is Literal else makers.get(v, []) for v in atoms]
@@ -63,7 +63,7 @@ def build(program: Program) -> list[Vertex]:
             ]
             scopes = (
                 *scopes[: len(same)],
-                *(Group(next(numbers), n, True) for n in names[len(same) :]),
+                *(Cluster(next(numbers), n, True) for n in names[len(same) :]),
             )
             makers.update(
                 zip(op.outputs, visit_op(op, read(op.inputs), groups + scopes), strict=True)
@@ -71,7 +71,7 @@ def build(program: Program) -> list[Vertex]:
         return read(body.outputs)
 
     def visit_op(
-        op: Op, operands: list[list[Vertex]], groups: tuple[Group, ...]
+        op: Op, operands: list[list[Vertex]], groups: tuple[Cluster, ...]
     ) -> list[list[Vertex]]:
         name = "checkpoint" if op.kind == "checkpoint" else op.primitive.name
         bodies = [body for body in op.bodies if body.role != "combiner"]
@@ -82,14 +82,14 @@ def build(program: Program) -> list[Vertex]:
             return [[node]] * len(op.outputs)
         is_counted = op.kind == "loop" and bodies[0].trips is not None
         title = f"{name} x {bodies[0].trips}" if is_counted else f"{name} {op.name or ''}"
-        groups = (*groups, Group(next(numbers), title.strip(), False))
+        groups = (*groups, Cluster(next(numbers), title.strip(), False))
         results: list[list[Vertex]] = [[] for _ in op.outputs]
         # One node stands for whatever the construct does that is not in its bodies.
         loose = [x for i, x in enumerate(operands) if all(i not in b.operands for b in bodies)]
         latest = list(operands)  # A loop's test reads the carries that its body makes.
         for number, body in sorted(enumerate(bodies), key=lambda pair: pair[1].role == "test"):
             role = f"branch {number}" if body.role == "branch" else body.role
-            inner = (*groups, Group(next(numbers), role, True)) if len(bodies) > 1 else groups
+            inner = (*groups, Cluster(next(numbers), role, True)) if len(bodies) > 1 else groups
             inputs = [[] if i is None else latest[i] for i in body.operands]
             carried = {
                 i: add("operation", "carry", [body.inputs[i].aval], inner, [op.source], inputs[i])
@@ -178,7 +178,7 @@ def _common_path(paths: list[str]) -> str:
 def _merge(key: Any, group: list[Vertex], depth: int) -> Vertex:
     first, last = group[0], group[-1]
     sources = list(dict.fromkeys(source for node in group for source in node.sources))
-    if isinstance(key, Group):
+    if isinstance(key, Cluster):
         label = f"{key.label}\n{len(group)} operation{'s' * (len(group) > 1)}"
         return Vertex("summary", label, last.types, first.groups[:depth], sources)
     if len(group) == 1:

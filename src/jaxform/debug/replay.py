@@ -29,7 +29,7 @@ from .observer import Observer, Register, is_float, sharded_like, whole
 _OPERANDS = 4
 
 
-class Location(NamedTuple):
+class PlacedOp(NamedTuple):
     """An operation in its place, less the replay's own `jit`. `var` holds the result."""
 
     var: Any
@@ -45,11 +45,11 @@ class Location(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Found:
+class FoundOrigin:
     """The origin is the result of `site`, or else the input with the number `argument`."""
 
     output: int
-    site: Location | None
+    site: PlacedOp | None
     argument: int | None
     kind: int
     index: tuple[int, ...]
@@ -100,7 +100,7 @@ def _shard(of: Any = None) -> tuple[Any, int]:
     return number, count
 
 
-def _depth(place: Op | Body | Location) -> int:
+def _depth(place: Op | Body | PlacedOp) -> int:
     return place.inside_kinds.count("loop")
 
 
@@ -187,7 +187,7 @@ class _Follow(_Clock):
                     is_opaque,
                     shards,
                 )
-                self.record(op, tick, site=self.sites.number(Location(op.outputs[i], name, *where)))
+                self.record(op, tick, site=self.sites.number(PlacedOp(op.outputs[i], name, *where)))
             results[i] = Tagged(results[i], sharded_like(tag, results[i]))
         return results
 
@@ -221,7 +221,7 @@ class _Read(_Clock):
         return x.ravel()[jnp.argmax(jnp.abs(x))]
 
 
-def locate(program: Program, wanted: Sequence[int]) -> Found | None:
+def locate(program: Program, wanted: Sequence[int]) -> FoundOrigin | None:
     """The origin of a non-finite value in the `wanted` outputs, or None if there is none now."""
     run, sites, inputs = observer.as_function(program), Register(), program.arguments
     depth = 1 + max(map(_depth, walk(run, *inputs)), default=0)
@@ -262,7 +262,7 @@ def locate(program: Program, wanted: Sequence[int]) -> Found | None:
     if time < len(inputs):
         index = _unravel(place, np.shape(inputs[time]))
         value = np.asarray(materialize(inputs[time]))[index].item()
-        return Found(output, None, time, kind, index, (), None, False, value, ())
+        return FoundOrigin(output, None, time, kind, index, (), None, False, value, ())
     if any(site.shards > 1 for site in sites.keys()):  # noqa: SIM118
         number = least(time, place)[2]
     site = sites.keys()[number]
@@ -275,7 +275,7 @@ def locate(program: Program, wanted: Sequence[int]) -> Found | None:
     iterations = seen["loops"][: _depth(site)]
     shard = place % site.shards if "shard" in site.inside_kinds else None
     where = index, tuple(iterations.tolist()), shard
-    return Found(output, site, None, kind, *where, backward, value, tuple(operands))
+    return FoundOrigin(output, site, None, kind, *where, backward, value, tuple(operands))
 
 
 def _unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 
 from jaxform._common.trees import PyTree
 
-from .sowing import Structure
+from .sowing import SownStructure
 from .survey import Crop, Path, show
 
 
@@ -51,7 +51,7 @@ def flatten(
 
 
 def _conform(path: Path, value: Any, crop: Crop) -> list[Array]:
-    leaves, structure = Structure.split(value)
+    leaves, structure = SownStructure.split(value)
 
     def fits(x: Array, type_: ShapedArray) -> bool:
         adapts = jax.typeof(x).weak_type and jnp.result_type(x, type_.dtype) == type_.dtype

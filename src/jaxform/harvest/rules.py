@@ -26,7 +26,7 @@ from jaxform import Body, Op, Transform, UnsupportedError
 from jaxform._common.trees import PyTree
 
 from . import plants, selections, survey
-from .selections import Selection
+from .selections import BranchSelection
 from .sowing import sow_p
 from .survey import Crop, Filter, Path, show
 
@@ -36,7 +36,7 @@ _PARTS = ("plants", "feeds", "last", "rows")
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Found:
+class FinalSurvey:
     """Carries the survey of the whole function out, in the final state."""
 
     crops: dict[Path, Crop]
@@ -65,7 +65,7 @@ def _append(rows: Sequence[Any], more: Sequence[Any]) -> list[jax.Array]:
 
 
 class _Lanes:
-    """Gives each branch of a `Selection` the same state, and then each lane its own branch's."""
+    """Gives a `BranchSelection`'s branches one state, and then each lane its own branch's."""
 
     def __init__(self, crops: dict[Path, Crop]) -> None:
         self._crops = crops
@@ -139,7 +139,7 @@ class Harvest(Transform):
                 state[part][path] = _zeros(crop, *rows)
         body.state = state
         outputs = self._run(body, args)
-        body.state = Found(crops), body.state["last"] | body.state["rows"]
+        body.state = FinalSurvey(crops), body.state["last"] | body.state["rows"]
         return outputs
 
     def _run(self, body: Body, args: Sequence[Array]) -> list[Any]:
@@ -151,10 +151,10 @@ class Harvest(Transform):
                 rules[op] = functools.partial(self._construct, survey.of_op(op, self.wanted))
         return body.run(*args, rules=rules | self._selecting(selections.group(body.ops)))
 
-    def _selecting(self, items: Sequence[Op | Selection]) -> dict[Op, Callable[..., Any]]:
+    def _selecting(self, items: Sequence[Op | BranchSelection]) -> dict[Op, Callable[..., Any]]:
         rules: dict[Op, Callable[..., Any]] = {}
         for item in items:
-            if isinstance(item, Selection) and item.end:
+            if isinstance(item, BranchSelection) and item.end:
                 if crops := survey.of_items([item], self.wanted).crops:
                     lanes = _Lanes(crops)
                     rules |= dict.fromkeys(item.starts, lanes.start)

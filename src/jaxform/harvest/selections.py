@@ -16,11 +16,11 @@ from jaxform import Op
 
 
 @dataclasses.dataclass
-class Selection:
+class BranchSelection:
     """`starts` has each branch's comparison. `end` is None if the cond has no result."""
 
     starts: list[Op]
-    branches: list[list[Op | Selection]]
+    branches: list[list[Op | BranchSelection]]
     end: Op | None
 
 
@@ -49,9 +49,9 @@ def _bounds(ops: Sequence[Op], first: int) -> tuple[list[int], int | None] | Non
     return (starts, None) if is_guarded and len(starts) > 1 else None
 
 
-def group(ops: Sequence[Op]) -> list[Op | Selection]:
+def group(ops: Sequence[Op]) -> list[Op | BranchSelection]:
     """The operations, with those of each such cond gathered."""
-    items: list[Op | Selection] = []
+    items: list[Op | BranchSelection] = []
     i = 0
     while i < len(ops):
         compared = _compared(ops[i])
@@ -62,5 +62,7 @@ def group(ops: Sequence[Op]) -> list[Op | Selection]:
         starts, end = bounds
         i = starts[-1] + 1 if end is None else end
         branches = [group(ops[a + 1 : b]) for a, b in zip(starts, (*starts[1:], i), strict=True)]
-        items.append(Selection([ops[k] for k in starts], branches, None if end is None else ops[i]))
+        items.append(
+            BranchSelection([ops[k] for k in starts], branches, None if end is None else ops[i])
+        )
     return items

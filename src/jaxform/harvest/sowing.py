@@ -30,14 +30,14 @@ _SOWN = _Sown()
 
 
 @dataclasses.dataclass(frozen=True)
-class Structure:
+class SownStructure:
     """A sown pytree, less its arrays and numbers. `static` has None in their places."""
 
     tree: PyTree
     static: tuple[Any, ...]
 
     @classmethod
-    def split(cls, value: Any) -> tuple[list[Any], Structure]:
+    def split(cls, value: Any) -> tuple[list[Any], SownStructure]:
         leaves, tree = jax.tree.flatten(value)
         traced = [trees.is_array(x) or isinstance(x, numbers.Number) for x in leaves]
         static = tuple(None if t else x for x, t in zip(leaves, traced, strict=True))
@@ -64,7 +64,7 @@ sow_p = markers.marker("sow", _batch, lambda kept, **_: {_SOWN} if kept else set
 def _bind(value: T, extra: Sequence[Array], tag: Hashable, name: str, mode: str) -> T:
     if not isinstance(name, str):
         raise TypeError(f"The name of a sown value must be a string, not {name!r}.")
-    arrays, structure = Structure.split(value)
+    arrays, structure = SownStructure.split(value)
     results = sow_p.bind(
         *map(jnp.asarray, (*arrays, *extra)),
         count=len(arrays),

@@ -14,8 +14,8 @@ from jax.core import ShapedArray
 from jaxform import Body, Op, Source, UnsupportedError
 
 from . import selections
-from .selections import Selection
-from .sowing import Structure, sow_p
+from .selections import BranchSelection
+from .sowing import SownStructure, sow_p
 
 Path = tuple[str, ...]
 
@@ -54,7 +54,7 @@ class Crop:
     """
 
     mode: str
-    structure: Structure
+    structure: SownStructure
     types: tuple[jax.ShapeDtypeStruct, ...]
     source: Source
     shape: tuple[int, ...] = ()
@@ -109,12 +109,12 @@ def of_body(body: Body, wanted: Filter) -> Survey:
     return cached[wanted]
 
 
-def of_items(items: Iterable[Op | Selection], wanted: Filter) -> Survey:
+def of_items(items: Iterable[Op | BranchSelection], wanted: Filter) -> Survey:
     parts = (of_op(x, wanted) if isinstance(x, Op) else _of_selection(x, wanted) for x in items)
     return _in_turn(parts)
 
 
-def _of_selection(selection: Selection, wanted: Filter) -> Survey:
+def _of_selection(selection: BranchSelection, wanted: Filter) -> Survey:
     parts, first = [of_items(branch, wanted) for branch in selection.branches], selection.starts[0]
     for path, crop in (pair for part in parts for pair in part.crops.items()):
         if selection.end is None or crop.lanes != 1 or first.in_types[0].ndim != 1:

@@ -15,7 +15,7 @@ from jaxform._common.trees import PyTree
 
 from . import rules
 from .cells import Cell, is_whole, mask
-from .propagation import Equation, Variable
+from .propagation import Constraint, Variable
 
 
 def explain(f: Callable[..., PyTree], node: Variable, path: str, type_: ShapedArray) -> str:
@@ -57,7 +57,7 @@ def _culprit(node: Variable) -> tuple[Op, int] | None:
     return next(filter(None, culprit), (op, known.count(False)))
 
 
-def _blocker(start: Variable) -> Equation | None:
+def _blocker(start: Variable) -> Constraint | None:
     """The first operation after `start` whose results are all known, or else the last with any."""
     frontier, seen, partial = [start], {start}, None
     for node in frontier:

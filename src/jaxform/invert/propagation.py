@@ -23,19 +23,19 @@ class Variable:
     """A variable of one call. `cell` is what is known of it, or None."""
 
     cell: Any = None
-    steps: list[Equation] = dataclasses.field(default_factory=list, repr=False)
+    steps: list[Constraint] = dataclasses.field(default_factory=list, repr=False)
     changes: int = 0
 
 
 @dataclasses.dataclass(eq=False)
-class Equation:
+class Constraint:
     """An operation in one call. With no `op`, its operand and its result are the same value."""
 
     op: Op | None
     operands: list[Variable]
     results: list[Variable]
     order: tuple[int, ...]
-    caller: Equation | None = dataclasses.field(repr=False)
+    caller: Constraint | None = dataclasses.field(repr=False)
     is_entered: bool = False
     # A rule has answered for this whole call.
     is_taken: bool = False
@@ -90,15 +90,15 @@ def propagate(
     )
     # Steps are taken in the order of the program, a call before what is inside it.
     pending: list[tuple[int, ...]] = []
-    waiting: dict[tuple[int, ...], Equation] = {}
+    waiting: dict[tuple[int, ...], Constraint] = {}
 
-    def schedule(step: Equation) -> None:
+    def schedule(step: Constraint) -> None:
         if step.order not in waiting:
             waiting[step.order] = step
             heapq.heappush(pending, step.order)
 
     def enter(
-        body: Body, operands: list[Variable], results: list[Variable], caller: Equation | None
+        body: Body, operands: list[Variable], results: list[Variable], caller: Constraint | None
     ) -> None:
         nodes = {v: Variable(constant(value)) for v, value in body.constants.items()}
         nodes.update(zip(body.inputs, operands, strict=True))
@@ -112,12 +112,14 @@ def propagate(
         links: list[Any] = [(op, read(op.inputs), read(op.outputs)) for op in body.ops]
         links += [(None, [a], [b]) for a, b in zip(read(body.outputs), results, strict=True)]
         for number, (op, before, after) in enumerate(links):
-            step = Equation(op, before, after, (*(caller.order if caller else ()), number), caller)
+            step = Constraint(
+                op, before, after, (*(caller.order if caller else ()), number), caller
+            )
             for node in (*before, *after):
                 node.steps.append(step)
             schedule(step)
 
-    def learn(step: Equation, nodes: list[Variable], cells: Sequence[Any]) -> None:
+    def learn(step: Constraint, nodes: list[Variable], cells: Sequence[Any]) -> None:
         for node, new in zip(nodes, cells, strict=True):
             old = node.cell
             if new is not None and new is not old:

@@ -20,7 +20,7 @@ from jax import Array
 
 from jaxform import Body, Op
 from jaxform.axes import Location
-from jaxform.axes.following import Digit, Fact, Facts, Following
+from jaxform.axes.following import Digit, Facts, Following, Whereabouts
 
 Shape = tuple[int, ...]
 
@@ -53,9 +53,9 @@ def example_dims(program: Body, aux_of: Callable[..., list[Array]]) -> list[int 
 class _Unmixed(Following):
     """It loses the examples wherever they are mixed. A histogram's bins may be as many."""
 
-    def transfer(self, op: Op, operands: Facts) -> Sequence[Fact]:
+    def transfer(self, op: Op, operands: Facts) -> Sequence[Whereabouts]:
         if self.mixes(op, operands):
-            return [Fact()] * len(op.outputs)
+            return [Whereabouts()] * len(op.outputs)
         return super().transfer(op, operands)
 
 
@@ -66,7 +66,7 @@ class _WithDraws(Following):
         super().__init__()
         self._size = size
 
-    def transfer(self, op: Op, operands: Facts) -> Sequence[Fact]:
+    def transfer(self, op: Op, operands: Facts) -> Sequence[Whereabouts]:
         results = super().transfer(op, operands)
         if op.primitive.name not in ("iota", "random_bits", "random_split"):
             return results
@@ -83,11 +83,11 @@ def _along(shape: Shape, dim: int) -> frozenset[Digit]:
 
 def _follow(analysis: Following, program: Body) -> Facts:
     """Where each auxiliary output has the examples."""
-    inputs = [Fact(_along(v.aval.shape, 0)) for v in program.inputs]
+    inputs = [Whereabouts(_along(v.aval.shape, 0)) for v in program.inputs]
     return analysis.outputs(program, inputs)[1:]
 
 
-def _only_dim(fact: Fact, shape: Shape, size: int) -> int | None:
+def _only_dim(fact: Whereabouts, shape: Shape, size: int) -> int | None:
     """The dimension that holds all the examples, if no other holds any."""
     if len(fact.digits) != 1:
         return None
@@ -95,7 +95,7 @@ def _only_dim(fact: Fact, shape: Shape, size: int) -> int | None:
     return _slowest_dim(fact, shape) if digit.run.length == size else None
 
 
-def _slowest_dim(fact: Fact, shape: Shape) -> int | None:
+def _slowest_dim(fact: Whereabouts, shape: Shape) -> int | None:
     """The first dimension with the leading digit of an example's index. Shares join along it."""
     places = [(-digit.step, digit.dim) for digit in fact.digits if digit.dim is not None]
     if not places:

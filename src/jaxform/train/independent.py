@@ -21,9 +21,9 @@ from jaxform._common.trees import PyTree, widened
 from jaxform.axes import Location
 
 from . import auxiliary, batches
-from .loss import Inputs, Loss, Outcome, Outputs, UnsuitableError
+from .loss import Loss, LossInputs, Outcome, Outputs, UnsuitableError
 from .microbatches.dealing import Deal
-from .parameters import Role
+from .parameters import LeafRole
 
 # The model's arrays that are its state, and the model state.
 _Mutable = tuple[list[Array], PyTree]
@@ -46,20 +46,20 @@ class Independent:
     axes: MeshAxes = ()
     devices: str | None = None
 
-    def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
+    def __call__(self, loss: Loss, inputs: LossInputs, differentiate: bool) -> Outcome:
         run = lambda inputs: _Shares(self, loss, inputs).outcome(differentiate)
         if self.devices != "shard_map":
             return run(inputs)
         whole, mesh = PartitionSpec(), jax.sharding.get_abstract_mesh()
         split = jax.tree.map(lambda x: PartitionSpec(self.axes) if x.shape else whole, inputs.batch)
-        specs = Inputs(whole, split, whole, whole, whole)  # type: ignore[arg-type]
+        specs = LossInputs(whole, split, whole, whole, whole)  # type: ignore[arg-type]
         # Varying types are off, or a model's own loops would have to declare theirs.
         return jax.shard_map(run, mesh=mesh, in_specs=(specs,), out_specs=whole, check_vma=False)(
             inputs
         )
 
 
-class _Share(NamedTuple):
+class _BatchShare(NamedTuple):
     """Its number among all the shares, its leaves that hold examples, and its weight."""
 
     number: Array
@@ -73,7 +73,7 @@ class _Shares:
     Shares are stacked by microbatch, and then along the axis of the `vmap` over devices.
     """
 
-    def __init__(self, how: Independent, loss: Loss, inputs: Inputs) -> None:
+    def __init__(self, how: Independent, loss: Loss, inputs: LossInputs) -> None:
         self._how, self._loss, self._inputs = how, loss, inputs
         shards = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in how.axes)
         self._manual = how.axes if how.devices == "shard_map" else ()
@@ -81,8 +81,8 @@ class _Shares:
         self._deal = deal = Deal(how.microbatches, 1 if self._manual else shards)
         self._has_siblings = shards > 1 and how.devices is not None
         self._count = how.microbatches * (shards if how.devices else 1)
-        self._trained = loss.layout.pick(Role.TRAINED, inputs.arrays)
-        self._before = loss.layout.pick(Role.STATE, inputs.arrays), inputs.model_state
+        self._trained = loss.layout.pick(LeafRole.TRAINED, inputs.arrays)
+        self._before = loss.layout.pick(LeafRole.STATE, inputs.arrays), inputs.model_state
         examples, self._rebuild = trees.partition(inputs.batch, batches.is_split)
         pieces = (deal.split(x, Location.along(x.shape, 0)) for x in examples)
         examples = [
@@ -97,7 +97,7 @@ class _Shares:
             else lax.map(functools.partial(self._each_lane, self._weight), examples)
         )
         total = self._count if how.weight is None else self._total(weights.sum())
-        self._all = _Share(numbers, examples, weights / total)
+        self._all = _BatchShare(numbers, examples, weights / total)
 
     def outcome(self, differentiate: bool) -> Outcome:
         first = jax.tree.map(lambda x: x[0, 0], self._all)
@@ -114,7 +114,7 @@ class _Shares:
             self._check_lanes(program)
         example_dims = auxiliary.example_dims(program, lambda *xs: loss_and_aux(*xs)[1:])
 
-        def step(carry: tuple[list[Array], _Mutable], shares: _Share) -> tuple[PyTree, PyTree]:
+        def step(carry: tuple[list[Array], _Mutable], shares: _BatchShare) -> tuple[PyTree, PyTree]:
             sums, mutable = carry
             if differentiate:
                 grads, each = self._gradients(mutable, shares)
@@ -141,12 +141,12 @@ class _Shares:
         return Outputs(self._combine_shares(losses, None), aux, *mutable), self._total(grads)
 
     def _scaled(
-        self, trained: list[Array], mutable: _Mutable, shares: _Share
+        self, trained: list[Array], mutable: _Mutable, shares: _BatchShare
     ) -> tuple[Array, Outputs]:
         each = self._each_lane(functools.partial(self._outputs, trained, mutable), shares)
         return self._inputs.scaled(jnp.sum(widened(each.loss) * shares.weight)), each
 
-    def _gradients(self, mutable: _Mutable, shares: _Share) -> tuple[list[Array], Outputs]:
+    def _gradients(self, mutable: _Mutable, shares: _BatchShare) -> tuple[list[Array], Outputs]:
         """A share of no weight adds nothing, though its mean over nothing is NaN."""
         is_empty, filled = shares.weight == 0, shares
         if self._lanes > 1 and self._how.weight:  # The lanes' gradients are added inside matmuls.
@@ -176,21 +176,21 @@ class _Shares:
         return jnp.asarray(weight, jnp.float32)
 
     def _outputs(
-        self, trained: list[Array], mutable: _Mutable, share: _Share, cast: bool = True
+        self, trained: list[Array], mutable: _Mutable, share: _BatchShare, cast: bool = True
     ) -> Outputs:
         layout, inputs = self._loss.layout, self._loss.with_trained(self._inputs, trained)
-        arrays = layout.put(Role.STATE, mutable[0], inputs.arrays)
+        arrays = layout.put(LeafRole.STATE, mutable[0], inputs.arrays)
         key = None if inputs.key is None else jax.random.fold_in(inputs.key, share.number)
         for_share = (
             layout.for_device(arrays, share.number // self._deal.count)
             if self._has_siblings
             else arrays
         )
-        inputs = Inputs(for_share, self._rebuild(share.examples), mutable[1], key, inputs.scale)
+        inputs = LossInputs(for_share, self._rebuild(share.examples), mutable[1], key, inputs.scale)
         call = functools.partial(self._loss, cast=cast)
         outputs = call(inputs) if self._lanes > 1 else self._loss.context.run(call, inputs)
         # A stream's key was changed only for this call.
-        kept = zip(outputs.changed, mutable[0], layout.pick(Role.STATE, for_share), strict=True)
+        kept = zip(outputs.changed, mutable[0], layout.pick(LeafRole.STATE, for_share), strict=True)
         return outputs._replace(
             changed=[new if varied is old else old for new, old, varied in kept]
         )
@@ -206,7 +206,7 @@ class _Shares:
         except (ValueError, NotImplementedError) as error:
             raise UnsuitableError(str(error)) from error
 
-    def _refuse_tables(self, program: Body, share: _Share) -> None:
+    def _refuse_tables(self, program: Body, share: _BatchShare) -> None:
         """An array that the batch's other arrays index is a table, or links examples together."""
         graph = values_of(stage(lambda *xs: program(*xs)[0], *share.examples))
         positions = {value: i for i, value in enumerate(graph.inputs)}

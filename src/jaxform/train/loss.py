@@ -17,14 +17,14 @@ from jaxform._common.trees import PyTree
 from jaxform.amp.autocast import Autocast
 
 from .padding.layers import Padding
-from .parameters import ModelLayout, Role
+from .parameters import LeafRole, ModelLayout
 from .scaling import ProtectGradients
 
 Function = Callable[..., PyTree]
 T = TypeVar("T")
 
 
-class Inputs(NamedTuple):
+class LossInputs(NamedTuple):
     """The arrays that a loss reads. `arrays` are the model's, and `scale` is the loss scale."""
 
     arrays: list[Array]
@@ -58,7 +58,7 @@ class UnsuitableError(Exception):
 class ShardingContext:
     """How the loss is adapted to a mesh. This base class, for one device, changes nothing."""
 
-    def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
+    def run(self, fn: Callable[[LossInputs], T], inputs: LossInputs) -> T:
         return fn(inputs)
 
     def wrap(self, fn: Function) -> Function:
@@ -86,26 +86,26 @@ class Loss:
     context: ShardingContext = dataclasses.field(default_factory=ShardingContext)
     names: tuple[str, ...] = ()
 
-    def __call__(self, inputs: Inputs, *, cast: bool = True) -> Outputs:
+    def __call__(self, inputs: LossInputs, *, cast: bool = True) -> Outputs:
         """Without `cast`, it runs in the dtypes that it was written in."""
         call = functools.partial(self._call, inputs, cast)
         for name in self.names:
             call = functools.partial(_with_axis, name, call)
         return call()
 
-    def of_whole_batch(self, inputs: Inputs, differentiate: bool) -> Outcome:
+    def of_whole_batch(self, inputs: LossInputs, differentiate: bool) -> Outcome:
         def scaled(trained: list[Array]) -> tuple[Array, Outputs]:
             outputs = self.context.run(self, self.with_trained(inputs, trained))
             return inputs.scaled(outputs.loss), outputs
 
-        trained = self.layout.pick(Role.TRAINED, inputs.arrays)
+        trained = self.layout.pick(LeafRole.TRAINED, inputs.arrays)
         if not differentiate:
             return scaled(trained)[1], []
         grads, outputs = jax.grad(scaled, has_aux=True)(trained)
         return outputs, self.context.place_gradients([*map(trees.widened, grads)])
 
-    def with_trained(self, inputs: Inputs, trained: Sequence[Array]) -> Inputs:
-        return inputs._replace(arrays=self.layout.put(Role.TRAINED, trained, inputs.arrays))
+    def with_trained(self, inputs: LossInputs, trained: Sequence[Array]) -> LossInputs:
+        return inputs._replace(arrays=self.layout.put(LeafRole.TRAINED, trained, inputs.arrays))
 
     def cast(
         self,
@@ -126,7 +126,7 @@ class Loss:
             fn = ProtectGradients(scale, is_float16)(fn)
         return dataclasses.replace(self.autocast, paths=paths)(fn)
 
-    def paths(self, inputs: Inputs) -> list[str]:
+    def paths(self, inputs: LossInputs) -> list[str]:
         """The name of each leaf of the inputs, as `keep` matches it."""
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
         model, options = self._arguments(types)
@@ -139,20 +139,20 @@ class Loss:
             }
         return [paths.get(id(x), "") for x in jax.tree.leaves(types)]
 
-    def _arguments(self, inputs: Inputs) -> tuple[PyTree, dict[str, PyTree]]:
+    def _arguments(self, inputs: LossInputs) -> tuple[PyTree, dict[str, PyTree]]:
         # An NNX module can be changed only in the trace that built it.
         options = {"key": inputs.key, "model_state": jax.tree.map(lambda x: x, inputs.model_state)}
         return self.layout.build(inputs.arrays), {
             name: x for name, x in options.items() if x is not None
         }
 
-    def _call(self, inputs: Inputs, cast: bool) -> Outputs:
+    def _call(self, inputs: LossInputs, cast: bool) -> Outputs:
         (model, options), fn = self._arguments(inputs), self.context.wrap(self.fn)
         if cast:
             fn = self.cast(fn, lambda model, batch: batch, inputs.scale)
         result = fn(model, inputs.batch, **options)
         loss, aux, model_state = self._unpacked(result, "model_state" in options)
-        changed = self.layout.pick(Role.STATE, self.layout.after_call(model, inputs.arrays))
+        changed = self.layout.pick(LeafRole.STATE, self.layout.after_call(model, inputs.arrays))
         aux = jax.tree.map(jnp.asarray, aux)
         return Outputs(loss, aux, changed, _like(inputs.model_state, model_state))
 

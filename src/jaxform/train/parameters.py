@@ -21,7 +21,7 @@ from jaxform._common import globs
 from jaxform._common.trees import PyTree, is_array_or_type
 
 
-class Role(enum.Enum):
+class LeafRole(enum.Enum):
     TRAINED = enum.auto()
     FROZEN = enum.auto()
     STATE = enum.auto()
@@ -39,7 +39,7 @@ class ModelLayout:
     """
 
     view: PyTreeDef
-    roles: tuple[Role, ...]
+    roles: tuple[LeafRole, ...]
     static: Hashable
     is_weight: tuple[bool, ...]
     copies: tuple[tuple[int, int], ...] = dataclasses.field(default=(), kw_only=True)
@@ -82,7 +82,7 @@ class ModelLayout:
         self, trainable: globs.Selection, arrays: Sequence[Array], paths: Sequence[str]
     ) -> Self:
         """With the other weights frozen. A type of variable makes its floats weights."""
-        roles = [Role.FROZEN if is_weight else Role.STATE for is_weight in self.is_weight]
+        roles = [LeafRole.FROZEN if is_weight else LeafRole.STATE for is_weight in self.is_weight]
         for chooser in globs.choosers("trainable", trainable):
             chosen, is_type = self.matching(arrays, chooser), isinstance(chooser, type)
             if chosen is None and not is_type:
@@ -93,13 +93,13 @@ class ModelLayout:
                 )
             for i in itertools.compress(range(len(roles)), chosen):
                 if jnp.issubdtype(arrays[i].dtype, jnp.inexact) and (is_type or self.is_weight[i]):
-                    roles[i] = Role.TRAINED
+                    roles[i] = LeafRole.TRAINED
         return dataclasses.replace(self, roles=tuple(roles))
 
-    def pick(self, role: Role, items: Sequence[PyTree]) -> list[PyTree]:
+    def pick(self, role: LeafRole, items: Sequence[PyTree]) -> list[PyTree]:
         return [x for x, its_role in zip(items, self.roles, strict=True) if its_role is role]
 
-    def put(self, role: Role, new: Sequence[PyTree], items: Sequence[PyTree]) -> list[PyTree]:
+    def put(self, role: LeafRole, new: Sequence[PyTree], items: Sequence[PyTree]) -> list[PyTree]:
         remaining = iter(new)
         return [
             next(remaining) if its_role is role else x
@@ -107,7 +107,7 @@ class ModelLayout:
         ]
 
     def _flags(self) -> PyTree:
-        return self.view.unflatten([role is Role.TRAINED or None for role in self.roles])
+        return self.view.unflatten([role is LeafRole.TRAINED or None for role in self.roles])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,8 +152,10 @@ class _Nnx(ModelLayout):
             yield from map(jax.tree.structure, (shown, nnx.as_pure(shown)))
 
 
-def _role(x: Array, is_weight: bool = True) -> Role:
-    return Role.TRAINED if is_weight and jnp.issubdtype(x.dtype, jnp.inexact) else Role.STATE
+def _role(x: Array, is_weight: bool = True) -> LeafRole:
+    return (
+        LeafRole.TRAINED if is_weight and jnp.issubdtype(x.dtype, jnp.inexact) else LeafRole.STATE
+    )
 
 
 def of(model: PyTree) -> tuple[ModelLayout, list[Array]]:

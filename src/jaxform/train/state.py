@@ -14,7 +14,7 @@ from jaxform import LossScale
 from jaxform._common.trees import PyTree
 
 from . import parameters
-from .parameters import ModelLayout, Role
+from .parameters import LeafRole, ModelLayout
 
 _FIELDS = ("params", "opt_state", "loss_scale", "model_state", "key", "step", "stalled")
 
@@ -57,14 +57,14 @@ class TrainState:
         return self._but(_view=self._layout.view.unflatten(arrays))
 
     def _with_frozen(self, frozen: Sequence[jax.Array | None]) -> TrainState:
-        arrays = self._layout.put(Role.FROZEN, frozen, self._arrays) if frozen else None
+        arrays = self._layout.put(LeafRole.FROZEN, frozen, self._arrays) if frozen else None
         return self if arrays is None else self._with_arrays(arrays)
 
     def _without_frozen(self) -> tuple[TrainState, list[jax.Array]]:
         """What a step donates, and what it only reads."""
-        if Role.FROZEN not in self._layout.roles:
+        if LeafRole.FROZEN not in self._layout.roles:
             return self, []
-        frozen = self._layout.pick(Role.FROZEN, self._arrays)
+        frozen = self._layout.pick(LeafRole.FROZEN, self._arrays)
         return self._with_frozen([None] * len(frozen)), frozen
 
     def replace(self, **changes: PyTree) -> TrainState:
@@ -80,9 +80,9 @@ class TrainState:
             if new.view == self._layout.view:
                 new = dataclasses.replace(new, roles=self._layout.roles, copies=self._layout.copies)
                 changes.setdefault(
-                    "opt_state", self._optimiser_state_for(new.pick(Role.TRAINED, arrays))
+                    "opt_state", self._optimiser_state_for(new.pick(LeafRole.TRAINED, arrays))
                 )
-            elif Role.FROZEN in self._layout.roles:
+            elif LeafRole.FROZEN in self._layout.roles:
                 raise ValueError("Some parameters are frozen, so new ones need the same tree.")
             changes.update(_layout=new, _view=new.view.unflatten(arrays))
         return self._but(**changes)
@@ -91,7 +91,7 @@ class TrainState:
         """The optimiser's state, for these trained arrays."""
         (leaves, structure), before = (
             jax.tree.flatten(self.opt_state),
-            self._layout.pick(Role.TRAINED, self._arrays),
+            self._layout.pick(LeafRole.TRAINED, self._arrays),
         )
         for position, i in self._layout.copies:
             copy, old, new = leaves[position], before[i], trained[i]

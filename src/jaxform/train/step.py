@@ -20,13 +20,13 @@ from jaxform._common.functions import warn
 from jaxform._common.sizes import Memory
 from jaxform._common.trees import PyTree
 from jaxform.amp.autocast import Autocast
-from jaxform.amp.policy import Patterns, Policy
+from jaxform.amp.policy import CastPolicy, Patterns
 
 from . import batches, optimiser, parameters
 from .checkpoints import register_with_flax
 from .memory import JittedSteps
 from .padding.layers import Padding, Sizes
-from .parameters import ModelLayout, Role
+from .parameters import LeafRole, ModelLayout
 from .sharding.placement import Placement, Sharding, spec_of, without
 from .sizer import Sizer
 from .stalls import Stalls
@@ -130,7 +130,7 @@ class TrainStep:
             )
         is_auto = isinstance(memory, str) and memory == "auto"
         budget = None if is_auto else memory
-        autocast = Autocast(Policy.checked(dtype, keep, force, recompute, fuse, budget))
+        autocast = Autocast(CastPolicy.checked(dtype, keep, force, recompute, fuse, budget))
         self._placement = _placement(mesh, sharding, batch_axes, sequence_axes)
         if sequence_axes and unpad:
             raise ValueError(
@@ -216,7 +216,7 @@ class TrainStep:
 
     def _with_optimiser_state(self, state: TrainState) -> TrainState:
         """The state, with the optimiser's initial state added."""
-        static, trained = state._layout, state._layout.pick(Role.TRAINED, state._arrays)
+        static, trained = state._layout, state._layout.pick(LeafRole.TRAINED, state._arrays)
         master = any(map(optimiser.is_half, trained)) if self._master is None else self._master
         start = functools.partial(optimiser.start, self._optimizer, static, master=master)
         types = jax.eval_shape(start, bare := [*map(_bare, trained)])
@@ -236,7 +236,7 @@ class TrainStep:
         paths = functools.cache(lambda: static.paths(arrays, self._loss_fn))
         if self._trainable is not None:
             static = self._mark_trainable(static, arrays)
-        if Role.TRAINED not in static.roles:
+        if LeafRole.TRAINED not in static.roles:
             raise ValueError(
                 "params holds no floating-point array to train. A Python number counts as a "
                 "setting: make it an array with jnp.asarray."
@@ -284,7 +284,7 @@ class TrainStep:
             self._accepted.add(state._layout)
         if self._master is False or isinstance(state.opt_state, optimiser.Mastered):
             return state
-        if not any(map(optimiser.is_half, state._layout.pick(Role.TRAINED, state._arrays))):
+        if not any(map(optimiser.is_half, state._layout.pick(LeafRole.TRAINED, state._arrays))):
             return state
         fresh = self._with_optimiser_state(state)
         return fresh.replace(opt_state=optimiser.with_master(state.opt_state, fresh.opt_state))

@@ -21,13 +21,13 @@ from jax import Array
 from jaxform._common.trees import PyTree
 
 from .independent import Independent
-from .loss import Inputs, Loss, Outcome, ShardingContext, UnsuitableError
+from .loss import Loss, LossInputs, Outcome, ShardingContext, UnsuitableError
 from .microbatches.methods import Microbatches, OnEachDevice
 from .sharding.placement import Placement
 from .sharding.settings import OnAutoAxes, OnExplicitAxes
 from .state import TrainState
 
-Method = Callable[[Loss, Inputs, bool], Outcome]
+Method = Callable[[Loss, LossInputs, bool], Outcome]
 # JAX has no class for an error about the mesh, but each of its messages has one of these words.
 _ABOUT_THE_MESH = re.compile(
     r"\b((abstract)?mesh|(named|out_)?sharding|partitionspec|shard_map|spmd_axis_name)\b",
@@ -35,7 +35,7 @@ _ABOUT_THE_MESH = re.compile(
 )
 
 
-class _Plan(NamedTuple):
+class _DevicePlan(NamedTuple):
     """`device_count` is how many devices each run the loss on their own examples."""
 
     method: Method
@@ -43,7 +43,7 @@ class _Plan(NamedTuple):
     device_count: int = 1
 
     def run(
-        self, loss: Loss, inputs: Inputs, differentiate: bool, axis_names: tuple[str, ...]
+        self, loss: Loss, inputs: LossInputs, differentiate: bool, axis_names: tuple[str, ...]
     ) -> Outcome:
         """The mesh's `axis_names` are bound only if the loss turns out to use them.
 
@@ -83,7 +83,7 @@ class Strategy:
         plans = list(self._plans(specs))
         axis_names = self.placement.mesh.axis_names if self.placement else ()
 
-        def compute(loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
+        def compute(loss: Loss, inputs: LossInputs, differentiate: bool) -> Outcome:
             while len(plans) > 1:
                 try:
                     return plans[0].run(loss, inputs, differentiate, axis_names)
@@ -95,15 +95,17 @@ class Strategy:
 
         return compute
 
-    def _plans(self, specs: TrainState | None) -> Sequence[_Plan]:
+    def _plans(self, specs: TrainState | None) -> Sequence[_DevicePlan]:
         """The best first. The last never raises `UnsuitableError`."""
         placement, count = self.placement, self.microbatches
         if placement is None or specs is None:
-            return [_Plan(self._on_all_devices(), ShardingContext())]
+            return [_DevicePlan(self._on_all_devices(), ShardingContext())]
         auto = OnAutoAxes(placement, specs)
-        by_compiler = [_Plan(self._on_all_devices(), auto)]
+        by_compiler = [_DevicePlan(self._on_all_devices(), auto)]
         if placement.mesh.explicit_axes:
-            by_compiler.append(_Plan(self._on_all_devices(), OnExplicitAxes(placement, specs)))
+            by_compiler.append(
+                _DevicePlan(self._on_all_devices(), OnExplicitAxes(placement, specs))
+            )
         axes, shards = placement.batch_axes, placement.shards
         if shards == 1:
             return by_compiler
@@ -111,12 +113,12 @@ class Strategy:
         has_copies = placement.sharding is None and not placement.roles.sequence
         if self.independent and has_copies:
             method = Independent(count, self.weight, axes, "shard_map")
-            return [_Plan(method, ShardingContext(), shards)]
+            return [_DevicePlan(method, ShardingContext(), shards)]
         if self.independent:
             method = Independent(count, self.weight, axes, "vmap")
-            return [_Plan(method, auto, shards), *by_compiler]
+            return [_DevicePlan(method, auto, shards), *by_compiler]
         if has_copies:
-            return [_Plan(OnEachDevice(count, axes), ShardingContext(), shards), *by_compiler]
+            return [_DevicePlan(OnEachDevice(count, axes), ShardingContext(), shards), *by_compiler]
         return by_compiler
 
     def _on_all_devices(self) -> Method:

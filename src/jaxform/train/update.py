@@ -18,9 +18,9 @@ from jaxform._common.trees import PyTree
 from jaxform.amp.autocast import Autocast
 
 from . import optimiser
-from .loss import Function, Inputs, Loss, Outputs
+from .loss import Function, Loss, LossInputs, Outputs
 from .padding.layers import Padding
-from .parameters import Role
+from .parameters import LeafRole
 from .sharding.placement import without
 from .state import Evaluation, Metrics, TrainState
 from .strategies import Strategy
@@ -65,7 +65,7 @@ class Programs:
         """Run the loss as `step` or `evaluate` does, with no optimiser."""
 
         def work(state: TrainState, objective: Objective) -> tuple[None, None]:
-            objective(state._layout.pick(Role.TRAINED, state._arrays), differentiate)
+            objective(state._layout.pick(LeafRole.TRAINED, state._arrays), differentiate)
             return None, None
 
         self._on_mesh(work, state._with_frozen(frozen), batch, specs)
@@ -97,7 +97,7 @@ class Programs:
         is_shared_out = self.strategy.independent and self.strategy.shares > 1
         if key is not None and not is_shared_out:  # The whole batch is share 0.
             key = jax.random.fold_in(key, 0)
-        inputs = Inputs(
+        inputs = LossInputs(
             state._arrays, batch, state.model_state, key, None if scale is None else scale.value
         )
         compute = self.strategy.method(specs)
@@ -116,12 +116,12 @@ class Programs:
 
         layout, scale, arrays = state._layout, state.loss_scale, state._arrays
         key = None if state.key is None else jax.random.split(state.key)[0]
-        trained = layout.pick(Role.TRAINED, arrays)
+        trained = layout.pick(LeafRole.TRAINED, arrays)
         outputs, grads = objective(trained, True)
         moved, opt_state = optimiser.advance(
             self.optimizer, layout, state.opt_state, trained, (outputs.loss, grads), value_and_grad
         )
-        old = trained, state.opt_state, (layout.pick(Role.STATE, arrays), state.model_state)
+        old = trained, state.opt_state, (layout.pick(LeafRole.STATE, arrays), state.model_state)
         new = moved, opt_state, (outputs.changed, outputs.model_state)
         in_range = all_finite(grads)
         is_spoilt = _gains(jnp.isnan, old[1:], new[1:]) | _gains(_is_not_finite, trained, moved)
@@ -131,7 +131,7 @@ class Programs:
         )
         cannot_sink = True if scale is None else in_range | (scale.value <= scale.minimum)
         stalled = jnp.where(skipped & cannot_sink, state.stalled + 1, 0)
-        arrays = layout.put(Role.STATE, changed, layout.put(Role.TRAINED, moved, arrays))
+        arrays = layout.put(LeafRole.STATE, changed, layout.put(LeafRole.TRAINED, moved, arrays))
         used, scale = (None, None) if scale is None else (scale.value, scale.update(in_range))
         rest = opt_state, scale, model_state, key, state.step + 1, stalled
         norm = jnp.sqrt(sum(jnp.sum(jnp.abs(g) ** 2) for g in grads))
@@ -140,7 +140,7 @@ class Programs:
 
 
 def _evaluate(state: TrainState, objective: Objective) -> tuple[None, Evaluation]:
-    trained = state._layout.pick(Role.TRAINED, state._arrays)
+    trained = state._layout.pick(LeafRole.TRAINED, state._arrays)
     outputs, _ = objective(optimiser.for_evaluation(state.opt_state, state._layout, trained), False)
     return None, Evaluation(outputs.loss, outputs.aux)
 

@@ -176,7 +176,7 @@ def test_onnx():
         (lambda op: op.in_types[0].shape[-1] == T or op.in_types[1].shape[-1] == T, 1),
     ],
 )
-def test_keep_reaches_the_products_of_a_fusion(keep, wide):
+def test_keep_reaches_the_matmuls_of_a_fusion(keep, wide):
     assert lowered_products(cast(keep=keep), PARAMS, X, Y).count("f32") == wide
     assert [f.fused for f in fusions(loss, (PARAMS, X, Y), keep=keep)] == [True, True]
 

@@ -140,7 +140,7 @@ def source(case):
     )
 
 
-def build(case, product, cast):
+def build(case, matmul, cast):
     """The case as a function of its arrays, with this `P` and this `A`."""
     n, rng = case.n, np.random.default_rng(case.seed + 1)
     matrix, probe, other = rng.normal(size=(3, n, n)).astype(np.float32)
@@ -156,7 +156,7 @@ def build(case, product, cast):
         "mask": np.tril(np.ones((n, n), bool)),
         "constants": lambda: (*map(jnp.asarray, (matrix, other, order)), jax.random.key(1)),
         "loss": lambda f: lambda *args: jnp.sum(f(*args)[0] * probe) / n,
-        "P": product,
+        "P": matmul,
         "A": cast,
         "nested": cast,
     }

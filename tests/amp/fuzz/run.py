@@ -5,8 +5,8 @@
     python -m tests.amp.fuzz.run --seed 17 --count 1 --show      # one program again
 
 Program `seed + i` is the same whatever the count. Each is Python source over float32 (n, n) values,
-whose products go through `P`, so it can be run plainly, under autocast, or as a reference that
-rounds only the operands of products (in the backward pass too). Findings, worst first:
+whose matmuls go through `P`, so it can be run plainly, under autocast, or as a reference that
+rounds only the operands of matmuls (in the backward pass too). Findings, worst first:
 
     exception  autocast raises, and the plain function does not
     types      the tree, a shape, a dtype or a weak type differs
@@ -61,10 +61,10 @@ def references(case):
 
     rounds_cotangent.defjvp(lambda p, t: (rounds_cotangent(p[0]), rounded(t[0])))
     for tier, after in (("operands", rounds_cotangent), ("results", rounded)):
-        product = lambda op, a, b, after=after: after(
+        matmul = lambda op, a, b, after=after: after(
             op(rounded(jnp.asarray(a)), rounded(jnp.asarray(b)))
         )
-        grid[tier] = jax.jit(build(case, product, lambda f: f))
+        grid[tier] = jax.jit(build(case, matmul, lambda f: f))
     return grid
 
 

@@ -168,7 +168,7 @@ def test_what_cannot_be_cut_at_the_end_of_the_network(loss):
     check(loss, PARAMS, batch_of(5), microbatches=2)
 
 
-def test_a_large_activation_that_meets_a_total_stays_in_tiles():
+def test_a_large_activation_that_reads_a_total_stays_in_microbatches():
     def loss(p, b, key):
         z = jnp.tile(network(p, b["x"]), (1, 600, 1))
         return jnp.abs(z - z.mean()).mean(), z.std()

@@ -34,7 +34,7 @@ def across_examples(p, b, key):
 
 @pytest.mark.parametrize("loss", [batch_norm, in_layers, across_examples])
 @pytest.mark.parametrize("options", [{}, {"mesh": mesh(2)}])
-def test_a_meeting_in_the_middle_is_refused_with_its_line(loss, options):
+def test_mixing_in_the_middle_is_refused_with_its_line(loss, options):
     step = step_of(loss, microbatches=2, **options)
     state = step.init(PARAMS, key=KEY)
     with pytest.raises(jf.UnsupportedError, match="independent=True") as refusal:

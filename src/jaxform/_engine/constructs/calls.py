@@ -24,7 +24,7 @@ def called(op: Op, jaxpr: Jaxpr) -> Body:
     return Body(op, jaxpr, operands=range(len(parts.inputs)), results=range(len(parts.outputs)))
 
 
-class Call(Builtin):
+class CallConstruct(Builtin):
     kind = "call"
 
     def __init__(self, body: str) -> None:

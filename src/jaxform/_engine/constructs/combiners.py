@@ -53,7 +53,7 @@ class Scatter(Builtin):
         return [equations.bind(lax.scatter_p, arrays, {**op.params, "update_jaxpr": combiner})]
 
 
-class Reduce(Builtin):
+class ReduceConstruct(Builtin):
     params = ("jaxpr", "computation")
 
     def bodies(self, op: Op) -> Sequence[Body]:

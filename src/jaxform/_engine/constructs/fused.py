@@ -78,7 +78,7 @@ class Fused(Frozen, abc.ABC):
         if type(self).backward is not Fused.backward:
             results = self(*primals)
             saved = jax.lax.stop_gradient(results)
-            changes = iter(_Tangent(self, len(primals))(*primals, *tangents, *saved))
+            changes = iter(_TangentKernel(self, len(primals))(*primals, *tangents, *saved))
             return results, [next(changes) if _is_inexact(x) else None for x in results]
         varied = {i: t for i, t in enumerate(tangents) if t is not None}
         point = {i: primals[i] for i in varied}
@@ -98,7 +98,7 @@ class Fused(Frozen, abc.ABC):
     def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         """The results under `vmap`, each with the new axis first."""
         if type(self).backward is not Fused.backward:
-            return _Mapped(self, tuple(axes))(*args)
+            return _Vmapped(self, tuple(axes))(*args)
         return jax.vmap(self.formula, tuple(axes))(*args)
 
     def __call__(self, *args: jax.Array | None) -> list[jax.Array]:
@@ -106,7 +106,7 @@ class Fused(Frozen, abc.ABC):
         return fused_p.bind(*arrays, operation=self, present=tuple(x is not None for x in args))
 
 
-class _Mapped(Fused):
+class _Vmapped(Fused):
     """An operation under `vmap`, with its kernels."""
 
     operation: Fused
@@ -127,7 +127,7 @@ class _Mapped(Fused):
         ]
 
 
-class _Tangent(Fused):
+class _TangentKernel(Fused):
     """From `count` operands, their tangents and the results to the float results' tangents."""
 
     operation: Fused
@@ -147,7 +147,7 @@ class _Tangent(Fused):
         primals, results = cast(Arrays, args[:count]), cast(Arrays, args[2 * count :])
         each = ((x, next(remaining) if _is_inexact(x) else None) for x in results)
         full = [jnp.zeros_like(x) if ct is None else ct for x, ct in each]
-        grads = iter(_Backward(self.operation, count)(*primals, *results, *full))
+        grads = iter(_BackwardKernel(self.operation, count)(*primals, *results, *full))
         floats = [next(grads) if x is not None and _is_inexact(x) else None for x in primals]
         return [*[None] * count, *floats, *[None] * len(results)]
 
@@ -159,10 +159,10 @@ class _Tangent(Fused):
             x if x is None else jax.lax.broadcast(x, [size]) if a is None else jnp.moveaxis(x, a, 0)
             for x, a in zip(args, axes, strict=True)
         )
-        return _Tangent(_Mapped(self.operation, (0,) * self.count), self.count)(*mapped)
+        return _TangentKernel(_Vmapped(self.operation, (0,) * self.count), self.count)(*mapped)
 
 
-class _Backward(Fused):
+class _BackwardKernel(Fused):
     """From `count` operands, the results and their cotangents to the float operands' cotangents."""
 
     operation: Fused
@@ -196,7 +196,7 @@ class _MappedKernel(Fused):
     operation: Fused
     axes: tuple[int | None, ...]
 
-    formula, lower = _Mapped.formula, _Mapped.lower  # type: ignore[assignment]
+    formula, lower = _Vmapped.formula, _Vmapped.lower  # type: ignore[assignment]
 
     def batch(self, args: Some, axes: MappedAxes) -> Arrays:
         return _MappedKernel(self, tuple(axes))(*args)

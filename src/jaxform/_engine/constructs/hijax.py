@@ -16,7 +16,9 @@ from .calls import called
 
 def _wrap(op: Op, expanded: Any) -> Any:
     later = Deferred(op)
-    return hijax.Transformed(op.params["_prim"], expanded, lambda role, fn: later.sealed(fn, role))
+    return hijax.TransformedPrimitive(
+        op.params["_prim"], expanded, lambda role, fn: later.sealed(fn, role)
+    )
 
 
 class Hijax(Builtin):
@@ -65,7 +67,7 @@ class _Checkpoint(Construct):
         )
 
 
-class Linearized(Builtin):
+class HijaxDerivative(Builtin):
     """A hijax primitive's derivative, which can only be transposed."""
 
     params = ("_prim",)

@@ -20,7 +20,7 @@ from ..run.dispatch import conform
 from ..run.tracing import Runner, select
 
 
-class _Row(Box):
+class _SliceOfBox(Box):
     """One step's slice of a box that has its own `slice`. Only `index` varies with the step."""
 
     index: jax.Array
@@ -29,7 +29,7 @@ class _Row(Box):
 
 def _rows(body: Body, args: Sequence[Operand]) -> list[Operand]:
     def resolve(x: Operand, type_: ShapedArray) -> Any:
-        if not isinstance(x, _Row):
+        if not isinstance(x, _SliceOfBox):
             return x
         return conform([x.whole.slice(x.index)], [type_], f"{type(x.whole).__name__}.slice")[0]
 
@@ -43,7 +43,7 @@ def _run_on_rows(body: Body, *args: Operand) -> list[Operand]:
 def _sliceable(op: Op, x: Operand) -> tuple[Operand, Sequence[bool]]:
     """One of the `xs`, and which of its leaves are sliced for each step."""
     if isinstance(x, Box) and type(x).slice is not Box.slice:
-        row = _Row(jax.lax.iota(int, op.params["length"]), x)
+        row = _SliceOfBox(jax.lax.iota(int, op.params["length"]), x)
         return row, [i == 0 for i in range(Form.of(row).size)]
     return (isinstance(x, Box) and slicing.by_rows(x)) or (op.unbox(x)[0], [True])
 

@@ -25,7 +25,7 @@ class _Float:
     value: float
 
 
-class Call(contextlib.ExitStack):
+class UserCall(contextlib.ExitStack):
     """One call of a user's function, as a function from arrays to arrays.
 
     It is a context manager, which must enclose the call and `finish`.

@@ -12,7 +12,7 @@ from ..model.program import Body
 from ..run import reach
 from ..run.eager import intercept
 from ..run.staged import stage
-from .boundary import Call
+from .boundary import UserCall
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -21,7 +21,7 @@ _NEEDS_VALUES = (
 )
 
 
-def stage_call(frame: Frame, call: Call) -> Body:
+def stage_call(frame: Frame, call: UserCall) -> Body:
     info = jaxprs.describe_function(call.name, call.paths())
     try:
         return stage(frame, call, [*map(type_of, call.inputs)], info, "function")
@@ -36,14 +36,14 @@ def stage_call(frame: Frame, call: Call) -> Body:
         raise
 
 
-def staged(frame: Frame, call: Call) -> list[Operand]:
+def staged(frame: Frame, call: UserCall) -> list[Operand]:
     body = stage_call(frame, call)
     if frame.transform._rules.by_name:
         frame.matched.update(reach.matched_names(body.ops))
     return frame.interpreter.evaluate(body, call.inputs)
 
 
-def eager(frame: Frame, call: Call) -> list[Operand]:
+def eager(frame: Frame, call: UserCall) -> list[Operand]:
     if frame.transform._rules.evaluates:
         raise UnsupportedError(
             f"{type(frame.transform).__name__} overrides evaluate, so it needs the whole program, "

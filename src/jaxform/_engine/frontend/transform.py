@@ -18,10 +18,10 @@ from ..model.frame import Frame
 from ..model.frozen import Frozen, make_dataclass
 from ..model.program import Body, Op
 from ..model.rules import RuleTable
-from ..model.state import Cell, as_arrays
+from ..model.state import StateCell, as_arrays
 from ..run import interpreter
 from . import front_ends, wrapping
-from .boundary import Call
+from .boundary import UserCall
 from .depth import headroom
 
 P = ParamSpec("P")
@@ -147,14 +147,14 @@ class _Application:
 
     def __call__(self, transform: Transform, fn: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
         version.warn_if_unsupported()
-        state = Cell()
+        state = StateCell()
         if self.stateful:
             if not args:
                 raise TypeError("A function from with_state takes the initial state first.")
-            state, args = Cell(as_arrays(args[0])), args[1:]
+            state, args = StateCell(as_arrays(args[0])), args[1:]
         frame = Frame.start(interpreter, transform, state, eager=self.eager)
         floats, boxes = transform.traces_floats, transform.accepts_boxes
-        with headroom(), Call(fn, args, kwargs, floats=floats, boxes=boxes) as call:
+        with headroom(), UserCall(fn, args, kwargs, floats=floats, boxes=boxes) as call:
             outputs = (front_ends.eager if self.eager else front_ends.staged)(frame, call)
             for name in sorted(transform._rules.by_name.keys() - frame.matched):
                 warnings.warn(

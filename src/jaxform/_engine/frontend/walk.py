@@ -9,10 +9,10 @@ from jaxform._compat.values import PyTree
 from ..model.box import Operand
 from ..model.frame import Frame
 from ..model.program import Body, Op
-from ..model.state import Cell
+from ..model.state import StateCell
 from ..run import interpreter
 from . import front_ends
-from .boundary import Call
+from .boundary import UserCall
 from .depth import headroom
 from .transform import Transform
 
@@ -57,8 +57,8 @@ def walk(fn: Callable[..., PyTree], *args: PyTree) -> Iterator[Op]:
 
 def _stage(fn: Callable[..., PyTree], args: Sequence[Operand], *, floats: bool) -> Program:
     version.warn_if_unsupported()
-    with headroom(), Call(fn, args, {}, floats=floats, boxes=floats, abstract=True) as call:
-        body = front_ends.stage_call(Frame.start(interpreter, Transform(), Cell()), call)
+    with headroom(), UserCall(fn, args, {}, floats=floats, boxes=floats, abstract=True) as call:
+        body = front_ends.stage_call(Frame.start(interpreter, Transform(), StateCell()), call)
     program = Program.__new__(Program)
     vars(program).update(vars(body), arguments=call.inputs, _rebuild=call.results_only)
     return program

@@ -31,7 +31,7 @@ def _signature(fn: Callable[..., PyTree], takes_state: bool) -> inspect.Signatur
     return inspect.Signature([state, *signature.parameters.values()])
 
 
-class _Recipe:
+class _StaticPart:
     """The static part of a `Transformed`. Equal transforms give equal tree structures."""
 
     def __init__(self, transform: Rules, apply: Apply, takes_state: bool) -> None:
@@ -42,7 +42,7 @@ class _Recipe:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Recipe) and self._key == other._key
+        return isinstance(other, _StaticPart) and self._key == other._key
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -52,7 +52,7 @@ class Transformed:
     Any tracers in the transform's fields are leaves too.
     """
 
-    def __init__(self, recipe: _Recipe, fn: Any, *tracers: Any) -> None:
+    def __init__(self, recipe: _StaticPart, fn: Any, *tracers: Any) -> None:
         self.__wrapped__, self._recipe, self._tracers = fn, recipe, tracers
         self.__name__ = getattr(fn, "__name__", type(fn).__name__)
         self.__doc__ = fn.__doc__
@@ -74,12 +74,12 @@ class Transformed:
     def __repr__(self) -> str:
         return f"{type(self._transform).__name__}({self.__wrapped__!r})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, _Recipe]:
+    def tree_flatten_with_keys(self) -> tuple[Any, _StaticPart]:
         fields = ((jax.tree_util.SequenceKey(i), x) for i, x in enumerate(self._tracers))
         return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__), *fields], self._recipe
 
     @classmethod
-    def tree_unflatten(cls, recipe: _Recipe, children: Any) -> Transformed:
+    def tree_unflatten(cls, recipe: _StaticPart, children: Any) -> Transformed:
         return cls(recipe, *children)
 
 
@@ -88,7 +88,7 @@ def wrap(fn: Any, transform: Rules, apply: Apply, *, takes_state: bool = False) 
     if not callable(fn):
         raise TypeError(f"{type(transform).__name__} transforms a function, but was given {fn!r}.")
     if not jax.tree_util.all_leaves([fn]):
-        recipe = _Recipe(transform, apply, takes_state)
+        recipe = _StaticPart(transform, apply, takes_state)
         return Transformed(recipe, fn, *recipe.blueprint.tracers(transform))
 
     # The attributes of `fn` stay behind: the `lower` of a jitted function would skip the rules.

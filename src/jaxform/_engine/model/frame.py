@@ -15,7 +15,7 @@ from .forms import Form
 from .position import Position
 from .protocols import Interpreter, Rules
 from .site import Site
-from .state import Cell
+from .state import StateCell
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Frame:
     interpreter: Interpreter
     transform: Rules
     blueprint: Blueprint
-    state: Cell
+    state: StateCell
     site: Site = dataclasses.field(default_factory=Site)
     # The bodies traced so far in this call.
     memo: Store = dataclasses.field(default_factory=lambda: Store(limit=None))
@@ -42,7 +42,7 @@ class Frame:
 
     @classmethod
     def start(
-        cls, interpreter: Interpreter, transform: Rules, state: Cell, *, eager: bool = False
+        cls, interpreter: Interpreter, transform: Rules, state: StateCell, *, eager: bool = False
     ) -> Frame:
         return cls(
             interpreter,

@@ -23,7 +23,7 @@ from .frame import Frame
 from .position import Paths, Position, input_behind
 from .protocols import Handler, Kind, Opener, Rules, TracedCode, Wrapper
 from .site import UNKNOWN, Context, Source, innermost, innermost_layer, is_users
-from .state import Cell, as_arrays
+from .state import StateCell, as_arrays
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Wiring = Sequence[int | None]
@@ -489,7 +489,9 @@ class Body:
 
     def using(self, transform: Rules[Op, Body], state: PyTree = ()) -> Body:
         """This body under another transform, with a `state` of its own that calls then update."""
-        return self._under(Frame.start(self._frame.interpreter, transform, Cell(as_arrays(state))))
+        return self._under(
+            Frame.start(self._frame.interpreter, transform, StateCell(as_arrays(state)))
+        )
 
     def namesake(self, fn: Function) -> Function:
         """`fn`, which `jax.jit` or a custom derivative then records under this function's name."""

@@ -45,7 +45,7 @@ def as_arrays(state: PyTree) -> Any:
     return jax.tree.map_with_path(convert, state)
 
 
-class Cell:
+class StateCell:
     """The current state, shared by all the code that runs in one trace."""
 
     def __init__(self, value: Any = Missing.NOT_GIVEN) -> None:
@@ -87,9 +87,9 @@ class Cell:
         self.value = as_arrays(self.get())  # A rule may have changed a container in place.
         return jax.tree.leaves(self.value), Form.of(self.value)
 
-    def like(self, form: Form, leaves: Sequence[Array]) -> Cell:
+    def like(self, form: Form, leaves: Sequence[Array]) -> StateCell:
         """A new cell with these leaves, or without state if this one has none."""
-        return Cell(form.tree.unflatten(leaves) if self.exists else self.value)
+        return StateCell(form.tree.unflatten(leaves) if self.exists else self.value)
 
     def load(self, form: Form, leaves: Any) -> None:
         self.value = self.like(form, leaves).value

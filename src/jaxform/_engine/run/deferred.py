@@ -17,7 +17,7 @@ from ..model.box import Operand
 from ..model.cache import Store
 from ..model.frame import Frame
 from ..model.program import Op
-from ..model.state import Cell, Missing
+from ..model.state import Missing, StateCell
 from . import eager, sealing, splitting, staged, tracing
 
 # Given the number of leaves in a rule's results, says which result of the operation each is.
@@ -43,11 +43,11 @@ class Deferred:
         ambient, self._form = frame.ambient()
         self._passed = passed or [False] * len(ambient)
         self._kept = tracing.select(ambient, [not is_passed for is_passed in self._passed])
-        state = Cell(None if frame.state.exists else frame.state.value)
+        state = StateCell(None if frame.state.exists else frame.state.value)
         first = len(ambient) - self._form.size
         count = len(self._kept) - self._passed[first:].count(False)
         if not tracing.has_no_tracers(self._kept[count:]):
-            state = Cell(Missing.OUT_OF_REACH)
+            state = StateCell(Missing.OUT_OF_REACH)
             self._kept[count:] = [None] * (len(self._kept) - count)
         claimed = op.name if op._claimed or op.name == frame.claimed else None
         self._frame = frame.but(

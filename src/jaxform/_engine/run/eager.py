@@ -20,7 +20,7 @@ from . import lookup, reach
 from .dispatch import dispatch
 
 
-class _Interpreter:
+class _EagerInterpreter:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.rules = frame, frame.transform._rules
         self.trace = interception.Interceptor(self.handle)
@@ -42,7 +42,7 @@ class _Interpreter:
         if self.is_untouched(primitive, held, params):
             return primitive.bind(*held, **params)
         types = [values.type_of(x) for x in held]
-        eqn = interception.Equation(primitive, types, params, self.trace.source_info())
+        eqn = interception.Intercepted(primitive, types, params, self.trace.source_info())
         op = Op(eqn, self.frame, lookup.construct_for(eqn))
         args = [self.release(x) for x in held]
         if "subfuns" in params:
@@ -116,4 +116,4 @@ def intercept(
     frame: Frame, fn: Callable[..., Sequence[Operand]], args: Sequence[Operand]
 ) -> list[Operand]:
     """Run a flat function under a transform."""
-    return _Interpreter(frame).run(fn, args)
+    return _EagerInterpreter(frame).run(fn, args)

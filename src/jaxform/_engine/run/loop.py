@@ -51,7 +51,7 @@ def run(
     env = dict(zip((*parts.constvars, *parts.inputs), (*parts.consts, *args), strict=True))
     # Outside a trace the values are real, and should be freed as soon as they are dead.
     last_uses = body._last_uses if regions or not equations.is_staging() else None
-    done, shared = 0, _Shared()
+    done, shared = 0, _RegionFunctions()
     for span in sorted(regions, key=lambda span: span.start):
         if span.step != 1 or not done <= span.start < span.stop <= len(parts.eqns):
             raise ValueError(f"Regions must be disjoint, non-empty ranges of ops, unlike {span}.")
@@ -127,7 +127,7 @@ class _Repeats:
             self._params[self._key(op._eqn)] = params
 
 
-class _Shared:
+class _RegionFunctions:
     """One function for each distinct region of a body."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from .dispatch import conform, dispatch
 from .nodes import Node, Replacement, Value, Wired
 
 
-class _Task(NamedTuple):
+class _NodeTask(NamedTuple):
     """A node, or a replacement that runs at a node. None is for a result that is not wanted."""
 
     node: Node
@@ -66,7 +66,9 @@ def run(
     return cast(list[jax.Array], [computed.get(v, v.constant) for v in graph.outputs])
 
 
-def schedule(graph: Wired, replacements: Sequence[Replacement]) -> tuple[list[_Task], list[_Task]]:
+def schedule(
+    graph: Wired, replacements: Sequence[Replacement]
+) -> tuple[list[_NodeTask], list[_NodeTask]]:
     """The steps that can run, in order, and the replacements that would wait for ever."""
     return _in_order(_needed(graph, _steps(graph, replacements)))
 
@@ -99,9 +101,9 @@ def _at(node: Node) -> Iterator[None]:
         yield
 
 
-def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Task]:
+def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_NodeTask]:
     """Everything that could run, with the calls opened that a replacement reaches into."""
-    steps: list[_Task] = []
+    steps: list[_NodeTask] = []
     replaced: set[Value] = set()
     opened: set[Node] = set()
     for replacement in replacements:
@@ -113,7 +115,7 @@ def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Task]:
         replaced.update(replacement.results)
         opened.update(call for node in producers for call in node.calls)
         at = replacement.at or producers[0]
-        steps.append(_Task(at, replacement.operands, replacement.results, replacement))
+        steps.append(_NodeTask(at, replacement.operands, replacement.results, replacement))
     for value in (v for replacement in replacements for v in replacement.operands):
         calls = value.producer.calls if value.producer else ()
         hiding = [i for i, call in enumerate(calls) if value not in call.outputs]
@@ -124,11 +126,11 @@ def _steps(graph: Wired, replacements: Sequence[Replacement]) -> list[_Task]:
                 v if v not in replaced and v.producer and v.producer.index >= node.index else None
                 for v in node.outputs
             ]
-            steps.append(_Task(node, node.inputs, outputs))
+            steps.append(_NodeTask(node, node.inputs, outputs))
     return sorted(steps, key=lambda step: step.node.index)
 
 
-def _needed(graph: Wired, steps: list[_Task]) -> list[_Task]:
+def _needed(graph: Wired, steps: list[_NodeTask]) -> list[_NodeTask]:
     makers = {v: i for i, step in enumerate(steps) for v in step.outputs}
     pending = [i for i, step in enumerate(steps) if step.has_effects]
     pending += [makers[v] for v in graph.outputs if v in makers]
@@ -140,7 +142,7 @@ def _needed(graph: Wired, steps: list[_Task]) -> list[_Task]:
     return [steps[i] for i in sorted(needed)]
 
 
-def _in_order(steps: list[_Task]) -> tuple[list[_Task], list[_Task]]:
+def _in_order(steps: list[_NodeTask]) -> tuple[list[_NodeTask], list[_NodeTask]]:
     """The given order, except that a step waits for its operands and for earlier effects."""
     makers = {v: i for i, step in enumerate(steps) for v in step.outputs}
     waiting, followers, last_effect = [], collections.defaultdict(list), None

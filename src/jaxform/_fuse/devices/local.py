@@ -16,7 +16,7 @@ from jax import Array
 from jaxform.axes import random_bits
 
 from ..terms import build
-from ..terms.model import Function, Indexed, Position, Term
+from ..terms.model import Function, Indexed, Iota, Term
 from ..terms.named_axes import Axes, Axis, numbered
 from ..terms.plans import Plan
 
@@ -81,7 +81,7 @@ def _at(x: Indexed, positions: Mapping[Axis, Term]) -> Term:
     if ramp.keys().isdisjoint(positions):
         return x
     along = [positions.get(axis) or build.position((axis,)) for axis in ramp]
-    kind = _Index if isinstance(x, Position) else _Bits
+    kind = _Index if isinstance(x, Iota) else _Bits
     fn = kind(tuple(ramp.values()), x.ramp.offset, x.dtype)
     return Function((*x.inputs, *along), x.axes, x.dtype, fn)
 

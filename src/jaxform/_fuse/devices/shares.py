@@ -17,7 +17,7 @@ from jaxform.graph import Value
 
 from ..terms.model import Term
 from ..terms.named_axes import Axes, Axis
-from ..terms.plans import Devices, Plan, Share
+from ..terms.plans import Devices, MeshShare, Plan
 
 # An Auto mesh does not say what it splits. A sequence is taken to be split if the examples are too
 # few for the devices and each would get this many queries, or else if it is this long.
@@ -57,7 +57,7 @@ def _from_types(
     return MeshRoles(tuple(batch), tuple(sequence))
 
 
-def choose(plan: Plan) -> tuple[Share, ...]:
+def choose(plan: Plan) -> tuple[MeshShare, ...]:
     """Nothing if attention is best left to the compiler, as it is unless the sequence is split."""
     if plan.devices is None or not all(plan.row in x.axes for x in plan.results):
         return ()
@@ -75,30 +75,32 @@ def choose(plan: Plan) -> tuple[Share, ...]:
     # Whole heads are best, as each then runs as it would on one device. Any tensor parallelism
     # comes before the sequence's axes, so that it keeps the heads that it has.
     heads = [axis for axis in axes if axis not in examples]
-    shares: list[Share] = []
+    shares: list[MeshShare] = []
     for name in sorted(sizes, key=lambda name: (name not in roles.batch, name in roles.sequence)):
         options = [*examples, *heads] if name in roles.batch else [*heads, *examples]
         shares += _exactly(name, sizes[name], options, shares) or _of_queries(
-            plan, Share(name, plan.row, sizes[name]), shares
+            plan, MeshShare(name, plan.row, sizes[name]), shares
         )
     return tuple(shares)
 
 
-def parts_of(axis: Axis, shares: Sequence[Share]) -> int:
+def parts_of(axis: Axis, shares: Sequence[MeshShare]) -> int:
     return math.prod(share.parts for share in shares if share.axis is axis)
 
 
-def _exactly(name: str, size: int, axes: Sequence[Axis], earlier: Sequence[Share]) -> list[Share]:
+def _exactly(
+    name: str, size: int, axes: Sequence[Axis], earlier: Sequence[MeshShare]
+) -> list[MeshShare]:
     """A mesh axis spread over some axes, such as the groups of heads and the heads of a group."""
     shares = []
     for axis in axes:
         parts = math.gcd(size, axis.size // parts_of(axis, earlier))
-        shares += [Share(name, axis, parts)] * (parts > 1)
+        shares += [MeshShare(name, axis, parts)] * (parts > 1)
         size //= parts
     return shares if size == 1 else []
 
 
-def _of_queries(plan: Plan, share: Share, earlier: Sequence[Share]) -> list[Share]:
+def _of_queries(plan: Plan, share: MeshShare, earlier: Sequence[MeshShare]) -> list[MeshShare]:
     parts = parts_of(plan.row, [*earlier, share])
     may_pad = plan.row.size % parts == 0 or not plan.has_nonlinear_derivative
     return [share] if may_pad and plan.row.size >= _FEWEST_QUERIES * parts else []

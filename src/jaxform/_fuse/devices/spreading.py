@@ -26,7 +26,7 @@ from ..terms import affine, bounds, build, graphs, softmax
 from ..terms.affine import Diagonals
 from ..terms.model import Matmul, Term
 from ..terms.named_axes import Axes, Axis, Layout, arrange, leaves, separate
-from ..terms.plans import Plan, Runner, Share
+from ..terms.plans import MeshShare, Plan, Runner
 from . import local, runs
 from .shares import parts_of
 
@@ -88,7 +88,7 @@ class Spread:
         pairs = zip(on_each(*map(self._by_device, padded, axes)), plan.results, strict=True)
         return [runs.unpadded(self._from_devices(x, y.axes), y.axes, row) for x, y in pairs]
 
-    def _shares_of(self, axes: Axes) -> list[Share]:
+    def _shares_of(self, axes: Axes) -> list[MeshShare]:
         """Those of each mesh axis that splits an array's heads or examples."""
         names = {share.name for share in self._of_heads if share.axis in axes}
         return [share for share in self._of_heads if share.name in names]

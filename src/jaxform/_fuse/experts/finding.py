@@ -21,15 +21,15 @@ from ..terms.model import Dot
 from ..terms.named_axes import size
 from ..terms.plans import Plan, Runner
 from . import replacing, spellings, stacks
-from .spellings import Mixture
+from .spellings import SpelledMixture
 
-_Spelling = Callable[[Node, spellings.DotOf], Mixture | None]
+_Spelling = Callable[[Node, spellings.DotOf], SpelledMixture | None]
 _NO_ZEROS = (
     "nothing proves that a gate is zero, with its derivative, for the experts that were not chosen"
 )
 
 
-class Found(NamedTuple):
+class FoundMixture(NamedTuple):
     """A mixture that runs on its chosen tokens, with the nodes that it takes the place of."""
 
     replacement: Replacement
@@ -37,7 +37,7 @@ class Found(NamedTuple):
     expert_count: int
 
 
-class Search:
+class MixtureSearch:
     """Goes through a graph from its end, so that each mixture is taken from its last operation.
 
     Attributes:
@@ -49,7 +49,7 @@ class Search:
         self, graph: Graph, dot: Callable[[Op, Op], Dot], runner: Callable[[str, Plan], Runner]
     ) -> None:
         self._graph, self._dot, self._runner = graph, dot, functools.partial(runner, EXPERTS)
-        self.found: list[Found] = []
+        self.found: list[FoundMixture] = []
         self._taken: set[Node] = set()
         self._reasons: dict[Node, str] = {}
         self._starts = [node for node in graph.nodes if stacks.has_stacked_weights(node)]
@@ -95,7 +95,7 @@ class Search:
             return
         if mixture and replacement:
             nodes = {node for node in mixture.region.absorbed if not _only_renames(node)}
-            self.found.append(Found(replacement, nodes, size(mixture.region.expert)))
+            self.found.append(FoundMixture(replacement, nodes, size(mixture.region.expert)))
             self._taken |= nodes
 
     def _ends_a_mixture(self, matmul: Node) -> bool:

@@ -12,16 +12,16 @@ from ..regions.growth import CannotTile
 from ..terms import build, graphs
 from ..terms.model import (
     Elementwise,
+    Iota,
     Matmul,
     Operand,
-    Position,
     Positional,
     RandomBits,
     Scalar,
     Term,
 )
 from ..terms.named_axes import Axes, Axis, Layout, leaves, numbered, size
-from .spellings import Mixture
+from .spellings import SpelledMixture
 
 # A number that no axis of a frozen region has.
 _MERGED = -1
@@ -37,10 +37,10 @@ class Merged:
         matmuls: Those of its terms that multiply tokens by an expert's weights.
     """
 
-    def __init__(self, mixture: Mixture, *, prepares_inside: bool) -> None:
+    def __init__(self, mixture: SpelledMixture, *, prepares_inside: bool) -> None:
         region = mixture.region
         order = leaves(region.expert, region.tokens)
-        self._frozen = frozen = freezing.Frozen([mixture.summand], order)
+        self._frozen = frozen = freezing.FrozenTerms([mixture.summand], order)
         self._tokens, self.expert = frozen.axes(region.tokens), frozen.axes(region.expert)
         if len(self.expert) > 1 or size(self._tokens) == 1 or region.has_repeated_axis:
             raise CannotTile
@@ -84,7 +84,7 @@ class Merged:
         """Those that run for each expert on its own tokens. The others run whole, beforehand."""
         inside, of_pairs = set[Term](), (*self._tokens, *self.expert)
         for x in graphs.in_order([summand]):
-            if isinstance(x, Operand | Scalar | Position) or not {*self.expert} <= {*x.axes}:
+            if isinstance(x, Operand | Scalar | Iota) or not {*self.expert} <= {*x.axes}:
                 continue
             if not x.has(self._tokens):
                 inside.update([x] if prepares_inside and isinstance(x, Elementwise) else [])

@@ -18,7 +18,7 @@ from ..terms import build
 from ..terms.named_axes import size
 from ..terms.plans import RoutedPlan, Runner
 from .plans import Merged
-from .spellings import Mixture
+from .spellings import SpelledMixture
 
 # With fewer tokens than this for each expert, many have none, and their weights are best not read.
 _FEWEST_IN_A_ROUND = 2
@@ -30,7 +30,7 @@ _MOST_CHOSEN = 0.75
 
 
 def replacement(
-    mixture: Mixture, at: Node, runner: Callable[[RoutedPlan], Runner]
+    mixture: SpelledMixture, at: Node, runner: Callable[[RoutedPlan], Runner]
 ) -> Replacement | None:
     """None if the sum holds no expert's matmul. It raises `CannotTile` if routing would not pay."""
     choice, tokens = mixture.choice, size(mixture.region.tokens)

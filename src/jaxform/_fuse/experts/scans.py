@@ -19,7 +19,7 @@ from jaxform._analysis.matmuls import is_matmul, matmul_flops
 from jaxform._common.trees import has_inexact_dtype
 from jaxform.graph import Graph, Node, Replacement, Value
 
-from .finding import Found
+from .finding import FoundMixture
 
 
 def as_vmap(scan: Node) -> Replacement | None:
@@ -76,7 +76,7 @@ def as_vmap(scan: Node) -> Replacement | None:
     return Replacement(scan.outputs, scan.inputs, mapped, scan)
 
 
-def is_among(scan: Node, mixtures: Sequence[Found]) -> bool:
+def is_among(scan: Node, mixtures: Sequence[FoundMixture]) -> bool:
     """Whether the largest matmul of a scan's body has become part of a mixture, one step each."""
     matmuls = (node.op for node in Graph(scan.op.bodies[0]).nodes if is_matmul(node.op))
     source = max(matmuls, key=matmul_flops).source

@@ -50,7 +50,7 @@ class Choice(NamedTuple):
     fill: float | None = None
 
 
-class Mixture(NamedTuple):
+class SpelledMixture(NamedTuple):
     """A value, as the sum of a term over the chosen experts and then over any tokens it lacks.
 
     Attributes:
@@ -66,7 +66,7 @@ class Mixture(NamedTuple):
     is_dense: bool = True
 
 
-def gated(root: Node, dot: DotOf) -> Mixture | None:
+def gated(root: Node, dot: DotOf) -> SpelledMixture | None:
     """A sum or a matmul whose operand is zero for the experts that a token did not choose."""
     known = Gates(_stand_in)
     for side, operand in enumerate(root.inputs):
@@ -85,11 +85,11 @@ def gated(root: Node, dot: DotOf) -> Mixture | None:
             region.tokens = leaves(*(layout[dim] for dim in _token_dims(mask, expert_dim)))
             if set(leaves(region.expert)) <= set(leaves(lifted.over)):
                 summand = _unsummed(_pulled(region, root, lifted), region)
-                return Mixture(root.outputs[0], lifted.outputs[0], summand, region, choice)
+                return SpelledMixture(root.outputs[0], lifted.outputs[0], summand, region, choice)
     return None
 
 
-def single(root: Node, dot: DotOf) -> Mixture | None:
+def single(root: Node, dot: DotOf) -> SpelledMixture | None:
     """One expert's result, which is zero for the tokens that a router did not give it."""
     (value,), known = root.outputs, Gates(_stand_in)
     mask = known.support(value)
@@ -101,10 +101,10 @@ def single(root: Node, dot: DotOf) -> Mixture | None:
     if lifted is None or not gates.is_routed(choice.sources):
         return None
     region.tokens = leaves(*(lifted.outputs[0][dim] for dim in _token_dims(mask, None)))
-    return Mixture(value, lifted.outputs[0], _pulled(region, root, lifted), region, choice)
+    return SpelledMixture(value, lifted.outputs[0], _pulled(region, root, lifted), region, choice)
 
 
-def picked(root: Node, dot: DotOf) -> Mixture | None:
+def picked(root: Node, dot: DotOf) -> SpelledMixture | None:
     """A gather of some experts' results for each token."""
     (outputs, indices), region = root.inputs, Experts(root, root.inputs[1:], dot)
     lifted = region.lift(root)
@@ -114,10 +114,10 @@ def picked(root: Node, dot: DotOf) -> Mixture | None:
     region.tokens, region.expert = leaves(*lifted.inputs[1][:-1]), lookup.expert
     choice = _by_indices(root, indices, lookup)
     summand = region.pull(outputs, lifted.inputs[0])
-    return Mixture(root.outputs[0], lifted.outputs[0], summand, region, choice)
+    return SpelledMixture(root.outputs[0], lifted.outputs[0], summand, region, choice)
 
 
-def gathered(gather: Node, root: Node, dot: DotOf) -> Mixture | None:
+def gathered(gather: Node, root: Node, dot: DotOf) -> SpelledMixture | None:
     """The last matmul of weights that are gathered for each token."""
     region = _Gathered(root, gather, dot)
     lifted = region.lift(root)
@@ -130,10 +130,12 @@ def gathered(gather: Node, root: Node, dot: DotOf) -> Mixture | None:
     # A weight that is filled with NaN makes the result NaN. Any other fill makes it nothing simple.
     if choice.fill is not None and not math.isnan(choice.fill):
         return None
-    return Mixture(root.outputs[0], lifted.outputs[0], summand, region, choice, is_dense=False)
+    return SpelledMixture(
+        root.outputs[0], lifted.outputs[0], summand, region, choice, is_dense=False
+    )
 
 
-def ragged(root: Node, dot: DotOf) -> Mixture | None:
+def ragged(root: Node, dot: DotOf) -> SpelledMixture | None:
     """The last of some ragged matmuls with the same groups."""
     if not _is_plain_ragged(root):
         return None
@@ -149,7 +151,7 @@ def ragged(root: Node, dot: DotOf) -> Mixture | None:
     if summand is None or not region.expert:
         return None
     choice = Choice(root.inputs[2:], chosen, 1 / count)
-    return Mixture(root.outputs[0], layout, summand, region, choice, is_dense=False)
+    return SpelledMixture(root.outputs[0], layout, summand, region, choice, is_dense=False)
 
 
 def _length(value: Value) -> int:
@@ -217,24 +219,24 @@ def _by_mask(value: Value, mask: Mask, expert_dim: int | None, known: Gates) -> 
     return Choice(sources, chosen, gates.chosen_share(sources))
 
 
-class _Lookup(NamedTuple):
+class _ExpertIndex(NamedTuple):
     """The component of a gather's indices that names an expert, and the axis that it indexes."""
 
     component: int
     expert: Axes
 
 
-def _lookup(gather: Node, lifted: Lifted) -> _Lookup | None:
+def _lookup(gather: Node, lifted: Lifted) -> _ExpertIndex | None:
     """None unless the gather takes one position along one axis, and keeps all the others."""
     params, (operand, _) = gather.op.params, lifted.inputs
     mixed = [dim for dim, axes in enumerate(operand) if axes and {*axes} <= {*lifted.over}]
     indexed = params["dimension_numbers"].start_index_map
     if len(mixed) != 1 or mixed[0] not in indexed or params["slice_sizes"][mixed[0]] != 1:
         return None
-    return _Lookup(indexed.index(mixed[0]), operand[mixed[0]])
+    return _ExpertIndex(indexed.index(mixed[0]), operand[mixed[0]])
 
 
-def _by_indices(gather: Node, indices: Value, lookup: _Lookup) -> Choice:
+def _by_indices(gather: Node, indices: Value, lookup: _ExpertIndex) -> Choice:
     count, params = size(lookup.expert), gather.op.params
     fills = params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
 
@@ -245,7 +247,7 @@ def _by_indices(gather: Node, indices: Value, lookup: _Lookup) -> Choice:
     return Choice([indices], chosen, 1 / count, params["fill_value"] if fills else None)
 
 
-class _Indexed(Experts):
+class _IndexedWeights(Experts):
     """The user's arrays have no axis of experts. Only the terms get one, from the weights."""
 
     def is_of_pairs(self, axes: Axes) -> bool:
@@ -264,13 +266,13 @@ class _Indexed(Experts):
         return [x if x.has(self.expert) else x.but(axes=(*self.expert, *x.axes)) for x in results]
 
 
-class _Gathered(_Indexed):
+class _Gathered(_IndexedWeights):
     def __init__(self, root: Node, gather: Node, dot: DotOf) -> None:
         self._gather = gather
         super().__init__(root, gather.inputs[1:], dot)
         self._indices = fresh(gather.inputs[1].type.shape)
         self.tokens = leaves(*self._indices[:-1])
-        self.lookup: _Lookup | None = None
+        self.lookup: _ExpertIndex | None = None
 
     def is_start(self, node: Node) -> bool:
         """Whether it gathers by the same indices, as the gathers of other weights and biases do."""
@@ -307,7 +309,7 @@ def _is_plain_ragged(node: Node) -> bool:
     return has_ranks and is_by_rows and node.op.params["group_offset"] is None
 
 
-class _Ragged(_Indexed):
+class _Ragged(_IndexedWeights):
     def __init__(self, root: Node, dot: DotOf) -> None:
         self._sizes = root.inputs[2]
         super().__init__(root, [self._sizes], dot)

@@ -18,7 +18,7 @@ from jaxform.axes import Block, Indices, Selection
 from ..terms.cuts import Cut
 from . import rounds
 from .blocks import Dims
-from .sweeps import Liveness, Some, Sweep
+from .sweeps import CellLiveness, Some, Sweep
 from .tile_functions import at_least_float32
 
 _Step = Callable[[Array, list[Array]], list[Array]]
@@ -49,7 +49,7 @@ class RoutedSweep(Sweep):
     def _loop(
         self, cuts: Sequence[Cut], args: Sequence[Array], starts: Some, repeat: _Repeat
     ) -> list[Array]:
-        live: Liveness = self.live  # type: ignore[assignment]
+        live: CellLiveness = self.live  # type: ignore[assignment]
         (count, group), (length, tokens_in_a_round) = cuts
         ranks = rounds.ranks(live(cuts, *args[: live.reads]), self.runs)
         loads = ranks[..., -1].max(0)

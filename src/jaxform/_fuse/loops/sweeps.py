@@ -48,7 +48,7 @@ class Cutter(Protocol):
     def __call__(self, platform: str | None, /) -> Sequence[Cut]: ...
 
 
-class Liveness(Protocol):
+class CellLiveness(Protocol):
     """Gives a Boolean for each cell. A cell that is not *live* adds only zeros, and is skipped."""
 
     @property
@@ -72,7 +72,7 @@ class Sweep(Fused):
     cutter: Cutter
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
-    live: Liveness | None = None
+    live: CellLiveness | None = None
     dtypes: tuple[np.dtype, ...] | None = None
 
     def formula(self, *args: Array) -> list[Array]:
@@ -89,7 +89,7 @@ class Sweep(Fused):
         self,
         cuts: Sequence[Cut],
         args: Sequence[Array],
-        live: Liveness | None,
+        live: CellLiveness | None,
         *,
         may_peel: bool = False,
     ) -> list[Array]:
@@ -259,7 +259,7 @@ def _added(sum_: Array, tile: Array, dims: Dims, blocks: Blocks) -> Array:
 class _LiveInAny:
     """Under `vmap` the examples share one loop, which visits a cell if any of them needs it."""
 
-    live: Liveness
+    live: CellLiveness
     in_axes: tuple[int | None, ...]
 
     @property

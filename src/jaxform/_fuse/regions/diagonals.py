@@ -20,7 +20,7 @@ from jaxform._common.functions import values_of
 from jaxform.graph import Node, Value
 
 from ..terms import affine, build
-from ..terms.model import Position, Ramp, Slice, Term
+from ..terms.model import Iota, Ramp, Slice, Term
 from ..terms.named_axes import Axes, Layout, fresh, leaves, size
 from .lifting import Lifted
 from .upstream import Upstream
@@ -50,7 +50,7 @@ class _Diagonal(NamedTuple):
     def mask(self) -> Term:
         first = leaves(self.first)
         ramp = Ramp((first,), offset=self.second_start - self.first_start)
-        shifted = Position((), first, jnp.dtype(jnp.int32), ramp)
+        shifted = Iota((), first, jnp.dtype(jnp.int32), ramp)
         return build.elementwise(lax.eq_p, shifted, build.position(leaves(self.second)), dtype=bool)
 
     def read(self, x: Term) -> Term:

@@ -18,7 +18,7 @@ from ..terms.model import Elementwise, Function, Operand, Outside, Slice, Term
 from ..terms.named_axes import Axes, Axis, Layout, leaves, numbered
 
 
-class Frozen:
+class FrozenTerms:
     """Terms over numbered axes, whose operands are numbered too. Equal regions give equal terms.
 
     Args:

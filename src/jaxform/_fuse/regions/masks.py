@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
     layout: Layout
 
 
-class Deferred(Box):
+class DeferredArray(Box):
     """A large array that enters a loop, a branch or a call as the small arrays behind it."""
 
     arrays: tuple[Array, ...]
@@ -70,7 +70,7 @@ def deferral(value: Value, reader: Node, *, with_matmuls: bool = False) -> Defer
     # The construct's body could not read the code for these back into terms.
     if result is None or any(isinstance(x, Pick | RandomBits) for x in graphs.in_order([result])):
         return None
-    frozen = freezing.Frozen([result], leaves(*layout))
+    frozen = freezing.FrozenTerms([result], leaves(*layout))
     recipe = Recipe(frozen.results[0], frozen.operands, frozen.layout(layout))
     return Deferral(recipe, frozen.values, list(upstream.absorbed))
 

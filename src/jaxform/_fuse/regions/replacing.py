@@ -56,7 +56,7 @@ def replacement(
     leading = (axis for axis in loop.others if axis not in loop.trailing)
     order = *leading, *loop.rows, *loop.columns, *loop.trailing
     masks = [] if loop.needed is None else [loop.needed]
-    frozen = freezing.Frozen([*parts, *(x for x, _ in steps), *masks], order)
+    frozen = freezing.FrozenTerms([*parts, *(x for x, _ in steps), *masks], order)
     remaining = iter(frozen.results)
     in_loop, finished, masks = ([next(remaining) for _ in each] for each in (parts, steps, masks))
     layouts = [frozen.layout(result.layout) for result in results]

@@ -16,7 +16,7 @@ import numpy as np
 from jaxform._analysis import constants
 
 from . import graphs
-from .model import Elementwise, Position, Scalar, Term
+from .model import Elementwise, Iota, Scalar, Term
 from .named_axes import Axis
 
 
@@ -56,7 +56,7 @@ def _read(result: Term, within: Diagonals | None) -> Affine | None:
         match x:
             case Scalar():
                 form = Affine(x.value, {})
-            case Position():
+            case Iota():
                 form = _position(x)
             case Elementwise():
                 with np.errstate(all="ignore"):
@@ -69,7 +69,7 @@ def _number(form: Affine | None) -> np.ndarray | None:
     return form.constant if form and not form.weights else None
 
 
-def _position(x: Position) -> Affine | None:
+def _position(x: Iota) -> Affine | None:
     weights = dict(x.ramp.of_each_axis())
     is_static = all(
         isinstance(n, int) for axis, stride in weights.items() for n in (axis.size, stride)

@@ -42,7 +42,7 @@ def highest_scores(softmax: Softmax, cuts: Sequence[Cut], operands: Sequence[Arr
     """An array with a dimension for each axis that is cut, and an element for each cell."""
     cut_axes, axes = softmax.cut_axes, softmax.scores.axes
     cut_of = dict(zip(cut_axes, cuts, strict=True))
-    high = _Bounds(softmax, cut_of, operands).compute().high
+    high = _BlockBounds(softmax, cut_of, operands).compute().high
     high = jnp.where(jnp.isnan(high), jnp.inf, high).astype(softmax.weights.dtype)
     high = high.max([dim for dim, axis in enumerate(axes) if axis not in cut_axes])
     remaining = [axis for axis in axes if axis in cut_axes]
@@ -70,7 +70,7 @@ def over_blocks(reduce: Callable[..., Array], x: Array, dim: int, cut: Cut) -> A
     return jnp.concatenate([*map(reduced, parts)], dim)
 
 
-class _Bounds:
+class _BlockBounds:
     """The interval of each term, with one element for each block of the axes that are cut."""
 
     def __init__(self, softmax: Softmax, cuts: dict[Axis, Cut], operands: Sequence[Array]) -> None:

@@ -21,8 +21,8 @@ from . import graphs
 from .model import (
     Elementwise,
     Function,
+    Iota,
     Operand,
-    Position,
     Positional,
     Ramp,
     Reduce,
@@ -40,9 +40,9 @@ def scalar(value: ArrayLike, dtype: DTypeLike) -> Scalar:
     return Scalar((), (), jnp.dtype(dtype), np.asarray(value).astype(dtype).tobytes())
 
 
-def position(axes: Axes, dtype: DTypeLike = jnp.int32) -> Position:
+def position(axes: Axes, dtype: DTypeLike = jnp.int32) -> Iota:
     """The index along a run of axes, as if they were one."""
-    return Position((), axes, jnp.dtype(dtype), Ramp((axes,)))
+    return Iota((), axes, jnp.dtype(dtype), Ramp((axes,)))
 
 
 def union(terms: Iterable[Term]) -> Axes:

@@ -21,10 +21,10 @@ from .model import (
     Elementwise,
     Function,
     Indexed,
+    Iota,
     Matmul,
     Operand,
     Pick,
-    Position,
     Positional,
     RandomBits,
     Reduce,
@@ -93,7 +93,7 @@ class Evaluator:
                 return array if array.dtype == x.dtype else lax.convert_element_type(array, x.dtype)
             case Scalar():
                 return jnp.asarray(x.value)
-            case Position():
+            case Iota():
                 offset = jnp.full((1,) * len(x.axes), x.ramp.offset, jnp.int32)
                 steps = (positions * stride for positions, stride in self._ramp(x))
                 return sum(steps, offset).astype(x.dtype)

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxform.axes.calls import CustomCall
+from jaxform.axes.calls import CustomCallOnPieces
 from jaxform.axes.resizing import Equation, Params, Resized
 from jaxform.axes.signatures import Resizable
 from jaxform.graph import Value
@@ -159,7 +159,7 @@ class Indexed(Term):
         return super().renamed(rename).but(ramp=ramp)
 
 
-class Position(Indexed):
+class Iota(Indexed):
     """The index itself, as an `iota` gives it."""
 
 
@@ -277,12 +277,16 @@ class Positional(Term):
     @property
     def is_custom(self) -> bool:
         """Whether it is a function of the user's that has a custom derivative."""
-        return isinstance(self.operation, CustomCall)
+        return isinstance(self.operation, CustomCallOnPieces)
 
     @property
     def nonlinear_arrays(self) -> frozenset[int]:
         """The indices in `layouts` of the arrays whose derivative is not linear."""
-        return self.operation.nonlinear if isinstance(self.operation, CustomCall) else frozenset()
+        return (
+            self.operation.nonlinear
+            if isinstance(self.operation, CustomCallOnPieces)
+            else frozenset()
+        )
 
     @property
     def has_nonlinear_derivative(self) -> bool:

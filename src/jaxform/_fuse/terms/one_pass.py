@@ -74,7 +74,7 @@ def _exponentials(x: Array, top: Array) -> Array:
     return jnp.exp(x - shift[..., None])
 
 
-class _Rows(NamedTuple):
+class _ReducedRows(NamedTuple):
     """What a reduction reads, and along which axes."""
 
     logits: Term
@@ -125,16 +125,16 @@ def _exponent(total: Term) -> Term:
     return exp.inputs[0]
 
 
-def _rows_of_maximum(maximum: Term) -> _Rows:
-    return _Rows(maximum.inputs[0], maximum.over)
+def _rows_of_maximum(maximum: Term) -> _ReducedRows:
+    return _ReducedRows(maximum.inputs[0], maximum.over)
 
 
-def _rows_of_total(total: Term) -> _Rows:
+def _rows_of_total(total: Term) -> _ReducedRows:
     logits, _ = _exponent(total).inputs
-    return _Rows(logits, total.over)
+    return _ReducedRows(logits, total.over)
 
 
-def _statistic(choose: Callable[[Array], Array], rows: _Rows) -> Term:
+def _statistic(choose: Callable[[Array], Array], rows: _ReducedRows) -> Term:
     """The maximum or the sum. The two share a term, and so share their reading of the logits."""
     logits, over = rows
     kept = separate(tuple(axis for axis in logits.axes if axis not in over))

@@ -19,7 +19,7 @@ from .named_axes import Axes, Axis, estimated_size
 Runner = Callable[..., Sequence[Array]]
 
 
-class Share(NamedTuple):
+class MeshShare(NamedTuple):
     """A mesh axis, or a factor of one, that splits an axis of a plan into some parts."""
 
     name: str
@@ -59,7 +59,7 @@ class Plan:
     is_frugal: bool = False
     is_of_pairs: bool = dataclasses.field(default=False, kw_only=True)
     devices: Devices | None = dataclasses.field(default=None, kw_only=True)
-    shares: tuple[Share, ...] = dataclasses.field(default=(), kw_only=True)
+    shares: tuple[MeshShare, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def terms(self) -> list[Term]:

@@ -136,12 +136,12 @@ def split(plan: Plan) -> SoftmaxParts | None:
     """None if the plan needs whole rows, or is quicker in them."""
     if plan.has_nonlinear_derivative or plan.is_of_pairs:
         return None
-    reading = _Reading(plan)
+    reading = _LinearSums(plan)
     softmax = reading.softmax()
     return _Rewriting(plan, reading, softmax).parts() if softmax else None
 
 
-class _Reading:
+class _LinearSums:
     """Finds the sums that are linear in an exponential.
 
     Attributes:
@@ -257,7 +257,7 @@ class _Reading:
 class _Rewriting:
     """Writes each small term of a plan in terms of what the loop gives."""
 
-    def __init__(self, plan: Plan, reading: _Reading, softmax: Softmax) -> None:
+    def __init__(self, plan: Plan, reading: _LinearSums, softmax: Softmax) -> None:
         self._plan, self._softmax = plan, softmax
         self._late, self._sums, self._reductions = reading.late, reading.sums, reading.reductions
         self._operand_count = len(plan.operands) + 1

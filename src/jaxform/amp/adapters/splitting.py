@@ -19,7 +19,7 @@ from ..analysis import summary
 from ..analysis.bits import Bits, read, union
 from ..analysis.decisions import Decisions
 from ..analysis.unused_patterns import matched_matmuls
-from ..policy import Policy, Reason, marked_reason, requested
+from ..policy import CastPolicy, Reason, marked_reason, requested
 from . import analysis, updated
 from .analysis import IS_FOLLOWED, READERS, UPDATES
 from .factors import marked
@@ -30,7 +30,7 @@ Results = Operand | Sequence[Operand]
 
 
 def protect_updates(
-    body: Body, args: Sequence[Operand], policy: Policy, paths: Sequence[str]
+    body: Body, args: Sequence[Operand], policy: CastPolicy, paths: Sequence[str]
 ) -> Body:
     """The same function, with no matmul that would round an updated weight.
 

@@ -17,8 +17,8 @@ from ..matmul import fp8
 from ..matmul.einsum import EinsumSpec
 from ..policy import (
     REQUESTS,
+    CastPolicy,
     Half,
-    Policy,
     Reason,
     marked_reason,
     requested,
@@ -73,7 +73,7 @@ class Decisions:
     """
 
     def __init__(
-        self, body: Body, policy: Policy, context: Context | None, paths: Sequence[str] = ()
+        self, body: Body, policy: CastPolicy, context: Context | None, paths: Sequence[str] = ()
     ) -> None:
         if context is None:
             inputs = tuple(VARIES | m << PATTERNS_SHIFT for m in map(policy.matching_path, paths))

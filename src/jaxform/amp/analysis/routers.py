@@ -40,7 +40,7 @@ _KEEPS_A_SELECTION = linearity.ADDITIVE - families.COMPLEX
 _SHARE, _SHARE_OF_A_HEAD, _MOST_CODES = 1 / 8, 1 / 50, 2**14
 
 
-class _Scores(Facts):
+class _RouterScores(Facts):
     def transfer(self, op: Op, operands: Bits) -> Sequence[int]:
         name, facts = op.primitive.name, union(operands)
         if is_matmul(op):
@@ -49,7 +49,7 @@ class _Scores(Facts):
         return [facts & _ACTIVATION | _EXTREME * bool(is_extreme)] * len(op.outputs)
 
 
-class _Choices(Demands):
+class _ExpertChoices(Demands):
     def of_unwired(self, body: Body) -> int:
         return _LIVE
 
@@ -81,8 +81,8 @@ class _Choices(Demands):
         return demands
 
 
-_SCORES = _Scores()
-_CHOICES = _Choices(_SCORES)
+_SCORES = _RouterScores()
+_CHOICES = _ExpertChoices(_SCORES)
 
 
 def _is_float(type_: ShapedArray) -> bool:

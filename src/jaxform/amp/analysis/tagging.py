@@ -18,12 +18,12 @@ from jaxform import Body, Box, Op, Transform, stage
 from jaxform._common.functions import unchanged
 from jaxform._fuse.transform import is_tiled
 
-from ..policy import FOUND_BY_ANALYSIS, Policy, Reason
+from ..policy import FOUND_BY_ANALYSIS, CastPolicy, Reason
 from .decisions import Context, Decisions
 
 
 def with_reasons(
-    program: Body, policy: Policy, paths: Sequence[str], args: Sequence[Array | Box]
+    program: Body, policy: CastPolicy, paths: Sequence[str], args: Sequence[Array | Box]
 ) -> Body:
     """The program with a tag on each matmul that the analysis keeps in float32."""
     if _first_reason(Decisions(program, policy, None, paths), set()) is None:
@@ -60,7 +60,7 @@ class _Tag(Transform):
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
-    policy: Policy
+    policy: CastPolicy
     paths: tuple[str, ...]
     context: Context | None = None
 

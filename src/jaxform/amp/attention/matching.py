@@ -26,7 +26,7 @@ from .masking import SATURATING
 _HIDING = -1e3
 
 
-class _Mask(NamedTuple):
+class _MaskedScores(NamedTuple):
     """The scores are `fill` wherever one of the conditions fails."""
 
     conditions: list[Term]
@@ -89,7 +89,7 @@ class _Scores:
         self._varying = graphs.dependents(every, matmuls, smooth=False)
         self.scale = 1.0
         self.factor: Term | None = None
-        self._masks: list[_Mask] = []
+        self._masks: list[_MaskedScores] = []
         # Each bias, with what it is multiplied by afterwards.
         self._biases: list[tuple[Term, float]] = []
         self.modifier: Modifier | None = None
@@ -112,7 +112,7 @@ class _Scores:
             if fill is None or not fill * later <= _HIDING:
                 raise NoKernel("a mask does not put a large negative number in the scores")
             condition = x.inputs[0] if index == 2 else build.elementwise(lax.not_p, x.inputs[0])
-            self._masks.append(_Mask([*conjuncts(condition)], fill * later))
+            self._masks.append(_MaskedScores([*conjuncts(condition)], fill * later))
             return before
         elif x.name == "add" or (x.name == "sub" and not index):
             self._biases.append((x.inputs[1 - index], later if x.name == "add" else -later))
@@ -122,7 +122,7 @@ class _Scores:
             and is_flag(flag := x.inputs[1 - index])
             and flag.has(self._softmax.columns)
         ):
-            self._masks.append(_Mask([*conjuncts(flag)], self._fill_by_multiplying(flag)))
+            self._masks.append(_MaskedScores([*conjuncts(flag)], self._fill_by_multiplying(flag)))
             return before
         elif x.name == "mul" or (x.name == "div" and not index):
             self._scale_by(x.inputs[1 - index], divides=x.name == "div")

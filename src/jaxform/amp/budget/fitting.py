@@ -14,7 +14,7 @@ from jaxform._common.tables import place, quantity
 from jaxform._common.trees import is_inexact
 
 from . import costs
-from .pieces import Planner
+from .pieces import LayerPlanner
 
 
 class BudgetError(ValueError):
@@ -50,7 +50,7 @@ def run_within(total: int, device_count: int, program: Body, *args: Array) -> Se
         size = _kept_bytes(whole, arrays, varied)
     if size is None or size <= budget:
         return program(*args)
-    chain = Planner().chain(whole, varied)
+    chain = LayerPlanner().chain(whole, varied)
     option = chain.options[0]
     while size > budget:
         if option.size <= chain.options[-1].size:

@@ -31,7 +31,7 @@ from jaxform._common.functions import (
 from jaxform._common.trees import structs
 
 from . import costs
-from .mincut import Cut, ForwardGraph
+from .mincut import ForwardGraph, MinCut
 
 Tangents = Sequence[Array | SymbolicZero]
 Indices = tuple[int, ...]
@@ -68,11 +68,11 @@ class Linearized:
         )
 
     @functools.cached_property
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> list[MinCut]:
         return self.graph.cuts()
 
     def jvp(
-        self, cut: Cut, primals: Sequence[Array], tangents: Tangents
+        self, cut: MinCut, primals: Sequence[Array], tangents: Tangents
     ) -> tuple[list[Array], Tangents]:
         values, repeated = (
             self._run(self.ops, primals, {}),
@@ -89,7 +89,7 @@ class Linearized:
         ]
 
     def _apply_linear(
-        self, cut: Cut, values: Values, primals: Sequence[Array], tangents: Sequence[Array]
+        self, cut: MinCut, values: Values, primals: Sequence[Array], tangents: Sequence[Array]
     ) -> list[Array]:
         """Each checkpoint ends at the last reader of what it rebuilds, so that is held briefly."""
         linear, repeated = self._linear, {v for op in cut.repeated for v in op.outputs}
@@ -151,7 +151,7 @@ class Linearized:
         return values
 
 
-def with_cut(fn: Flat, choose: Callable[[Indices], tuple[Linearized, Cut]]) -> Flat:
+def with_cut(fn: Flat, choose: Callable[[Indices], tuple[Linearized, MinCut]]) -> Flat:
     """`fn`, keeping the cut that `choose` gives for the inputs that are differentiated."""
 
     @jax.custom_jvp

@@ -15,7 +15,7 @@ from jaxform._analysis import families
 from jaxform._common.functions import Flat
 
 from .linearized import Indices, Linearized, with_cut
-from .mincut import Cut
+from .mincut import MinCut
 
 Arrays = list[Array]
 ScanBody = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
@@ -63,7 +63,7 @@ def in_groups(op: Op, body: Flat, length: int) -> Flat:
         return [*carry, *ys]
 
     @functools.cache
-    def choose(varied: Indices) -> tuple[Linearized, Cut]:
+    def choose(varied: Indices) -> tuple[Linearized, MinCut]:
         """The regrouped inputs are only views, and are made again."""
         linearized = Linearized(run, op.in_types, varied)
         costly = (x for x in linearized.ops if x.primitive.name not in families.MOVES)

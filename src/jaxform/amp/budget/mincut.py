@@ -22,7 +22,7 @@ from . import costs
 _RESOLUTION = 1 / 64
 
 
-class Cut(NamedTuple):
+class MinCut(NamedTuple):
     """The variables to keep, and the operations that then run again, in order."""
 
     size: int
@@ -40,12 +40,12 @@ class ForwardGraph:
         self._order = {op: i for i, op in enumerate(ops)}
         self._work = {op: costs.work(op) for op in ops}
 
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> list[MinCut]:
         """From the one that keeps every residual to the one that keeps nothing."""
         first, last = self.keeping(self._makers), self.keeping(())
         return [first, *self._between(first, last, _RESOLUTION * first.size), last]
 
-    def keeping(self, allowed: Container[Var]) -> Cut:
+    def keeping(self, allowed: Container[Var]) -> MinCut:
         """The cut that stops at the first allowed variable on each path back from a residual."""
         kept: dict[Var, None] = {}
         repeated: set[Op] = set()
@@ -58,7 +58,7 @@ class ForwardGraph:
                 repeated.add(op)
                 pending += self._made(op.inputs)
         needed = tuple(v for v in kept if self._makers[v] not in repeated)
-        return Cut(
+        return MinCut(
             sum(map(costs.nbytes, needed)),
             sum(map(self._work.__getitem__, repeated)),
             needed,
@@ -68,7 +68,7 @@ class ForwardGraph:
     def _made(self, atoms: Iterable[Var]) -> list[Var]:
         return [v for v in costs.variables(atoms) if v in self._makers]
 
-    def _between(self, larger: Cut, smaller: Cut, resolution: float) -> list[Cut]:
+    def _between(self, larger: MinCut, smaller: MinCut, resolution: float) -> list[MinCut]:
         """At the price where two cuts cost the same, any cheaper one lies between them."""
         saving, work = larger.size - smaller.size, smaller.work - larger.work
         if saving <= resolution or work <= 0:
@@ -84,7 +84,7 @@ class ForwardGraph:
         small = extra[: len(extra) - len(large)]
         return [self.keeping({*smaller.kept, *small, *subset}) for subset in subsets]
 
-    def _cheapest(self, per_byte: int, per_flop: int) -> Cut:
+    def _cheapest(self, per_byte: int, per_flop: int) -> MinCut:
         """Flow enters at the residuals, passes backwards through each variable at up to its price,
         and leaves at each operation at up to its price. What it still reaches runs again.
         """

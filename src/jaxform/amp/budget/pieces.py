@@ -19,11 +19,11 @@ from jaxform._common.trees import structs
 from . import costs, layers, loops
 from .chain import Chain
 from .linearized import Indices, Linearized, with_cut
-from .mincut import Cut
+from .mincut import MinCut
 from .options import Option, Piece, frontier, steps
 
 
-class Planner:
+class LayerPlanner:
     """Plans each distinct layer once, so a deep model takes little longer than a shallow one."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Planner:
         key = part.fingerprint, varied
         if key not in self._pieces:
             is_construct = layers.is_planned_inside(part.ops[0])
-            piece = Nested(part, varied, self) if is_construct else Layer(part, varied)
+            piece = NestedLayers(part, varied, self) if is_construct else Layer(part, varied)
             self._pieces[key] = part, piece
         return self._pieces[key][1]
 
@@ -64,16 +64,16 @@ class Layer:
             options.append(Option(cut.size, cut.work, frozenset(range(len(types))), run))
         self.options = frontier(options)
 
-    def _cheapest(self, size: int, varied: Indices) -> tuple[Linearized, Cut]:
+    def _cheapest(self, size: int, varied: Indices) -> tuple[Linearized, MinCut]:
         """With frozen weights, fewer inputs are varied than were planned for."""
         linearized = self._linearized(varied)
         return linearized, min((x for x in linearized.cuts if x.size <= size), key=lambda x: x.work)
 
 
-class Nested:
+class NestedLayers:
     """A scan, branch, `shard_map` or long call. `part` is that one operation."""
 
-    def __init__(self, part: Body, varied: Indices, planner: Planner) -> None:
+    def __init__(self, part: Body, varied: Indices, planner: LayerPlanner) -> None:
         (self._op,), self._part = part.ops, part
         op, reached = self._op, {part.inputs[i] for i in varied}
         operands = {i for i, v in enumerate(op.inputs) if type(v) is Var and v in reached}

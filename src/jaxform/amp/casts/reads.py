@@ -52,7 +52,7 @@ def is_selection(op: Op) -> bool:
     return op.primitive.name in SELECTIONS and is_float32 and not op.bodies
 
 
-class _Reading(dataflow.Backward[Reads, None]):
+class _ReadDtypes(dataflow.Backward[Reads, None]):
     """How each value is read, if only a cast to `dtype` counts as rounding."""
 
     nothing = Reads()
@@ -88,7 +88,7 @@ class _Reading(dataflow.Backward[Reads, None]):
         return demand._replace(rounded=trips * demand.rounded)
 
 
-_reading = functools.cache(_Reading)
+_reading = functools.cache(_ReadDtypes)
 
 
 def of_body(body: Body, dtype: np.dtype) -> dict[Var, Reads]:

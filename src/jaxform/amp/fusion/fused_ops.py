@@ -88,7 +88,7 @@ class MixedTiled(Tiled):
         return super().describe() + (f"; {path}: {self.no_kernel}" if self.no_kernel else "")
 
 
-class Signature(NamedTuple):
+class RegionSignature(NamedTuple):
     """What the later passes need to know about the operation that stands for a region."""
 
     kind: str
@@ -96,13 +96,13 @@ class Signature(NamedTuple):
     matmuls: int
 
 
-def signature(op: Op) -> Signature | None:
+def signature(op: Op) -> RegionSignature | None:
     operation = op.params.get("operation")
     if isinstance(operation, Attention):
-        return Signature(ATTENTION, 3, 2)
+        return RegionSignature(ATTENTION, 3, 2)
     if isinstance(operation, Tiled):
         factors = operation.factors if isinstance(operation, MixedTiled) else 0
-        return Signature(operation.kind, factors, len(operation.plan.matmuls))
+        return RegionSignature(operation.kind, factors, len(operation.plan.matmuls))
     return None
 
 

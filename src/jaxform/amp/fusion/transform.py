@@ -19,7 +19,7 @@ from jaxform._fuse.transform import Fuse
 
 from ..attention.call import NoKernel
 from ..matmul import plans
-from ..policy import HALVES, REQUESTS, Policy
+from ..policy import HALVES, REQUESTS, CastPolicy
 from .fused_ops import MixedTiled
 from .kernels import in_kernel, reordered
 
@@ -27,7 +27,7 @@ from .kernels import in_kernel, reordered
 class MixedFuse(Fuse):
     """`fuse`, with a vendor's kernel for attention wherever one computes the same function."""
 
-    policy: Policy
+    policy: CastPolicy
 
     def dot(self, seed: Op, op: Op) -> Dot:
         is_half = all(type_.dtype in HALVES for type_ in op.in_types)

@@ -156,10 +156,10 @@ def _tangent(form: Fp8Matmul, primals: Sequence[Array], tangents: Sequence[Array
     # The backward pass need not keep an operand unless the other one has a tangent.
     x = (None,) * 3 if dy is None else (primals[0], *primals[2:4])
     y = (None,) * 3 if dx is None else (primals[1], *primals[4:6])
-    return Tangent(form)(dx, dy, *x, *y)[0].astype(form.dtype)
+    return Fp8Tangent(form)(dx, dy, *x, *y)[0].astype(form.dtype)
 
 
-class Tangent(Fused):
+class Fp8Tangent(Fused):
     """It takes both tangents, and then each operand's carrier, values and scale.
 
     Forward mode runs in half. The transpose runs in FP8.
@@ -196,7 +196,7 @@ class Tangent(Fused):
     def batch(self, args: Some, axes: Sequence[int | None]) -> Sequence[Array]:
         """Each lane is a matmul of its own, with its own scales."""
         spec = self.form.spec.batched()
-        return Tangent(self.form._replace(spec=spec))(*all_mapped(args, axes))
+        return Fp8Tangent(self.form._replace(spec=spec))(*all_mapped(args, axes))
 
 
 def _along_rows(spec: EinsumSpec, x: Quantised, y: Quantised) -> Array:

@@ -14,7 +14,7 @@ from ..analysis.bits import Bits, Facts, union
 _FROM_BACKWARD = 1  # An operation of a backward pass has gone into it.
 
 
-class _Gradients(Facts):
+class _GradientOrigins(Facts):
     def transfer(self, op: Op, operands: Bits) -> Sequence[int]:
         return [union(operands) | _FROM_BACKWARD * op.backward] * len(op.outputs)
 
@@ -25,7 +25,7 @@ def is_step(program: Program) -> bool:
     A loss may hold a gradient too, such as a force or a penalty. If its first result is a scalar
     that depends on one, it has yet to be differentiated.
     """
-    facts = _Gradients().outputs(program, (0,) * len(program.inputs))
+    facts = _GradientOrigins().outputs(program, (0,) * len(program.inputs))
     pairs = zip(program.outputs, facts, strict=True)
     from_backward = [v for v, bits in pairs if bits]
     shapes = {v.aval.shape for v in program.inputs}

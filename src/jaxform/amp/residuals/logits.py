@@ -34,7 +34,7 @@ class _Stage(enum.IntEnum):
     RAW = enum.auto()  # Its error may be larger than it is.
 
 
-class _Readers:
+class _LogitReaders:
     """Follows rebuilt logits to the matmuls and stored sums that end their influence."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ def find(decisions: Decisions, span: range) -> dict[Var, tuple[int, ...]]:
         if op.primitive.name == "reduce_max" or decisions.summaries[i].has_exponential:
             for v in mine:
                 pending.discard(v)
-                uses = _Readers()
+                uses = _LogitReaders()
                 uses.follow(ops[span.start : span.stop], {v: _Stage.LOGITS})
                 if uses.is_softmax and uses.is_smooth and len(uses.axes) == 1:
                     (logits[v],) = uses.axes

@@ -21,7 +21,7 @@ from ..analysis.decisions import Context, Decision, Decisions
 from ..casts.rules import CastRules, Operand, Results, Rule, float32_matmul
 from ..casts.widening import HeldInFloat32, widened
 from ..matmul import fp8
-from ..policy import Policy, Reason
+from ..policy import CastPolicy, Reason
 from ..residuals import storage
 from ..residuals.plan import ResidualPlan
 
@@ -42,7 +42,7 @@ class Probe(Transform):
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
-    policy: Policy
+    policy: CastPolicy
     switches: Array
     numbers: tuple[tuple[str, int], ...]
     is_differentiated: bool

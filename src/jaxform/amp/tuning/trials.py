@@ -19,7 +19,7 @@ from jaxform._common.trees import is_inexact
 
 from ..analysis import matmul_ids, routers
 from ..autocast import autocast
-from ..policy import ROUTER, Policy, full_precision
+from ..policy import ROUTER, CastPolicy, full_precision
 from .gradients import Gradients, Measured, results
 from .probe import Probe
 from .trips import Trips
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 class Trials:
     """`groups` numbers the argument that each of the program's inputs belongs to."""
 
-    def __init__(self, program: Program, policy: Policy, groups: Sequence[int]) -> None:
+    def __init__(self, program: Program, policy: CastPolicy, groups: Sequence[int]) -> None:
         self._program, self._policy, named = program, policy, matmul_ids.by_name(program)
         self._count = len(named)
         self._numbers = tuple((op.key, i) for i, ops in enumerate(named.values()) for op in ops)

@@ -21,7 +21,7 @@ from jaxform._common.trees import PyTree
 
 from ..analysis import matmul_ids
 from ..autocast import autocast
-from ..policy import Patterns, Policy, unmarked
+from ..policy import CastPolicy, Patterns, unmarked
 from ..report import lineage
 from .trials import Outcome, Trials
 
@@ -138,7 +138,7 @@ def tune(
     Raises:
         ValueError: If `fn` gives a NaN in float32.
     """
-    policy = Policy.checked(dtype, (), force, recompute=False, fuse=False)
+    policy = CastPolicy.checked(dtype, (), force, recompute=False, fuse=False)
     if not isinstance(tolerance, Real) or not tolerance >= 0:
         raise ValueError(f"tolerance is a relative error such as 0.01, not {tolerance!r}.")
     program = stage(fn, *args)

@@ -14,14 +14,14 @@ from jax import Array, lax
 
 from jaxform import Op
 
-from .graph import Graph, Rule, is_key
+from .graph import OnnxGraph, Rule, is_key
 from .shapes import reshape
 from .tools import emit, in_jax, is_float, keeping_nans, signed, unsigned
 
 _Mode = lax.GatherScatterMode
 
 
-class _Rows(NamedTuple):
+class _Windows(NamedTuple):
     """The windows of an operand, which is seen as a matrix once its axes are put in `order`.
 
     Attributes:
@@ -40,7 +40,7 @@ class _Rows(NamedTuple):
 
 def _rows(
     shape: Sequence[Any], indices: Array, sizes: Sequence[Any], numbers: Sequence[Sequence[int]]
-) -> _Rows:
+) -> _Windows:
     indexed, dropped, batched, batched_from = numbers
     whole = [
         a
@@ -68,7 +68,7 @@ def _rows(
         if axis in inner:
             row += lax.broadcasted_iota(jnp.int32, grid, indices.ndim - 1 + inner.index(axis))
     height, width = (math.prod(shape[axis] for axis in axes) for axes in (picked, whole))
-    return _Rows(picked + whole, height, width, row, fits, inner + whole)
+    return _Windows(picked + whole, height, width, row, fits, inner + whole)
 
 
 def _places(rank: int, window_axes: Sequence[int], window: list[int]) -> list[int]:
@@ -153,7 +153,7 @@ def _scatter(op: Op, x: Array, indices: Array, updates: Array) -> Array:
     return unsigned(done, dtype) if is_ranked else done.astype(dtype)
 
 
-def _dynamic_slice(g: Graph, op: Op, x: str, *starts: str) -> str:
+def _dynamic_slice(g: OnnxGraph, op: Op, x: str, *starts: str) -> str:
     if not starts:
         return x
     sizes = op.out_types[0].shape

@@ -21,8 +21,8 @@ from jaxform._common.meshes import MeshAxes
 from jaxform.axes import Location
 
 from .. import batches
-from ..loss import Inputs, Loss, Outcome, UnsuitableError
-from ..parameters import Role
+from ..loss import Loss, LossInputs, Outcome, UnsuitableError
+from ..parameters import LeafRole
 from .dealing import Deal
 from .passes import Flat, Numbered, Passes, Wrappers
 from .policy import Fact, Notes
@@ -43,8 +43,8 @@ class Microbatches:
     count: int
     spread: int = 1
 
-    def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
-        def run(inputs: Inputs) -> Outcome:
+    def __call__(self, loss: Loss, inputs: LossInputs, differentiate: bool) -> Outcome:
+        def run(inputs: LossInputs) -> Outcome:
             spread = math.lcm(self.spread, batches.typed_shards(inputs.batch))
             deal = Deal(self.count, spread)
             traced = _TracedLoss(loss, inputs)
@@ -64,7 +64,7 @@ class OnEachDevice:
     count: int
     axes: MeshAxes
 
-    def __call__(self, loss: Loss, inputs: Inputs, differentiate: bool) -> Outcome:
+    def __call__(self, loss: Loss, inputs: LossInputs, differentiate: bool) -> Outcome:
         """Raises `UnsuitableError` if the program shows that the compiler must split the work."""
         mesh = jax.sharding.get_abstract_mesh()
         device_count = math.prod(mesh.shape[axis] for axis in self.axes)
@@ -72,7 +72,7 @@ class OnEachDevice:
         # In the `shard_map`, a collective in the loss would otherwise span the devices.
         loss = dataclasses.replace(loss, names=mesh.axis_names)
 
-        def run(inputs: Inputs, pieces: Numbered) -> Outcome:
+        def run(inputs: LossInputs, pieces: Numbered) -> Outcome:
             traced = _TracedLoss(loss, inputs)
             if _names_shardings(traced.program):
                 raise UnsuitableError("The loss says itself how its arrays are split.")
@@ -97,10 +97,10 @@ class _TracedLoss:
     """The loss on the whole batch, in the dtypes that it was written in.
 
     Attributes:
-        program: From the leaves of the `Inputs` to those of the `Outputs`, with the loss first.
+        program: From the leaves of the `LossInputs` to those of the `Outputs`, with the loss first.
     """
 
-    def __init__(self, loss: Loss, inputs: Inputs) -> None:
+    def __init__(self, loss: Loss, inputs: LossInputs) -> None:
         leaves, structure = jax.tree.flatten(inputs)
 
         def flat(*leaves: Array) -> list[Array]:
@@ -139,7 +139,7 @@ class _TracedLoss:
     def _facts(self) -> list[Fact]:
         """Those of the program's inputs, before `seeded` finds which of them hold examples."""
         inputs = self._inputs
-        trained = set(self._loss.layout.pick(Role.TRAINED, range(len(inputs.arrays))))
+        trained = set(self._loss.layout.pick(LeafRole.TRAINED, range(len(inputs.arrays))))
         facts = []
         for i, leaf in enumerate(jax.tree.leaves(inputs)):
             is_key = trees.is_key(leaf) or leaf is inputs.key
@@ -152,13 +152,13 @@ def _is_wasteful(passes: Passes) -> bool:
     return passes.repeats_network or passes.largest_whole > _LARGEST_GATHERED
 
 
-def _batch_positions(inputs: Inputs) -> range:
+def _batch_positions(inputs: LossInputs) -> range:
     """The positions of the batch's leaves among those of all the inputs."""
     first = len(inputs.arrays)
     return range(first, first + len(jax.tree.leaves(inputs.batch)))
 
 
-def _pieces(inputs: Inputs, deal: Deal) -> Numbered:
+def _pieces(inputs: LossInputs, deal: Deal) -> Numbered:
     """Each array of the batch, cut into microbatches. XLA drops any that is not read."""
     leaves, pieces = jax.tree.leaves(inputs), {}
     for i in _batch_positions(inputs):

@@ -44,7 +44,7 @@ Numbered = dict[int, Array]
 Flat = Callable[..., Sequence[Array]]
 
 
-class Arguments(NamedTuple):
+class MicrobatchArguments(NamedTuple):
     """What the program takes on one microbatch.
 
     Attributes:
@@ -59,20 +59,20 @@ class Arguments(NamedTuple):
     totals: Numbered
     number: Array
 
-    def with_totals(self, totals: Numbered) -> Arguments:
+    def with_totals(self, totals: Numbered) -> MicrobatchArguments:
         return self._replace(totals=self.totals | totals)
 
 
 # A pass's work on one microbatch. It gives terms to add up, and the microbatch's parts.
-_Step = Callable[[Arguments], tuple[PyTree, Numbered]]
+_Step = Callable[[MicrobatchArguments], tuple[PyTree, Numbered]]
 
 
 class Wrappers(NamedTuple):
     """What the caller puts around the passes.
 
     Attributes:
-        transform: Transforms a function of the leaves of `Arguments`, given the input of the whole
-            batch's program that each leaf comes from.
+        transform: Transforms a function of the leaves of `MicrobatchArguments`, given the input
+            of the whole batch's program that each leaf comes from.
         place_gradients: Is applied to each microbatch's gradients, and to their running sums.
     """
 
@@ -112,7 +112,9 @@ class Passes:
         self._known: set[int] = set()
         # The tail reads no piece, so the first microbatch stands for any.
         first = {i: stacked[0] for i, stacked in pieces.items()}
-        self._arguments = Arguments(list(args), first, self._program.zero_totals(), jnp.int32(0))
+        self._arguments = MicrobatchArguments(
+            list(args), first, self._program.zero_totals(), jnp.int32(0)
+        )
         # Both give every part, and then the outputs. Side effects happen once, in the tail.
         self._without_effects = self._with_effects = self._stage(effects=False)
         if any(op.effects for op in body.ops):
@@ -159,10 +161,10 @@ class Passes:
             grads = jax.tree.map(jnp.add, self._over_devices(through_totals), grads)
         return outputs, grads
 
-    # The pruned programs. Each is a function of the leaves of `Arguments`.
+    # The pruned programs. Each is a function of the leaves of `MicrobatchArguments`.
 
     def _stage(self, *, effects: bool) -> Body:
-        def on_microbatch(arguments: Arguments) -> tuple[Numbered, list[Array]]:
+        def on_microbatch(arguments: MicrobatchArguments) -> tuple[Numbered, list[Array]]:
             args: list[Array | Pieces] = list(arguments.whole)
             for i, piece in arguments.pieces.items():
                 whole = arguments.whole[i]
@@ -194,14 +196,16 @@ class Passes:
         program = self._with_effects
         return self._pruned(program, range(len(self._all), len(program.outputs)))
 
-    def _run(self, program: Body, arguments: Arguments) -> list[Array]:
+    def _run(self, program: Body, arguments: MicrobatchArguments) -> list[Array]:
         of_inputs = [*range(len(arguments.whole)), *sorted(arguments.pieces)]
         leaves = jax.tree.leaves(arguments)
         origins = [*of_inputs, *[None] * (len(leaves) - len(of_inputs))]
         transformed = self._wrappers.transform(lambda *leaves: program(*leaves), origins)
         return list(transformed(*leaves))
 
-    def _with_trained(self, arguments: Arguments, trained: Sequence[Array]) -> Arguments:
+    def _with_trained(
+        self, arguments: MicrobatchArguments, trained: Sequence[Array]
+    ) -> MicrobatchArguments:
         whole = list(arguments.whole)
         for i, array in zip(self._trained, trained, strict=True):
             whole[i] = array
@@ -227,7 +231,7 @@ class Passes:
         """The totals that the loss's cotangents or the microbatches' parts read."""
         varied = self._differentiated_totals(self._loss)
 
-        def cotangents(arguments: Arguments) -> Numbered:
+        def cotangents(arguments: MicrobatchArguments) -> Numbered:
             def loss(totals: Numbered) -> Array:
                 return self._loss(*jax.tree.leaves(arguments.with_totals(totals)))[0]
 
@@ -248,7 +252,7 @@ class Passes:
         self._compute_totals(self._totals_read(self._parts(missing)), depth + 1)
         still_missing = sorted(missing - self._known)
 
-        def step(arguments: Arguments) -> tuple[PyTree, Numbered]:
+        def step(arguments: MicrobatchArguments) -> tuple[PyTree, Numbered]:
             parts = self._run(self._parts(still_missing), arguments)
             return (), dict(zip(still_missing, parts, strict=True))
 
@@ -280,7 +284,7 @@ class Passes:
         program = self._parts(numbers)
         earlier = self._differentiated_totals(self._parts(cotangents))
 
-        def step(arguments: Arguments) -> tuple[PyTree, Numbered]:
+        def step(arguments: MicrobatchArguments) -> tuple[PyTree, Numbered]:
             def parts_of(trained: list[Array], totals: Numbered) -> tuple[Numbered, Numbered]:
                 varied = self._with_trained(arguments, trained).with_totals(totals)
                 parts = dict(zip(numbers, self._run(program, varied), strict=True))

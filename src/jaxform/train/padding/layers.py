@@ -71,7 +71,7 @@ class Padding:
 
         @functools.wraps(fn, updated=())  # `keep` needs the parameters' names.
         def wrapped(*args: PyTree, **options: PyTree) -> PyTree:
-            reader = _Reader(frozenset(map(id, jax.tree.leaves(data(*args)))), self.runs)
+            reader = _BatchReader(frozenset(map(id, jax.tree.leaves(data(*args)))), self.runs)
             if self.found is None:
                 return Pack(reader, dict(self.sizes))(fn)(*args, **options)
             return Count(reader, self.found.setdefault)(fn)(*args, **options)
@@ -79,7 +79,7 @@ class Padding:
         return wrapped
 
 
-class _Reader(NamedTuple):
+class _BatchReader(NamedTuple):
     """A batch is never differentiated, so the zeros of any of its floats count as a mask."""
 
     identities: frozenset[int]
@@ -91,7 +91,7 @@ class _Reader(NamedTuple):
 
 
 class Pack(Unpad):
-    reader: _Reader
+    reader: _BatchReader
     computed: Mapping[Layers, int]
 
     def reading(self, args: Sequence[Array]) -> Reading:
@@ -124,7 +124,7 @@ class Count(Transform):
     traces_floats: ClassVar[bool] = False
     accepts_boxes: ClassVar[bool] = False
 
-    reader: _Reader
+    reader: _BatchReader
     note: Callable[[Layers], None]
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:

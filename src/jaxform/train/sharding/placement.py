@@ -16,7 +16,7 @@ from jaxform._common import trees
 from jaxform._common.meshes import MeshAxes, MeshRoles, axes_of
 from jaxform._common.trees import PyTree
 
-from ..parameters import ModelLayout, Role
+from ..parameters import LeafRole, ModelLayout
 
 Sharding: TypeAlias = Literal["fsdp", "given"] | Callable[[str, Array], PartitionSpec]
 _VALUE = jax.tree_util.GetAttrKey("value")
@@ -77,7 +77,9 @@ class Placement:
         """An array that is stored under a parameter's path, and ends in its shape, follows it."""
         paths = [path for path, _ in jax.tree.leaves_with_path(layout.view.unflatten(arrays))]
         by_path = dict(
-            layout.pick(Role.TRAINED, [*zip(paths, zip(arrays, specs, strict=True), strict=True)])
+            layout.pick(
+                LeafRole.TRAINED, [*zip(paths, zip(arrays, specs, strict=True), strict=True)]
+            )
         )
 
         # NNX's own optimiser leaves out the last key, which is that of a variable's value.

@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec
 from jaxform._common.trees import PyTree
 
 from .. import batches, parameters
-from ..loss import Function, Inputs, ShardingContext, T
-from ..parameters import Role
+from ..loss import Function, LossInputs, ShardingContext, T
+from ..parameters import LeafRole
 from ..state import TrainState
 from .gathering import Gather
 from .placement import Placement, without
@@ -31,7 +31,7 @@ class _OnMesh(ShardingContext):
 class OnAutoAxes(_OnMesh):
     """Runs the loss with all the mesh's axes as Auto ones, so the compiler splits the work."""
 
-    def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
+    def run(self, fn: Callable[[LossInputs], T], inputs: LossInputs) -> T:
         split = batches.specs(inputs.batch, self.placement.roles)
         return fn(inputs._replace(batch=lax.with_sharding_constraint(inputs.batch, split)))
 
@@ -52,21 +52,21 @@ class OnAutoAxes(_OnMesh):
         return gathering
 
     def place_gradients(self, grads: list[Array]) -> list[Array]:
-        wanted = self.specs._layout.pick(Role.TRAINED, self.specs._arrays)
+        wanted = self.specs._layout.pick(LeafRole.TRAINED, self.specs._arrays)
         return lax.with_sharding_constraint(grads, wanted)
 
 
 class OnExplicitAxes(_OnMesh):
     """Runs the loss with the mesh's Explicit axes kept, for one that names shardings."""
 
-    def run(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
+    def run(self, fn: Callable[[LossInputs], T], inputs: LossInputs) -> T:
         placement, specs = self.placement, self.specs
         arrays, model_state = specs._arrays, specs.model_state
         if placement.sharding == "fsdp":
             gathered = functools.partial(without, placement.data_axes)
             arrays, model_state = jax.tree.map(gathered, (arrays, model_state))
         batch = batches.specs(inputs.batch, placement.roles, placement.mesh)
-        types = Inputs(
+        types = LossInputs(
             arrays, batch, model_state, *jax.tree.map(lambda _: PartitionSpec(), inputs[3:])
         )
         types = jax.tree.map(functools.partial(without, placement.mesh.auto_axes), types)

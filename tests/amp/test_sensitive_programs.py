@@ -136,7 +136,7 @@ TRANSPOSING = {
 
 
 @pytest.mark.parametrize("name", TRANSPOSING)
-def test_a_product_whose_result_is_transposed(name):
+def test_a_matmul_whose_result_is_transposed(name):
     def f(x, w):
         y = TRANSPOSING[name](x @ w)
         return jnp.sum(y**2), y

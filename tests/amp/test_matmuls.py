@@ -58,7 +58,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("outside", [False, True])
-def test_every_product_is_half_in_either_order(name, outside):
+def test_every_matmul_is_half_in_either_order(name, outside):
     transform, cast = TRANSFORMS[name], jf.autocast(dtype=jnp.float16, force=every_matmul)
     fn = cast(transform(net)) if outside else transform(cast(net))
     assert set(lowered_products(fn, X, W)) == {"f16"}
@@ -98,7 +98,7 @@ def test_other_dtypes_are_left_alone(dtype):
         assert primitives(cast, x, w) == primitives(jnp.matmul, x, w)
 
 
-def test_a_product_of_float32_and_half():
+def test_a_matmul_of_float32_and_half():
     assert lowered_products(jf.autocast(jnp.matmul), X, W.astype(jnp.bfloat16)) == ["bf16"]
 
 
@@ -109,7 +109,7 @@ def test_a_loops_weight_gradient_accumulates_in_float32():
     assert_close(jax.grad(jf.autocast(loss, force=every_matmul))(W), jax.grad(loss)(W), 4e-3)
 
 
-def test_products_in_custom_rules_are_half():
+def test_matmuls_in_custom_rules_are_half():
     @jax.custom_jvp
     def forward(x, w):
         return x @ w

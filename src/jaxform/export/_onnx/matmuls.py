@@ -1,6 +1,6 @@
 """Matmuls and convolutions.
 
-ONNX gives a product the dtype of its operands. So where JAX's result is wider, the operands are
+ONNX gives a matmul the dtype of its operands. So where JAX's result is wider, the operands are
 widened first, and a sum that fits in float32 does not overflow in float16.
 """
 
@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxform import Op
 
-from .graph import Graph, Rule
+from .graph import OnnxGraph, Rule
 from .shapes import reshape, transpose
 from .tools import cast, emit, in_jax, is_float, wider
 
@@ -26,7 +26,7 @@ _ROUNDED_TO = {
 }
 
 
-def _dot_general(g: Graph, op: Op, *inputs: str) -> str:
+def _dot_general(g: OnnxGraph, op: Op, *inputs: str) -> str:
     (type_,), (contracted, batch) = op.out_types, op.params["dimension_numbers"]
     dtypes = [t.dtype for t in (type_, *op.in_types)]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
