@@ -100,7 +100,7 @@ _PRODUCT = re.compile(
 )
 
 
-def lowered_products(fn, *args):
+def lowered_matmuls(fn, *args):
     """The operand dtype of each matmul that `fn` lowers to, such as "bf16", or "bf16/f32"."""
     return [
         "/".join(dict.fromkeys(operand.rpartition("x")[2] for operand in operands))

@@ -14,6 +14,7 @@ import gpt2
 import jaxform as jf
 import packed
 import patching
+import transport
 
 
 def table(output):
@@ -53,6 +54,15 @@ def test_generating_with_a_cache_gives_the_tokens_of_the_whole_model(distilgpt2)
     assert greedy == logits.argmax(-1)[8:].tolist()
     assert sample(0.0, greedy[2]).tolist() == greedy[:2] + [greedy[2]] * 3
     assert sample(2.0, generate.END_OF_TEXT).tolist() != greedy
+
+
+def test_transport_is_that_of_plain_jax_and_nearly_exact(capsys):
+    moved, args = transport.main(["--points", "2100"])
+    output = capsys.readouterr().out
+    plain, fused = map(int, re.findall(r"(\d+) MB", output))
+    before, after = map(float, re.search(r"(\S+) before, (\S+) after", output).groups())
+    assert fused < plain and after < before / 5
+    np.testing.assert_allclose(moved, jax.jit(transport.transport)(*args), atol=1e-3)
 
 
 def test_packed_documents_do_not_see_each_other():

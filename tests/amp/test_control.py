@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxform as jf
-from tests.helpers import assert_close, lowered_products, normal, primitives
+from tests.helpers import assert_close, lowered_matmuls, normal, primitives
 
 X, PARAMS = normal(0, 8, 8), {"layers": [normal(1, 8, 8), normal(2, 8, 8)]}
 layer = jax.jit(lambda x, w: jnp.tanh(x @ w.T))
@@ -112,7 +112,7 @@ def test_as_a_decorator():
     def fn(x):
         return x @ x.T
 
-    assert (fn.__name__, lowered_products(fn, X)) == ("fn", ["f16"])
+    assert (fn.__name__, lowered_matmuls(fn, X)) == ("fn", ["f16"])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float64, jnp.int8, jnp.float8_e5m2, "nonsense", None])

@@ -14,7 +14,7 @@ import gpt2
 import jaxform as jf
 from jaxform import export
 from jaxform.train import TrainStep
-from tests.helpers import assert_close, lowered_products, mesh, normal, relative_error
+from tests.helpers import assert_close, lowered_matmuls, mesh, normal, relative_error
 
 FP8 = jnp.float8_e4m3fn
 X, W = normal(0, 4, 8, 32), normal(1, 32, 32) / 6
@@ -85,7 +85,7 @@ def test_spellings(spelling, shapes):
     args = [normal(i, *shape) for i, shape in enumerate(shapes)]
     loss = lambda a, b: jnp.sum(jnp.einsum(spelling, a, b) ** 2)
     step = jax.value_and_grad(forced(loss), (0, 1))
-    assert lowered_products(step, *args) == ["f8E4M3FN"] * 3
+    assert lowered_matmuls(step, *args) == ["f8E4M3FN"] * 3
     assert_close(jax.jit(step)(*args), jax.value_and_grad(loss, (0, 1))(*args), 0.08)
 
 
@@ -104,7 +104,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_under_each_transformation(name):
     fn, plain = (jax.jit(TRANSFORMS[name](f)) for f in (forced(net), net))
-    dtypes = set(lowered_products(fn, X, W))
+    dtypes = set(lowered_matmuls(fn, X, W))
     assert dtypes == ({"f8E4M3FN", "bf16"} if "jvp" in name or "over" in name else {"f8E4M3FN"})
     assert_close(fn(X, W), plain(X, W), 0.08)
 

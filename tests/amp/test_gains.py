@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxform as jf
 from tests.amp import science
-from tests.helpers import assert_close, every_matmul, lowered_products, normal
+from tests.helpers import assert_close, every_matmul, lowered_matmuls, normal
 
 # One rounding to bfloat16 costs about 2e-3, even where nothing magnifies it.
 TOLERANCE = 5e-4
@@ -99,7 +99,7 @@ def test_in_a_fused_region(name, before):
 
 def test_force_reaches_a_fused_region():
     fn, args = attention_of_points()
-    assert set(lowered_products(jf.autocast(fn, force=every_matmul), *args)) == {"bf16"}
+    assert set(lowered_matmuls(jf.autocast(fn, force=every_matmul), *args)) == {"bf16"}
 
 
 def test_forces_of_a_network_on_fractional_coordinates():
@@ -115,7 +115,7 @@ def test_forces_of_a_network_on_fractional_coordinates():
         basis = jnp.exp(-10 * (lengths[:, None] - jnp.linspace(0, 5, 32)) ** 2)
         return jnp.sum(jax.nn.silu(basis @ first) @ second)
 
-    assert lowered_products(jf.autocast(energy), fractions) == ["f32", "bf16", "bf16"]
+    assert lowered_matmuls(jf.autocast(energy), fractions) == ["f32", "bf16", "bf16"]
     expected = jax.jit(jax.grad(energy))(fractions)
     for forces in (jax.grad(jf.autocast(energy)), jf.autocast(jax.grad(energy))):
         assert_close(jax.jit(forces)(fractions), expected, 0.03)
@@ -124,7 +124,7 @@ def test_forces_of_a_network_on_fractional_coordinates():
 def dtypes(fn, *shapes):
     """The dtype of each matmul in the forward pass, with 16 for half."""
     types = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
-    lowered = lowered_products(jf.autocast(jax.jit(fn), fuse=False), *types)
+    lowered = lowered_matmuls(jf.autocast(jax.jit(fn), fuse=False), *types)
     return [{"bf16": 16, "f32": 32}[dtype] for dtype in lowered]
 
 

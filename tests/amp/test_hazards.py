@@ -4,7 +4,7 @@ import pytest
 
 import jaxform as jf
 from tests.amp.hazards import HAZARDS
-from tests.helpers import assert_close, lowered_products, normal
+from tests.helpers import assert_close, lowered_matmuls, normal
 
 
 @pytest.mark.parametrize("name", HAZARDS)
@@ -21,6 +21,6 @@ def test_hazard(name):
     expected = run(case.fn)
     for label, dtype in (("bf16", jnp.bfloat16), ("f16", jnp.float16)):
         cast = jf.autocast(case.fn, dtype)
-        assert label in lowered_products(cast, *case.args)
+        assert label in lowered_matmuls(cast, *case.args)
         for got, want in zip(run(cast), expected, strict=True):
             assert_close(got, want, case.tolerance)

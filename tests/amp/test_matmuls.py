@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxform as jf
-from tests.helpers import assert_close, every_matmul, lowered_products, mesh, normal, primitives
+from tests.helpers import assert_close, every_matmul, lowered_matmuls, mesh, normal, primitives
 
 X, W = normal(0, 8, 16), normal(1, 16, 16) / 4
 halves = pytest.mark.parametrize(("dtype", "label"), [(jnp.bfloat16, "bf16"), (jnp.float16, "f16")])
@@ -61,7 +61,7 @@ TRANSFORMS = {
 def test_every_matmul_is_half_in_either_order(name, outside):
     transform, cast = TRANSFORMS[name], jf.autocast(dtype=jnp.float16, force=every_matmul)
     fn = cast(transform(net)) if outside else transform(cast(net))
-    assert set(lowered_products(fn, X, W)) == {"f16"}
+    assert set(lowered_matmuls(fn, X, W)) == {"f16"}
     assert_close(jax.jit(fn)(X, W), jax.jit(transform(net))(X, W), 5e-3)
 
 
@@ -77,7 +77,7 @@ def test_convolutions(dtype, label, options):
         return jnp.sum(lax.conv_general_dilated(x, w, (2, 1), [(1, 1)] * 2, **options) ** 2)
 
     step = jax.value_and_grad(jf.autocast(loss, dtype), (0, 1))
-    assert lowered_products(step, x, w) == [label] * 3
+    assert lowered_matmuls(step, x, w) == [label] * 3
     assert_close(jax.jit(step)(x, w), jax.jit(jax.value_and_grad(loss, (0, 1)))(x, w), 1e-2)
 
 
@@ -99,7 +99,7 @@ def test_other_dtypes_are_left_alone(dtype):
 
 
 def test_a_matmul_of_float32_and_half():
-    assert lowered_products(jf.autocast(jnp.matmul), X, W.astype(jnp.bfloat16)) == ["bf16"]
+    assert lowered_matmuls(jf.autocast(jnp.matmul), X, W.astype(jnp.bfloat16)) == ["bf16"]
 
 
 def test_a_loops_weight_gradient_accumulates_in_float32():
@@ -121,7 +121,7 @@ def test_matmuls_in_custom_rules_are_half():
     forward.defjvp(lambda xs, ts: (forward(*xs), 2 * jax.jit(jnp.matmul)(ts[0], xs[1])))
     backward.defvjp(lambda x, w: (x, w), lambda w, ct: (ct @ w, None))
     loss = lambda x: jnp.sum(backward(forward(x, W), W) ** 2)
-    assert lowered_products(jax.grad(jf.autocast(loss)), X) == ["bf16"] * 3
+    assert lowered_matmuls(jax.grad(jf.autocast(loss)), X) == ["bf16"] * 3
     assert_close(jax.grad(jf.autocast(loss))(X), jax.grad(loss)(X), 1e-2)
 
 
@@ -137,7 +137,7 @@ def test_shard_map_in_either_order():
 
     expected = jax.grad(net, 1)(X, W)
     for fn in (sharded(jf.autocast(net)), jf.autocast(sharded(net))):
-        assert set(lowered_products(jax.grad(fn, 1), X, W)) == {"bf16"}
+        assert set(lowered_matmuls(jax.grad(fn, 1), X, W)) == {"bf16"}
         assert_close(jax.jit(jax.grad(fn, 1))(X, W), expected, 3e-2)
 
 

@@ -8,7 +8,7 @@ from jax.extend.core import Literal
 
 import gpt2
 import jaxform as jf
-from tests.helpers import assert_close, lowered_products, normal, primitives
+from tests.helpers import assert_close, lowered_matmuls, normal, primitives
 
 X, WS = normal(0, 64, 32), [normal(i, 32, 32) / 6 for i in range(4)]
 
@@ -51,7 +51,7 @@ def test_a_transformer_keeps_less_than_casting_everything(scan):
     loss = lambda params: gpt2.loss(params, jnp.zeros((16, 128), int), scan)
     assert kept(jf.autocast(loss), params) < 0.6 * kept(all_half(loss), params)
     casts = jf.autocast(loss, fuse=False), jf.autocast(loss), loss
-    unfused, fused, wide = (lowered_products(jax.grad(f), params) for f in casts)
+    unfused, fused, wide = (lowered_matmuls(jax.grad(f), params) for f in casts)
     assert unfused == ["bf16"] * len(wide)
     assert fused == ["bf16"] * (len(wide) + (1 if scan else 3))  # Attention makes its scores again.
 
@@ -112,19 +112,19 @@ def test_matmuls_that_are_not_differentiated_are_not_repeated():
         teacher = jax.nn.softmax(jnp.tanh(X @ WS[0]) @ WS[1])
         return jnp.sum(teacher * jnp.tanh(w[0]))
 
-    assert lowered_products(jax.value_and_grad(jf.autocast(loss)), WS[2]) == ["bf16"] * 2
+    assert lowered_matmuls(jax.value_and_grad(jf.autocast(loss)), WS[2]) == ["bf16"] * 2
 
 
 def test_matmuls_that_stay_in_float32_are_not_repeated_either():
     loss, first = mlp(jnp.tanh), "*[1][0]"
-    ours = lowered_products(jax.grad(jf.autocast(loss, keep=first)), (X, WS))
+    ours = lowered_matmuls(jax.grad(jf.autocast(loss, keep=first)), (X, WS))
     assert sorted(ours) == ["bf16"] * 9 + ["f32"] * 3
 
 
 @pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.dots_saveable])
 def test_a_users_checkpoint_keeps_its_policy(policy):
     def count(loss):
-        return len(lowered_products(jax.value_and_grad(loss), (X, WS)))
+        return len(lowered_matmuls(jax.value_and_grad(loss), (X, WS)))
 
     loss = jax.checkpoint(mlp(jnp.tanh), policy=policy)
     assert count(jf.autocast(loss)) == count(loss)

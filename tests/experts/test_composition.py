@@ -13,7 +13,7 @@ import jaxform as jf
 from jaxform import debug, export
 from jaxform.train import TrainStep
 from tests.experts.mixtures import rows
-from tests.helpers import assert_close, lowered_products, mesh, normal
+from tests.helpers import assert_close, lowered_matmuls, mesh, normal
 
 COUNT, WIDTH, HIDDEN = 8, 16, 32
 PARAMS = {
@@ -71,9 +71,9 @@ def test_autocast(options, tolerance, expected):
 
 
 def test_keep_reaches_the_experts():
-    assert "bf16" in lowered_products(jf.autocast(loss), PARAMS, X)
+    assert "bf16" in lowered_matmuls(jf.autocast(loss), PARAMS, X)
     kept = jf.autocast(loss, keep=["*up*", "*down*"])
-    assert set(lowered_products(kept, PARAMS, X)) == {"f32"}
+    assert set(lowered_matmuls(kept, PARAMS, X)) == {"f32"}
 
 
 def test_padding_is_not_routed():

@@ -19,7 +19,7 @@ from jaxform import export
 from tests.amp.attention.test_composition import WRAPPERS
 from tests.export.runtime import run
 from tests.fuse.checks import assert_same_function, fusions, largest_array
-from tests.helpers import assert_close, lowered_products, mesh, normal
+from tests.helpers import assert_close, lowered_matmuls, mesh, normal
 
 T, WORDS = 65, 260
 PARAMS = {
@@ -155,7 +155,7 @@ def test_a_gradient_inside():
 
 def test_fusing_twice_changes_nothing():
     once = jf.fuse(loss)
-    assert lowered_products(jf.fuse(once), PARAMS, X, Y) == lowered_products(once, PARAMS, X, Y)
+    assert lowered_matmuls(jf.fuse(once), PARAMS, X, Y) == lowered_matmuls(once, PARAMS, X, Y)
     assert_same_function(jf.fuse(loss), (PARAMS, X, Y))
 
 

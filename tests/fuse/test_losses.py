@@ -6,9 +6,10 @@ import pytest
 from jax import lax
 
 import jaxform as jf
+from jaxform._fuse.terms.one_pass import MaxAndSum
 from tests.amp.attention import spellings
 from tests.fuse.checks import assert_rows_close, assert_same_function, fusions
-from tests.helpers import lowered_products, normal
+from tests.helpers import lowered_matmuls, normal
 
 WORDS = 300
 X, W = normal(0, 2, 19, 6), normal(1, 6, WORDS) / 2
@@ -59,6 +60,31 @@ def test_logged_statistics():
     assert_rows_close(both(jf.fuse(fn)), both(fn))
 
 
+def test_a_statistic_with_no_gradient_repeats_no_matmul():
+    def fn(w, x, y):
+        logp = jax.nn.log_softmax(x @ w)
+        entropy = -(jnp.exp(logp) * logp).sum(-1).mean()
+        return each_token(logp, y).mean(), lax.stop_gradient(entropy)
+
+    both = lambda f: jax.value_and_grad(f, has_aux=True)
+    alone = jax.grad(jf.fuse(lambda *xs: fn(*xs)[0]))
+    assert lowered_matmuls(both(jf.fuse(fn)), W, X, Y) == lowered_matmuls(alone, W, X, Y)
+    assert_rows_close(both(jf.fuse(fn))(W, X, Y), both(fn)(W, X, Y))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_one_reading_finds_the_index_that_argmax_does(platform):
+    special = np.float32([-np.inf, np.inf, np.nan, -1, 0, 0, 2, 2])
+    rows = np.random.default_rng(0).choice(special, (500, 5))
+    rows[0] = -np.inf
+    top, total, index = MaxAndSum(with_index=True).lower(platform, jnp.asarray(rows))
+    np.testing.assert_array_equal(index, rows.argmax(-1))
+    np.testing.assert_array_equal(top, rows.max(-1))
+    is_finite = np.isfinite(top)
+    expected = np.exp(rows[is_finite] - top[is_finite, None]).sum(-1)
+    np.testing.assert_allclose(total[is_finite], expected, rtol=1e-6)
+
+
 def test_a_statistic_of_all_tokens_that_the_logits_then_use():
     def fn(x, w, y):
         z = x @ w
@@ -80,7 +106,7 @@ def test_a_mean_loss_needs_no_fourth_matmul():
         logp = jax.nn.log_softmax(x @ w)
         return -0.9 * jnp.take_along_axis(logp, Y[..., None], -1).mean() - 0.1 * logp.mean()
 
-    count = lambda f: len(lowered_products(jax.value_and_grad(f, (0, 1)), X, W))
+    count = lambda f: len(lowered_matmuls(jax.value_and_grad(f, (0, 1)), X, W))
     assert count(jf.fuse(smoothed)) == count(smoothed) == 3
     assert count(jf.fuse(lambda x, w: jnp.sin(each_token(x @ w, Y).sum(-1)).sum())) == 4
 

@@ -4,6 +4,7 @@ import functools
 import math
 
 import jax
+import optax
 import pytest
 
 import jaxform as jf
@@ -39,6 +40,19 @@ def test_a_transformer_calls_cudnn_and_writes_nothing_wide_in_float32(name):
     activations = float32_sizes(k for k in kernels if k.kind == "memory" and "8,512," in k.type)
     assert max(activations) == TOKENS * WIDTH  # The residual stream.
     passes = [k for k in kernels if k.bytes >= 2 * TOKENS * WORDS]
+    assert sorted(k.kind for k in passes) == ["matmul"] * 3 + ["memory"] * 2
+
+
+def test_logging_accuracy_reads_the_logits_no_more_often():
+    class WithAccuracy(networks.Plain):
+        def head(self, x, table, labels):
+            logits = x @ table.T
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            return losses.mean(), (logits.argmax(-1) == labels).mean()
+
+    loss, types = TRANSFORMERS["gpt2"]()
+    step = jax.value_and_grad(jf.autocast(functools.partial(loss, WithAccuracy())), has_aux=True)
+    passes = [k for k in compiling.kernels(step, *types) if k.bytes >= 2 * TOKENS * WORDS]
     assert sorted(k.kind for k in passes) == ["matmul"] * 3 + ["memory"] * 2
 
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxform as jf
 from jaxform import debug, export
 from jaxform.train import TrainStep
-from tests.helpers import assert_close, lowered_products, mesh, normal
+from tests.helpers import assert_close, lowered_matmuls, mesh, normal
 
 LENGTH = 32
 W, X = normal(0, 16, 16) / 4, normal(1, 4, LENGTH, 16)
@@ -135,7 +135,7 @@ def test_under_fuse(unpadded, expected):
 @pytest.mark.parametrize("options", [{}, {"memory": "60 kB"}])
 def test_under_autocast(unpadded, expected, options):
     mixed = jf.autocast(unpadded, **options)
-    assert set(lowered_products(mixed, W, X, IS_REAL)) == {"bf16"}
+    assert set(lowered_matmuls(mixed, W, X, IS_REAL)) == {"bf16"}
     assert_close(gradient(mixed, W, X, IS_REAL), expected, 2e-2)
 
 

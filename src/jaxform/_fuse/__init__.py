@@ -1,8 +1,8 @@
 """`jaxform.fuse`: running the large intermediates of a function on blocks.
 
-A *region* is a matmul, its *seed*, with all that reads its result until only small values are left.
-Its *large* arrays lie along both its *rows* and its *columns*: the queries and the keys, or the
-tokens and the classes. For `softmax(q @ k.T) @ v`:
+A *region* is a matmul or a broadcast, its *seed*, with all that reads its result until only small
+values are left. Its *large* arrays lie along both its *rows* and its *columns*: the queries and the
+keys, the tokens and the classes, or two sets of points. For `softmax(q @ k.T) @ v`:
 
 1. `regions` grows a region from `q @ k.T` to the second matmul.
 2. It writes those equations as `terms`, over named axes, so that they run at any size. The results'

@@ -38,13 +38,14 @@ _MOST_OPENINGS = 4
 
 
 def fuse(fn: Callable[P, R]) -> Callable[P, R]:
-    """Run the attention and the losses of a function on blocks, in memory linear in their length.
+    """Run attention, losses and other computations over all pairs on blocks, in linear memory.
 
     The result is the same function, in the same dtypes: only the order of some sums changes.
-    Attention's scores and a head's logits are computed one block at a time by your own equations,
-    and so are the masks and biases that come from positions. Blocks of scores that are provably
-    hidden are skipped. `jaxform.amp.explain` lists what was fused, and why anything was not.
-    `autocast` does all this itself.
+    Attention's scores, a head's logits and arrays such as `x[:, None] - y` are computed one block
+    at a time by your own equations, and so are the masks and biases that come from positions.
+    Blocks of scores that are provably hidden are skipped, and so are the experts that a token did
+    not choose. `jaxform.amp.explain` lists what was fused, and why anything was not. `autocast`
+    does all this itself.
 
     Args:
         fn: Any JAX function or callable module. Apply `jax.grad` to the result, not the reverse.

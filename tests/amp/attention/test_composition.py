@@ -17,7 +17,7 @@ from jaxform.train import TrainStep
 from tests.amp.attention import spellings
 from tests.amp.attention.checks import fusions
 from tests.export.runtime import run
-from tests.helpers import assert_close, lowered_products, mesh, normal, relative_error
+from tests.helpers import assert_close, lowered_matmuls, mesh, normal, relative_error
 
 T, WORDS = 65, 260
 PARAMS = {
@@ -177,14 +177,14 @@ def test_onnx():
     ],
 )
 def test_keep_reaches_the_matmuls_of_a_fusion(keep, wide):
-    assert lowered_products(cast(keep=keep), PARAMS, X, Y).count("f32") == wide
+    assert lowered_matmuls(cast(keep=keep), PARAMS, X, Y).count("f32") == wide
     assert [f.fused for f in fusions(loss, (PARAMS, X, Y), keep=keep)] == [True, True]
 
 
 def test_full_precision_and_a_precision_do_too():
     fn, args = jax.jit(spellings.attend()), spellings.qkv()
     for kept in (jf.full_precision(fn), jax.default_matmul_precision("highest")(fn)):
-        assert lowered_products(cast(kept), *args) == ["f32"] * 2
+        assert lowered_matmuls(cast(kept), *args) == ["f32"] * 2
         assert [f.fused for f in fusions(kept, args)] == [True]
 
 
@@ -241,7 +241,7 @@ def test_autocast_of_a_function_that_is_fused_already():
     assert [f[2:] for f in ours.fusions] == [f[2:] for f in fusions(loss, (PARAMS, X, Y))]
     assert ours.half_share == 1
     assert_close(jax.grad(cast(jf.fuse(loss)))(PARAMS, X, Y), jax.grad(loss)(PARAMS, X, Y), 5e-3)
-    assert lowered_products(cast(jf.fuse(loss), keep="*['head']"), PARAMS, X, Y).count("f32") == 1
+    assert lowered_matmuls(cast(jf.fuse(loss), keep="*['head']"), PARAMS, X, Y).count("f32") == 1
 
 
 def test_lowering_needs_no_devices():

@@ -14,7 +14,7 @@ from jaxform._common.tables import place
 from jaxform._common.trees import has_inexact_dtype
 from jaxform.graph import Graph, Node, Replacement, Value
 
-from ..regions.growth import CannotTile
+from ..regions.choices import CannotTile
 from ..regions.notes import Note
 from ..regions.seeds import EXPERTS
 from ..terms.model import Dot

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from ..regions import freezing
-from ..regions.growth import CannotTile
+from ..regions.choices import CannotTile
 from ..terms import build, graphs
 from ..terms.model import (
     Elementwise,

@@ -12,7 +12,7 @@ from jaxform._common.meshes import device_count
 from jaxform.graph import Node, Replacement
 
 from ..loops import mixtures
-from ..regions.growth import CannotTile
+from ..regions.choices import CannotTile
 from ..regions.replacing import on_auto_axes
 from ..terms import build
 from ..terms.named_axes import size

@@ -25,7 +25,8 @@ from ..terms.model import Dot, Matmul, Outside, Positional, Reduce, Term
 from ..terms.named_axes import Axes, Axis, estimated_size, leaves, share_any, size
 from ..terms.plans import Plan, Runner
 from . import pairs, replacing
-from .growth import CannotTile, Choices, Growth, NeedsColumns, Surroundings
+from .choices import CannotTile, Choices, NeedsColumns, Surroundings
+from .growth import Growth
 from .seeds import (
     ATTENTION,
     CROSS_ENTROPY,

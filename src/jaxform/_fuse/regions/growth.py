@@ -16,26 +16,21 @@ also have *transposed* members, for which the rows and the columns swap parts: s
 
 from __future__ import annotations
 
-import enum
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from jaxform import Op
 from jaxform._analysis import needed
-from jaxform._analysis.linearity import FACTORS
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import HINTS, REDUCTIONS, VIEWS
 from jaxform._common.tables import place
 from jaxform.graph import Graph, Node, Value
 
 from ..terms import build, graphs
-from ..terms.model import Dot, Matmul, Outside, Reduce, Slice, Term
+from ..terms.model import Matmul, Outside, Reduce, Slice, Term
 from ..terms.named_axes import (
     Axes,
-    Axis,
     Layout,
     estimated_size,
     fresh,
@@ -45,77 +40,16 @@ from ..terms.named_axes import (
     size,
 )
 from . import diagonals, finishing, lifting, narrowing, pairs
+from .choices import CannotTile, Choices, NeedsColumns, Surroundings
 from .directions import Directions
 from .lifting import Lifted
+from .roles import IN_BLOCK, Member, Role, before_views, suits_blocks
 from .seeds import PAIRS, Seed
 from .upstream import Upstream
 
 # Each stage computes the large arrays again.
 _MOST_STAGES, _MOST_STAGES_OF_PAIRS = 4, 1024
 _MIXED = "are mixed along their rows by"
-
-
-class CannotTile(Exception):
-    """The large arrays must be held whole. The message says why, if they are worth a mention."""
-
-
-class Role(enum.Enum):
-    LARGE = enum.auto()
-    ROW = enum.auto()  # A few numbers for each row, such as its maximum.
-    CONTRACTED = enum.auto()  # The result of a matmul over the columns, such as attention's.
-    SUMMED = enum.auto()  # A sum over the rows, of which a block holds only its share.
-    FINAL = enum.auto()  # Any other. The region does not follow it.
-
-
-# A large operation reads these from the block at hand, and any others in a later stage.
-_IN_BLOCK = Role.LARGE, Role.ROW
-
-
-class Member(NamedTuple):
-    """A value that the region computes."""
-
-    term: Term
-    layout: Layout
-    role: Role
-    is_transposed: bool = False
-
-
-class Surroundings(NamedTuple):
-    """What the replacements so far have done to a graph.
-
-    Attributes:
-        taken: The nodes that other regions compute.
-        gone: The nodes that no longer run as they were written.
-        kept: The values that the replacements read.
-    """
-
-    taken: set[Node]
-    gone: set[Node]
-    kept: set[Value]
-
-
-class Choices(NamedTuple):
-    """What the caller decides about a region.
-
-    Attributes:
-        side: Which operand of a matmul that is the seed brings the columns.
-        choose_row: Picks the axis to cut, from the other operand's axes, given the columns.
-        dot: Says how a matmul runs. It may raise `CannotTile`.
-        unflattens: As for `Upstream`.
-        noun: What to call the large arrays in a message.
-        may_transpose: Whether some members may run on blocks of columns.
-    """
-
-    side: int
-    choose_row: Callable[[Axes, Axes], Axis]
-    dot: Callable[[Op], Dot]
-    unflattens: bool
-    noun: str
-    may_transpose: bool = False
-
-
-class NeedsColumns(CannotTile):
-    """An operation mixes the rows, so the region might do with transposed members."""
 
 
 class _AnotherSeed(Exception):
@@ -190,7 +124,7 @@ class Growth(Upstream):
             return node not in self.absorbed or any(map(is_needed, node.outputs))
 
         small = (value for value, member in self.members.items() if member.role is not Role.LARGE)
-        return list(dict.fromkeys(map(_before_views, filter(is_needed, small))))
+        return list(dict.fromkeys(map(before_views, filter(is_needed, small))))
 
     def stage(self, result: Term) -> int:
         """How many times the region must run before the operands of a term are all known."""
@@ -216,7 +150,7 @@ class Growth(Upstream):
 
     def member(self, value: Value, layout: Layout) -> Term | None:
         member = self.members.get(value)
-        if member is None or member.role not in _IN_BLOCK or value.producer is None:
+        if member is None or member.role not in IN_BLOCK or value.producer is None:
             return None
         if self._is_crosswise(member, layout):
             return None
@@ -296,7 +230,7 @@ class Growth(Upstream):
         noun = self._choices.noun
         if self.has_repeated_axis:
             raise CannotTile("an array is combined with its own transpose")
-        in_blocks = [m for m in self.members.values() if m.role in (*_IN_BLOCK, Role.CONTRACTED)]
+        in_blocks = [m for m in self.members.values() if m.role in (*IN_BLOCK, Role.CONTRACTED)]
         for is_transposed, cut in enumerate((self.rows, self.columns)):
             terms = (m.term for m in in_blocks if m.is_transposed == is_transposed)
             # A slice of an operand is taken before the loop.
@@ -331,7 +265,6 @@ class Growth(Upstream):
 
     def _may_join(self, node: Node, roles: set[Role]) -> bool:
         """Whether an operation on small members is best run on each block too."""
-        name = node.op.primitive.name
         inside = [v for v in node.inputs if v in self.members]
         outside = [v for v in node.inputs if v not in self.members]
         stage = max(map(self._stage_after, inside))
@@ -339,20 +272,7 @@ class Growth(Upstream):
             return False
         if any(self._stage_after(v) >= stage for v in outside):
             return False
-        # A frozen model's result is left for the region that is trained. That one can then make
-        # its gradient in the forward pass.
-        if all(map(_has_no_gradient, inside)) and any(v.producer for v in outside):
-            return False
-        largest = max(element_count(v.type) for v in inside)
-        if any(element_count(v.type) > largest for v in (*node.inputs, *node.outputs)):
-            return False
-        if roles == {Role.ROW}:
-            return name != "dot_general"
-        if roles == {Role.SUMMED}:
-            return _adds_up(node, inside)
-        if roles == {Role.CONTRACTED}:
-            return name in VIEWS
-        return roles == {Role.CONTRACTED, Role.ROW} and name in ("div", "mul")
+        return suits_blocks(node, inside, roles)
 
     def _try_to_join(self, node: Node, roles: set[Role]) -> bool | None:
         try:
@@ -416,7 +336,7 @@ class Growth(Upstream):
 
     def _inputs(self, node: Node, lifted: Lifted, roles: set[Role]) -> list[Term]:
         """The term of each operand, with its axes unified with the operation's."""
-        readable = _IN_BLOCK if Role.LARGE in roles else roles
+        readable = IN_BLOCK if Role.LARGE in roles else roles
         members = ((i, self.members.get(v)) for i, v in enumerate(node.inputs))
         inside = {i: member for i, member in members if member and member.role in readable}
         if roles == {Role.SUMMED} and len({self.rows_of(m.term) for m in inside.values()}) > 1:
@@ -467,9 +387,8 @@ class Growth(Upstream):
             return Role.SUMMED
         if not share_any(leaves(*layout), rows):
             return Role.FINAL
-        if (
-            self._is_broadcast
-        ):  # No kernel will take its matmuls, so what follows stays in the block.
+        # No kernel will take the matmuls of pairs, so what follows them stays in the block.
+        if self._is_broadcast:
             return Role.ROW
         is_contracted = Role.CONTRACTED in roles or (is_new and isinstance(x, Matmul))
         return Role.CONTRACTED if is_contracted else Role.ROW
@@ -515,27 +434,3 @@ def _free_axes(matmul: Lifted, side: int) -> tuple[Axes, Axes]:
     with_columns, with_rows = leaves(*matmul.inputs[side]), leaves(*matmul.inputs[1 - side])
     rows = tuple(axis for axis in with_rows if axis not in with_columns)
     return rows, tuple(axis for axis in with_columns if axis not in with_rows)
-
-
-def _before_views(value: Value) -> Value:
-    """Another region may read a result from before it is rearranged, so that is replaced."""
-    while value.producer and value.producer.op.primitive.name in VIEWS:
-        (value,) = value.producer.inputs
-    return value
-
-
-def _has_no_gradient(value: Value) -> bool:
-    node = _before_views(value).producer
-    return node is not None and node.op.primitive.name == "stop_gradient"
-
-
-def _adds_up(node: Node, summed: Sequence[Value]) -> bool:
-    """Whether the shares of some sums give the shares of a node's result."""
-    name, type_ = node.op.primitive.name, node.outputs[0].type
-    if not jnp.issubdtype(type_.dtype, jnp.floating):
-        return False
-    if name in ("add", "sub"):
-        return len(summed) == 2 and not type_.shape
-    if name in ("mul", "div"):
-        return len(summed) == 1 and any(summed[0] is node.inputs[i] for i in FACTORS[name])
-    return name in VIEWS or name in ("neg", "reduce_sum")

@@ -25,7 +25,7 @@ from ..terms.model import Outside, Pick, RandomBits, Term
 from ..terms.named_axes import Layout, fresh, leaves
 from ..terms.plans import Plan, Runner
 from . import diagonals, freezing, replacing
-from .growth import CannotTile
+from .choices import CannotTile
 from .lifting import Lifted
 from .seeds import LARGE, SHORTEST_SEQUENCE
 from .upstream import Upstream

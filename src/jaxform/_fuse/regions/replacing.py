@@ -17,7 +17,7 @@ from ..terms.model import Operand, Slice, Term
 from ..terms.named_axes import Axes, Axis, Layout, size
 from ..terms.plans import Plan, Runner
 from . import finishing, freezing
-from .growth import CannotTile
+from .choices import CannotTile
 
 
 class Result(NamedTuple):

@@ -12,8 +12,8 @@ from jaxform.graph import Graph, Node, Replacement
 from ..terms.model import Dot
 from ..terms.plans import Plan, Runner
 from . import finding, notes, pairs, seeds
+from .choices import Surroundings
 from .finding import Miss, Region
-from .growth import Surroundings
 from .seeds import Seed
 
 

@@ -1,4 +1,4 @@
-"""Getting a row's maximum and its sum of exponentials from one reading of the row.
+"""Getting a row's maximum, its place and its sum of exponentials from one reading of the row.
 
 As it is written, a log-softmax reads its logits three times: for the maximum, for the sum and for
 the label. `rewritten` gives the plan on the right, whose two readings do not wait for each other:
@@ -8,7 +8,8 @@ the label. `rewritten` gives the plan on the right, whose two readings do not wa
     (logits - shift - log(sum_))[label]         sum_ = total * exp(top - shift)
                                                 logits[label] - shift - log(sum_)
 
-The factor `exp(top - shift)` makes that right for any shift, and gives the shift its derivative.
+The factor `exp(top - shift)` makes that right for any shift, and gives the shift its derivative. An
+`argmax` of the same logits, as an accuracy needs, is a third result of that reading.
 """
 
 from __future__ import annotations
@@ -25,20 +26,29 @@ from jaxform._common.meshes import full
 
 from . import build, graphs, picking
 from .model import Function, Pick, Term
-from .named_axes import Axes, Axis, separate
+from .named_axes import Axes, Axis, leaves, separate, size
 from .plans import Plan
 
-# The axis along which a maximum and a sum are stacked, so that one term can hold both.
-_PAIR = (Axis(2),)
+# The axis along which a row's statistics are stacked, so that one term can hold them all.
+_PAIR, _TRIPLE = (Axis(2),), (Axis(3),)
+# The index is stacked with floats, and float32 holds every whole number up to this.
+_LONGEST_ROW = 2**24
 
 
 class MaxAndSum(Fused):
-    """Along the last axis: the maximum, with no derivative, and `sum(exp(x - maximum))`."""
+    """Along the last axis: the maximum, with no derivative, and `sum(exp(x - maximum))`.
+
+    Attributes:
+        with_index: Whether the `argmax` is a third result.
+    """
+
+    with_index: bool = False
 
     def formula(self, *args: Array) -> list[Array]:
         (x,) = args
         top = jnp.max(lax.stop_gradient(x), -1)
-        return [top, jnp.sum(_exponentials(x, top), -1)]
+        index = [lax.argmax(x, x.ndim - 1, jnp.int32)] if self.with_index else []
+        return [top, jnp.sum(_exponentials(x, top), -1), *index]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
         if platform == "cpu":  # There, a reduction of two arrays at once is not vectorised.
@@ -46,15 +56,20 @@ class MaxAndSum(Fused):
         (x,) = args
         of_nothing = full((), -jnp.inf, x.dtype, x), full((), 0, x.dtype, x)
         # By itself, each element is the maximum, and its sum is exp(0).
-        return lax.reduce((x, jnp.ones_like(x)), of_nothing, _merge, [x.ndim - 1])
+        of_each = x, jnp.ones_like(x)
+        if not self.with_index:
+            return lax.reduce(of_each, of_nothing, _merge, [x.ndim - 1])
+        index = jnp.zeros_like(x, jnp.int32) + jnp.arange(x.shape[-1], dtype=jnp.int32)
+        no_index = full((), _LONGEST_ROW, index.dtype, x)
+        return lax.reduce((*of_each, index), (*of_nothing, no_index), _merge_indexed, [x.ndim - 1])
 
     def jvp(
         self, primals: Sequence[Array | None], tangents: Sequence[Array | None]
     ) -> tuple[list[Array], list[Array | None]]:
-        top, total = self(*primals)
+        top, total, *index = self(*primals)
         weights = _exponentials(jnp.asarray(primals[0]), top)
         d_total = jnp.sum(weights * jnp.asarray(tangents[0]), -1)
-        return [top, total], [None, d_total]
+        return [top, total, *index], [None, d_total, *(None for _ in index)]
 
     def batch(self, args: Sequence[Array | None], axes: Sequence[int | None]) -> list[Array]:
         return self(jnp.moveaxis(jnp.asarray(args[0]), axes[0] or 0, 0))
@@ -67,6 +82,15 @@ def _merge(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, Arra
     shrink = jnp.where(max_a == max_b, 1, jnp.exp(-jnp.abs(max_a - max_b)))
     total = jnp.where(max_a > max_b, sum_a + sum_b * shrink, sum_b + sum_a * shrink)
     return jnp.maximum(max_a, max_b), total
+
+
+def _merge_indexed(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, Array, Array]:
+    """The same with the maximum's index. As in `argmax`, a NaN wins, and so does an earlier tie."""
+    (max_a, _, index_a), (max_b, _, index_b) = first, second
+    is_nan_a, is_nan_b = max_a != max_a, max_b != max_b
+    is_tie = (max_a == max_b) | (is_nan_a & is_nan_b)
+    takes_first = jnp.where(is_tie, index_a < index_b, (max_a > max_b) | is_nan_a)
+    return *_merge(first[:2], second[:2]), jnp.where(takes_first, index_a, index_b)
 
 
 def _exponentials(x: Array, top: Array) -> Array:
@@ -83,23 +107,31 @@ class _ReducedRows(NamedTuple):
 
 @functools.lru_cache(64)
 def rewritten(plan: Plan) -> Plan:
-    """With each `sum(exp(x - shift))`, and each pick from a row, taken beside `max(x)`."""
+    """With each `sum(exp(x - shift))`, each `argmax(x)` and each pick taken beside `max(x)`."""
     plan = plan.rewritten(_hoist_pick)
     with_maximum = {_rows_of_maximum(x) for x in plan.terms if x.name == "reduce_max"}
     totals = {x for x in plan.terms if _is_total(x, plan.row) and _rows_of_total(x) in with_maximum}
     with_both = {_rows_of_total(x) for x in totals}
     differentiated = set(graphs.in_order(plan.results, stop=lambda x: x.name == "stop_gradient"))
+    indices = {x for x in plan.terms if _is_index(x) and _rows_of_maximum(x) in with_both}
+    with_index = {_rows_of_maximum(x) for x in indices}
 
     def replace(old: Term, new: Term) -> Term:
+        if old in indices:
+            index = _statistic(_index, _rows_of_maximum(new), with_index=True)
+            return build.cast(index, new.dtype)
         if old in totals:
-            rows = _rows_of_total(new)
+            statistic = functools.partial(
+                _statistic, rows=_rows_of_total(new), with_index=_rows_of_total(old) in with_index
+            )
             _, shift = _exponent(new).inputs
-            inputs = _statistic(_sum, rows), _statistic(_maximum, rows), shift
+            inputs = statistic(_sum), statistic(_maximum), shift
             return Function(inputs, new.axes, new.dtype, _rescaled)
         is_shared_maximum = old.name == "reduce_max" and _rows_of_maximum(old) in with_both
         # The maximum of `MaxAndSum` has no derivative, so it cannot stand for one that needs it.
         if is_shared_maximum and old not in differentiated:
-            return _statistic(_maximum, _rows_of_maximum(new))
+            has_index = _rows_of_maximum(old) in with_index
+            return _statistic(_maximum, _rows_of_maximum(new), with_index=has_index)
         return new
 
     return plan.rewritten(replace)
@@ -119,6 +151,14 @@ def _is_total(x: Term, row: Axis) -> bool:
     return set(x.over) <= set(logits.axes) and not shift.has(x.over)
 
 
+def _is_index(x: Term) -> bool:
+    """Whether it is an `argmax` along one axis, which float32 can count."""
+    if x.name != "argmax" or len(leaves(x.over)) != 1:
+        return False
+    length = size(x.over)
+    return isinstance(length, int) and length <= _LONGEST_ROW
+
+
 def _exponent(total: Term) -> Term:
     """The `y` in `sum(exp(y))`."""
     (exp,) = total.inputs
@@ -134,27 +174,37 @@ def _rows_of_total(total: Term) -> _ReducedRows:
     return _ReducedRows(logits, total.over)
 
 
-def _statistic(choose: Callable[[Array], Array], rows: _ReducedRows) -> Term:
-    """The maximum or the sum. The two share a term, and so share their reading of the logits."""
+def _statistic(choose: Callable[[Array], Array], rows: _ReducedRows, *, with_index: bool) -> Term:
+    """One of a row's statistics. They share a term, and so share their reading of the logits."""
     logits, over = rows
     kept = separate(tuple(axis for axis in logits.axes if axis not in over))
-    pair = build.positional(_max_and_sum, logits, (*kept, over), (*kept, _PAIR), over + _PAIR)
-    return build.positional(choose, pair, (*kept, _PAIR), kept, _PAIR)
+    read, stack = (_max_sum_and_index, _TRIPLE) if with_index else (_max_and_sum, _PAIR)
+    stacked = build.positional(read, logits, (*kept, over), (*kept, stack), over + stack)
+    return build.positional(choose, stacked, (*kept, stack), kept, stack)
 
 
-# Terms hold the next four, and are equal only if they hold the same function object.
+# Terms hold the functions below, and are equal only if they hold the same function object.
 
 
 def _max_and_sum(x: Array) -> Array:
     return jnp.stack(MaxAndSum()(x), -1)
 
 
-def _maximum(pair: Array) -> Array:
-    return lax.stop_gradient(pair[..., 0])
+def _max_sum_and_index(x: Array) -> Array:
+    top, total, index = MaxAndSum(with_index=True)(x)
+    return jnp.stack([top, total, index.astype(x.dtype)], -1)
 
 
-def _sum(pair: Array) -> Array:
-    return pair[..., 1]
+def _maximum(statistics: Array) -> Array:
+    return lax.stop_gradient(statistics[..., 0])
+
+
+def _sum(statistics: Array) -> Array:
+    return statistics[..., 1]
+
+
+def _index(statistics: Array) -> Array:
+    return lax.stop_gradient(statistics[..., 2])
 
 
 def _rescaled(total: Array, top: Array, shift: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxform import Box, Op, materialize
 from jaxform._common.tables import place
 from jaxform._fuse.operation import Tiled
-from jaxform._fuse.regions.growth import CannotTile
+from jaxform._fuse.regions.choices import CannotTile
 from jaxform._fuse.regions.seeds import ATTENTION
 from jaxform._fuse.terms import graphs
 from jaxform._fuse.terms.model import Dot, Matmul

@@ -33,7 +33,8 @@ class HalfMultiply:
 
     Attributes:
         is_large: Whether it gives scores or logits, whose cotangent two matmuls read.
-        is_stored_in_half: Whether an accelerator writes its result to memory in float16.
+        stored_as: The dtype in which an accelerator writes its result to memory, behind a barrier.
+            XLA then gives all the reductions that read it one kernel. None leaves it to XLA.
         is_split: Whether its first operand is given as two halves that add up to it. Attention's
             weights need that once they have been scaled, for the largest is then no longer 1.
         has_half_gradients: Whether they leave their matmuls in half, as devices then exchange them.
@@ -41,13 +42,13 @@ class HalfMultiply:
 
     dtype: np.dtype
     is_large: bool = False
-    is_stored_in_half: bool = False
+    stored_as: np.dtype | None = None
     is_split: bool = False
     has_half_gradients: bool = False
 
     @property
     def itemsize(self) -> int:
-        return 2 if self.is_stored_in_half else 4
+        return self.stored_as.itemsize if self.stored_as is not None else 4
 
     def unblocked(self) -> HalfMultiply:
         return dataclasses.replace(self, has_half_gradients=self.is_large)
@@ -72,8 +73,8 @@ class HalfMatmul(Fused):
         if platform == "cpu":
             return [self._with(_fenced, *args)]
         result = self._with(_dot, *args)
-        if self.how.is_stored_in_half:
-            result = lax.optimization_barrier(result.astype(jnp.float16)).astype(jnp.float32)
+        if self.how.stored_as is not None:
+            result = lax.optimization_barrier(result.astype(self.how.stored_as)).astype(jnp.float32)
         return [result]
 
     def _with(self, dot: Callable[..., Array], x: Array, y: Array) -> Array:

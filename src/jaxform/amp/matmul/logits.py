@@ -29,7 +29,7 @@ _CLASSES, _FEATURES = 128, 8
 _UNIT = 256.0
 # The mean logit is taken over this many classes, evenly spaced. Any shift gives the same function.
 _SAMPLE = 256
-_FLOAT32 = jnp.dtype(jnp.float32)
+_FLOAT16, _FLOAT32 = jnp.dtype(jnp.float16), jnp.dtype(jnp.float32)
 
 
 def prepared(
@@ -72,12 +72,13 @@ def prepared(
         if is_shifted:
             mean = _mean_class(weights, w.axes.index(column), column.size)[: feature.size]
             features, shift = _with_shift(features, x.axes.index(feature), mean, extra)
+        stored_as = _FLOAT16 if is_shifted else _FLOAT32
         padded = matmul.but(
             inputs=[stand_in(a, swap(y.axes), y.dtype) for a, y in ((features, x), (weights, w))],
             axes=swap(matmul.axes),
             over=swap(matmul.over),
             dtype=jnp.float32,
-            dot=dot._replace(multiply=dataclasses.replace(multiply, is_stored_in_half=is_shifted)),
+            dot=dot._replace(multiply=dataclasses.replace(multiply, stored_as=stored_as)),
         )
         logits = _first(padded, longer[column], column)
         if is_shifted:
