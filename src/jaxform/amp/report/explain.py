@@ -1,12 +1,17 @@
-"""`explain`: what autocast did, read from the program that it made."""
+"""`explain`: what autocast did, read from the program that it made.
+
+Autocast keeps no log. It leaves its reasons in named scopes and in the names of calls, and this
+module reads them back. To see what a backward pass stores and repeats, it traces the gradient.
+"""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -25,10 +30,12 @@ from jaxform._fuse.regions.seeds import ATTENTION, CROSS_ENTROPY, EXPERTS, PAIRS
 from .. import policy
 from ..fusion import fused_ops
 from ..matmul import fp8, half_matmul
-from . import lineage, loop_tests, steps
+from . import lineage, steps, stopping
 from .explanation import HALF_NAMES, Explanation, Fusion, Product, Recomputed, Stored
 
+# The named scope that JAX gives to what a backward pass computes again.
 _REPEATED = "rematted_computation"
+# Why a matmul runs in half, by the call or the kind of fusion that it is in.
 _WHY_HALF = {
     half_matmul.TOTAL: "a small result stays float32",
     half_matmul.IN_HALF: "result stored in half",
@@ -39,7 +46,23 @@ _WHY_HALF = {
     "experts": "in fused experts",
     "pairs": "in fused pairs",
 }
-_KINDS = ATTENTION, CROSS_ENTROPY, EXPERTS, PAIRS
+_FUSION_KINDS = ATTENTION, CROSS_ENTROPY, EXPERTS, PAIRS
+
+# The line and the named scope that the rows of a report are grouped by.
+_Place = tuple[Source, str]
+
+
+class _Occurrence(NamedTuple):
+    """An operation at any depth of a program.
+
+    Attributes:
+        trips: How often it runs.
+        holder: The kind of the outermost fusion around it, or else the name of the nearest call.
+    """
+
+    op: Op
+    trips: int
+    holder: str | None
 
 
 def explain(
@@ -61,21 +84,47 @@ def explain(
     forward = stage(fn, *args)
     if not all(isinstance(size, int) for v in forward.inputs for size in v.aval.shape):
         raise ValueError("explain adds up sizes, so it needs numbers in place of symbolic shapes.")
-    types = [_as_struct(v.aval) for v in forward.inputs]
     paths = [path.replace(".__wrapped__", "") for path in forward.paths]
     varied = globs.selected("trainable", trainable, paths, forward.arguments)
-    rows, fusions, tests = _matmuls(forward, paths), _fusions(forward), _loop_tests(forward)
+    report = _of_forward_pass(forward, paths)
     if trainable is None and steps.is_step(forward):
-        backward = _stored(steps.residuals(forward)), _recomputed(forward), _flops(forward)
-        return Explanation(rows, *backward, None, fusions, *tests, _repeated_flops(forward))
+        return _with_backward_pass(report, forward, _stored(steps.residuals(forward)))
+
+    types = [_as_struct(v.aval) for v in forward.inputs]
     try:
-        kept = stage(lambda *xs: jax.tree.leaves(_vjp(forward, xs, varied)[1]), *types)
-        both = stage(lambda *xs: _gradient(forward, xs, varied), *types)
+        residuals = stage(lambda *xs: _residuals(forward, xs, varied), *types)
+        both_passes = stage(lambda *xs: _gradient(forward, xs, varied), *types)
     except (ValueError, TypeError, NotImplementedError, UnsupportedError) as error:
         reason = str(error).splitlines()[0]
-        return Explanation(rows, (), (), _flops(forward), reason, fusions, *tests)
-    backward = _stored([(kept, kept.outputs)]), _recomputed(both), _flops(both)
-    return Explanation(rows, *backward, None, fusions, *tests, _repeated_flops(both))
+        return dataclasses.replace(report, flops=_flops(forward), not_differentiable=reason)
+    return _with_backward_pass(report, both_passes, _stored([(residuals, residuals.outputs)]))
+
+
+def _of_forward_pass(forward: Body, paths: Sequence[str]) -> Explanation:
+    """The parts of the report that do not depend on whether there is a backward pass."""
+    deciding = [x for x in stopping.deciding_matmuls(forward) if _dtype(x.op) in HALF_NAMES]
+    return Explanation(
+        products=_matmuls(forward, paths),
+        stored=(),
+        recomputed=(),
+        flops={},
+        not_differentiable=None,
+        fusions=_fusions(forward),
+        loop_tests=_distinct_lines(x.op for x in deciding),
+        unbounded_tests=_distinct_lines(x.op for x in deciding if not x.has_step_limit),
+    )
+
+
+def _with_backward_pass(
+    report: Explanation, both_passes: Body, stored: tuple[Stored, ...]
+) -> Explanation:
+    return dataclasses.replace(
+        report,
+        stored=stored,
+        recomputed=_recomputed(both_passes),
+        flops=_flops(both_passes),
+        repeated_flops=_repeated_flops(both_passes),
+    )
 
 
 def _as_struct(type_: ShapedArray) -> jax.ShapeDtypeStruct:
@@ -88,71 +137,102 @@ def _as_struct(type_: ShapedArray) -> jax.ShapeDtypeStruct:
 def _vjp(
     body: Body, inputs: Sequence[Array], varied: Sequence[bool]
 ) -> tuple[list[Array], Callable[[list[Array]], PyTree]]:
-    def floats_of(some: dict[int, Array]) -> list[Array]:
-        return [*filter(is_inexact, body(*(some.get(i, x) for i, x in enumerate(inputs))))]
+    """`jax.vjp` of the floating-point results, by the floating-point inputs that are `varied`."""
+    differentiated = {i: x for i, x in enumerate(inputs) if varied[i] and is_inexact(x)}
 
-    return jax.vjp(floats_of, {i: x for i, x in enumerate(inputs) if varied[i] and is_inexact(x)})
+    def float_results(replaced: dict[int, Array]) -> list[Array]:
+        args = [replaced.get(i, x) for i, x in enumerate(inputs)]
+        return [y for y in body(*args) if is_inexact(y)]
+
+    return jax.vjp(float_results, differentiated)
+
+
+def _residuals(body: Body, inputs: Sequence[Array], varied: Sequence[bool]) -> list[Array]:
+    """JAX's backward function is a pytree, whose leaves are the arrays that it keeps."""
+    _, backward = _vjp(body, inputs, varied)
+    return jax.tree.leaves(backward)
 
 
 def _gradient(body: Body, inputs: Sequence[Array], varied: Sequence[bool]) -> PyTree:
     outputs, backward = _vjp(body, inputs, varied)
-    return outputs, backward(outputs)
+    return outputs, backward(outputs)  # Nothing runs, so any cotangents of the right types serve.
 
 
-def _operations(
-    body: Body, trips: int = 1, call: str | None = None
-) -> Iterator[tuple[Op, int, str | None]]:
-    """Each operation, with how often it runs and the kind of fusion or the call that it is in."""
+def _operations(body: Body, trips: int = 1, holder: str | None = None) -> Iterator[_Occurrence]:
     for op in body.ops:
-        yield op, trips, call
-        signature = fused_ops.signature(op)
-        around = call if call in _KINDS else signature.kind if signature else op.name
+        yield _Occurrence(op, trips, holder)
+        if holder in _FUSION_KINDS:
+            inner_holder: str | None = holder
+        else:
+            signature = fused_ops.signature(op)
+            inner_holder = signature.kind if signature else op.name
         for inner in op.bodies:
-            yield from _operations(inner, trips * counted(op, inner), around)
+            yield from _operations(inner, trips * counted(op, inner), inner_holder)
 
 
-def _where(op: Op) -> tuple[Source, str]:
+def _place(op: Op) -> _Place:
+    """Its line, and its scope as the user wrote it."""
     parts = policy.unmarked(op.scope).split("/")
     return op.source, "/".join(part for part in parts if part not in CHECKPOINT_SCOPES)
 
 
-def _dtype(op: Op) -> str:
-    return max((type_.dtype for type_ in op.in_types[:2]), key=lambda dtype: dtype.itemsize).name
+def _distinct_lines(ops: Iterable[Op]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(op.source for op in ops))
+
+
+def _dtype(matmul: Op) -> str:
+    """That of its wider operand."""
+    dtypes = [type_.dtype for type_ in matmul.in_types[:2]]
+    return max(dtypes, key=lambda dtype: dtype.itemsize).name
+
+
+def _why(matmul: _Occurrence) -> str:
+    """The reason for its dtype."""
+    op = matmul.op
+    if reason := policy.marked_reason(op.scope) or policy.marked_half(op.scope):
+        return reason.value
+    if _dtype(op) in HALF_NAMES and matmul.holder in _WHY_HALF:
+        return _WHY_HALF[matmul.holder]
+    return "as written"
 
 
 def _matmuls(body: Body, paths: Sequence[str]) -> tuple[Product, ...]:
-    groups: dict[tuple, list[tuple[int, int, list[int]]]] = collections.defaultdict(list)
-    matmuls = (each for each in _operations(body) if is_matmul(each[0]))
-    for (op, trips, call), (_, inputs) in zip(matmuls, lineage.suppliers(body), strict=True):
-        reason = policy.marked_reason(op.scope) or policy.marked_half(op.scope)
-        is_half = _dtype(op) in HALF_NAMES
-        why = reason.value if reason else _WHY_HALF.get(str(call) * is_half, "as written")
-        groups[*_where(op), _dtype(op), why].append((trips, trips * matmul_flops(op), inputs))
+    """One row for the matmuls that share a place, a dtype and a reason."""
+    groups = collections.defaultdict(list)
+    matmuls = (each for each in _operations(body) if is_matmul(each.op))
+    for matmul, (_, suppliers) in zip(matmuls, lineage.suppliers(body), strict=True):
+        groups[_place(matmul.op), _dtype(matmul.op), _why(matmul)].append((matmul, suppliers))
+
     rows = []
-    for key, each in groups.items():
-        calls, flops, each_inputs = zip(*each, strict=True)
-        rows.append(Product._make((*key, sum(calls), sum(flops))))
-        ranked = (i for rank in itertools.zip_longest(*each_inputs) for i in rank if i is not None)
-        rows[-1].weights = tuple(paths[i] for i in dict.fromkeys(ranked) if i < len(paths))
+    for (place, dtype, why), members in groups.items():
+        calls = sum(matmul.trips for matmul, _ in members)
+        flops = sum(matmul.trips * matmul_flops(matmul.op) for matmul, _ in members)
+        row = Product(*place, dtype, why, calls, flops)
+        row.weights = _weight_paths([suppliers for _, suppliers in members], paths)
+        rows.append(row)
     return tuple(rows)
 
 
-def _loop_tests(body: Body) -> tuple[tuple[Source, ...], tuple[Source, ...]]:
-    halves = [(op.source, x) for op, x in loop_tests.tested(body) if _dtype(op) in HALF_NAMES]
-    unbounded = (source for source, has_limit in halves if not has_limit)
-    return tuple(dict(halves)), tuple(dict.fromkeys(unbounded))
+def _weight_paths(suppliers: Sequence[Sequence[int]], paths: Sequence[str]) -> tuple[str, ...]:
+    """The likeliest weight of each matmul in a row, then the next likeliest of each, and so on."""
+    by_rank = itertools.chain.from_iterable(itertools.zip_longest(*suppliers))
+    return tuple(paths[i] for i in dict.fromkeys(by_rank) if i is not None and i < len(paths))
 
 
 def _fusions(body: Body) -> tuple[Fusion, ...]:
-    calls: collections.Counter[tuple] = collections.Counter()
-    for op, trips, around in _operations(body):
+    calls: collections.Counter[tuple[_Place, str, bool, str]] = collections.Counter()
+    for op, trips, holder in _operations(body):
         signature = fused_ops.signature(op)
-        if signature and around not in _KINDS:  # One inside another is a device's share of that.
-            calls[*_where(op), signature.kind, True, fused_ops.describe(op)] += trips
+        # A fusion inside another is only a device's share of that one.
+        if signature and holder not in _FUSION_KINDS:
+            calls[_place(op), signature.kind, True, fused_ops.describe(op)] += trips
         elif op.primitive.name == "name" and op.params["name"].startswith(LEFT_WHOLE):
             kind, _, reason = op.params["name"].removeprefix(LEFT_WHOLE).partition(": ")
-            calls[*_where(op), kind, False, reason] += trips
-    return tuple(Fusion._make((*key, count)) for key, count in calls.items())
+            calls[_place(op), kind, False, reason] += trips
+    return tuple(
+        Fusion(*place, kind, is_fused, detail, count)
+        for (place, kind, is_fused, detail), count in calls.items()
+    )
 
 
 def _flops(body: Body) -> dict[str, int]:
@@ -166,40 +246,48 @@ def _flops(body: Body) -> dict[str, int]:
 def _repeated_flops(body: Body) -> int:
     total = 0
     for op in body.ops:
-        if _REPEATED in op.local_scope.split("/"):
-            total += matmul_flops(op) if is_matmul(op) else 0
-            total += sum((x.trips or 1) * sum(_flops(x).values()) for x in op.bodies)
-        elif op.primitive.name != "fused_operation":
-            total += sum((inner.trips or 1) * _repeated_flops(inner) for inner in op.bodies)
+        is_repeated = _REPEATED in op.local_scope.split("/")
+        if is_repeated and is_matmul(op):
+            total += matmul_flops(op)
+        for inner in op.bodies:
+            trips = inner.trips or 1
+            if is_repeated:
+                total += trips * sum(_flops(inner).values())
+            elif op.primitive.name != "fused_operation":
+                total += trips * _repeated_flops(inner)
     return total
 
 
-def _makers(body: Body) -> dict[Var, Op]:
+def _producers(body: Body) -> dict[Var, Op]:
     """The innermost operation that computes each variable."""
-    makers: dict[Var, Op] = {}
+    producers: dict[Var, Op] = {}
     for op in body.ops:
-        makers.update(dict.fromkeys(op.outputs, op))
+        producers.update(dict.fromkeys(op.outputs, op))
         for inner in op.bodies:
-            inner_makers = _makers(inner)
+            inner_producers = _producers(inner)
             for atom, result in zip(inner.outputs, inner.results, strict=True):
-                if result is not None and type(atom) is not Literal and atom in inner_makers:
-                    makers[op.outputs[result]] = inner_makers[atom]
-    return makers
+                if result is not None and type(atom) is not Literal and atom in inner_producers:
+                    producers[op.outputs[result]] = inner_producers[atom]
+    return producers
 
 
 def _stored(residuals: Iterable[tuple[Body, Sequence[Var | Literal]]]) -> tuple[Stored, ...]:
-    totals: collections.Counter[Any] = collections.Counter()
+    """Their bytes by place and dtype, largest first. An argument has no producer, and is free."""
+    totals: collections.Counter[tuple[_Place, str]] = collections.Counter()
     for body, atoms in residuals:
-        makers = _makers(body)
-        for var in dict.fromkeys(v for v in atoms if isinstance(v, Var) and v in makers):
+        producers = _producers(body)
+        computed = [v for v in atoms if isinstance(v, Var) and v in producers]
+        for var in dict.fromkeys(computed):
             size = math.prod(var.aval.shape) * var.aval.dtype.itemsize
-            totals[*_where(makers[var]), str(var.aval.dtype)] += size
-    return tuple(Stored._make((*key, size)) for key, size in totals.most_common())
+            totals[_place(producers[var]), str(var.aval.dtype)] += size
+    return tuple(Stored(*place, dtype, size) for (place, dtype), size in totals.most_common())
 
 
 def _recomputed(body: Body) -> tuple[Recomputed, ...]:
-    names: dict[Var, dict[str, None]] = collections.defaultdict(dict)
+    primitives: dict[_Place, list[str]] = collections.defaultdict(list)
     for op, _, _ in _operations(body):
         if not op.bodies and _REPEATED in op.scope.split("/"):
-            names[_where(op)][op.primitive.name] = None
-    return tuple(Recomputed._make((*key, tuple(primitives))) for key, primitives in names.items())
+            primitives[_place(op)].append(op.primitive.name)
+    return tuple(
+        Recomputed(*place, tuple(dict.fromkeys(names))) for place, names in primitives.items()
+    )

@@ -12,6 +12,8 @@ from jaxform._common.tables import Printable, Table, place, quantity
 from ..policy import FP8
 
 HALF_NAMES = ("bfloat16", "float16", FP8.name)
+# A table names at most this many of a matmul's weights, so that its rows stay short.
+_MOST_PATHS = 3
 
 
 class _ProductRow(NamedTuple):
@@ -87,7 +89,8 @@ class Explanation(Printable):
     @property
     def half_share(self) -> float:
         """The share of `flops` that has half-precision or FP8 operands."""
-        return sum(self.flops.get(name, 0) for name in HALF_NAMES) / (sum(self.flops.values()) or 1)
+        in_half = sum(self.flops.get(name, 0) for name in HALF_NAMES)
+        return in_half / (sum(self.flops.values()) or 1)
 
     @property
     def stored_bytes(self) -> int:
@@ -95,56 +98,73 @@ class Explanation(Printable):
         return sum(row.bytes for row in self.stored)
 
     def _sections(self) -> Sequence[str | Table]:
-        passes = "forward pass" if self.not_differentiable else "forward and backward pass"
-        totals = (
-            f"{self.half_share:.1%} of the {quantity(sum(self.flops.values()), 'FLOP')} of "
-            f"matmuls in the {passes} has half operands. "
-        )
-        if in_fp8 := self.flops.get(FP8.name):
-            totals += f"That includes {in_fp8 / sum(self.flops.values()):.1%} in FP8. "
-        if self.not_differentiable:
-            totals += f"There is no backward pass: {self.not_differentiable}"
-        else:
-            totals += f"The backward pass keeps {quantity(self.stored_bytes, 'B')}."
-        if self.repeated_flops:
-            share = self.repeated_flops / (sum(self.flops.values()) - self.repeated_flops)
-            totals += (
-                f" It repeats {quantity(self.repeated_flops, 'FLOP')}, which adds {share:.1%}."
-            )
         tables = [
-            Table(
-                ("Matmuls", "scope", "dtype", "why", "calls>", "FLOPs>", "operands from"),
-                [
-                    (place(p.source), *p[1:5], quantity(p.flops), _abridged(p.weights))
-                    for p in self.products
-                ],
-            ),
-            Table(
-                ("Fusions", "scope", "kind", "fused", "detail", "calls>"),
-                [
-                    (place(f.source), f.scope, f.kind, "yes" if f.fused else "no", *f[4:])
-                    for f in self.fusions
-                ],
-            ),
-            Table(
-                ("Stored", "scope", "dtype", "size>"),
-                [(place(s.source), s.scope, s.dtype, quantity(s.bytes, "B")) for s in self.stored],
-            ),
-            Table(
-                ("Recomputed", "scope", "primitives"),
-                [(place(r.source), r.scope, " ".join(r.primitives)) for r in self.recomputed],
-            ),
+            _matmul_table(self.products),
+            _fusion_table(self.fusions),
+            _stored_table(self.stored),
+            _recomputed_table(self.recomputed),
         ]
-        advice = [
+        warnings = [self._loop_warning(source) for source in self.loop_tests]
+        return [*(table for table in tables if table.rows), self._totals(), *warnings]
+
+    def _totals(self) -> str:
+        total = sum(self.flops.values())
+        passes = "forward pass" if self.not_differentiable else "forward and backward pass"
+        sentences = [
+            f"{self.half_share:.1%} of the {quantity(total, 'FLOP')} of matmuls in the {passes} "
+            "has half operands."
+        ]
+        if in_fp8 := self.flops.get(FP8.name):
+            sentences.append(f"That includes {in_fp8 / total:.1%} in FP8.")
+        if self.not_differentiable:
+            sentences.append(f"There is no backward pass: {self.not_differentiable}")
+        else:
+            sentences.append(f"The backward pass keeps {quantity(self.stored_bytes, 'B')}.")
+        if self.repeated_flops:
+            repeated = quantity(self.repeated_flops, "FLOP")
+            share = self.repeated_flops / (total - self.repeated_flops)
+            sentences.append(f"It repeats {repeated}, which adds {share:.1%}.")
+        return " ".join(sentences)
+
+    def _loop_warning(self, source: Source) -> str:
+        risk = "take far more steps"
+        if source in self.unbounded_tests:
+            risk += ", or never end"
+        return (
             f"A loop's stopping test depends on the half matmul at {place(source)}, so the loop "
-            f"may take far more steps{', or never end' * (source in self.unbounded_tests)}. "
-            "jaxform.amp.tune finds what to keep."
-            for source in self.loop_tests
-        ]
-        return [*(table for table in tables if table.rows), totals, *advice]
+            f"may {risk}. jaxform.amp.tune finds what to keep."
+        )
+
+
+def _matmul_table(products: Sequence[Product]) -> Table:
+    headings = "Matmuls", "scope", "dtype", "why", "calls>", "FLOPs>", "operands from"
+    rows = []
+    for p in products:
+        flops, weights = quantity(p.flops), _abridged(p.weights)
+        rows.append((place(p.source), p.scope, p.dtype, p.reason, p.calls, flops, weights))
+    return Table(headings, rows)
+
+
+def _fusion_table(fusions: Sequence[Fusion]) -> Table:
+    rows = [
+        (place(f.source), f.scope, f.kind, "yes" if f.fused else "no", f.detail, f.calls)
+        for f in fusions
+    ]
+    return Table(("Fusions", "scope", "kind", "fused", "detail", "calls>"), rows)
+
+
+def _stored_table(stored: Sequence[Stored]) -> Table:
+    rows = [(place(s.source), s.scope, s.dtype, quantity(s.bytes, "B")) for s in stored]
+    return Table(("Stored", "scope", "dtype", "size>"), rows)
+
+
+def _recomputed_table(recomputed: Sequence[Recomputed]) -> Table:
+    rows = [(place(r.source), r.scope, " ".join(r.primitives)) for r in recomputed]
+    return Table(("Recomputed", "scope", "primitives"), rows)
 
 
 def _abridged(paths: Sequence[str]) -> str:
-    return (
-        ", ".join(paths) if len(paths) <= 3 else f"{paths[0]}, {paths[1]} and {len(paths) - 2} more"
-    )
+    if len(paths) <= _MOST_PATHS:
+        return ", ".join(paths)
+    first, second, *others = paths
+    return f"{first}, {second} and {len(others)} more"

@@ -16,7 +16,8 @@ _FROM_BACKWARD = 1  # An operation of a backward pass has gone into it.
 
 class _GradientOrigins(Facts):
     def transfer(self, op: Op, operands: Bits) -> Sequence[int]:
-        return [union(operands) | _FROM_BACKWARD * op.backward] * len(op.outputs)
+        facts = _FROM_BACKWARD if op.backward else union(operands)
+        return [facts] * len(op.outputs)
 
 
 def is_step(program: Program) -> bool:
@@ -26,17 +27,19 @@ def is_step(program: Program) -> bool:
     that depends on one, it has yet to be differentiated.
     """
     facts = _GradientOrigins().outputs(program, (0,) * len(program.inputs))
-    pairs = zip(program.outputs, facts, strict=True)
-    from_backward = [v for v, bits in pairs if bits]
-    shapes = {v.aval.shape for v in program.inputs}
-    if not any(v.aval.shape in shapes for v in from_backward):
+    from_backward = [v for v, bits in zip(program.outputs, facts, strict=True) if bits]
+    argument_shapes = {v.aval.shape for v in program.inputs}
+    if not any(v.aval.shape in argument_shapes for v in from_backward):
         return False
-    results = program.unflatten(
-        [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in program.outputs]
-    )
+    is_loss = _first_result_is_scalar(program) and from_backward[0] is program.outputs[0]
+    return not is_loss
+
+
+def _first_result_is_scalar(program: Program) -> bool:
+    types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in program.outputs]
+    results = program.unflatten(types)
     first = results[0] if isinstance(results, tuple | list) and results else results
-    is_scalar = isinstance(first, jax.ShapeDtypeStruct) and not first.shape
-    return not (is_scalar and from_backward[0] is program.outputs[0])
+    return isinstance(first, jax.ShapeDtypeStruct) and not first.shape
 
 
 def residuals(body: Body) -> Iterator[tuple[Body, list[Var]]]:
@@ -44,7 +47,8 @@ def residuals(body: Body) -> Iterator[tuple[Body, list[Var]]]:
     forward = [op for op in body.ops if not op.backward]
     made = {v for op in forward for v in op.outputs}
     reads = (v for op in body.ops if op.backward for v in op.inputs)
-    if kept := [v for v in reads if isinstance(v, Var) and v in made]:
+    kept = [v for v in reads if isinstance(v, Var) and v in made]
+    if kept:
         yield body, kept
         return
     for op in forward:
