@@ -16,7 +16,7 @@ from jaxform._common.trees import is_array, is_inexact, is_key, widened
 
 
 class Measured(NamedTuple):
-    """`gradients` has those of each argument's arrays."""
+    """What one run gives. `gradients` has a list of arrays for each argument of the function."""
 
     results: list[Array]
     gradients: list[list[Array]]
@@ -24,48 +24,69 @@ class Measured(NamedTuple):
 
 def results(program: Program, outputs: Sequence[Array]) -> list[Array]:
     """The arrays among a program's results. One that is named "loss" comes first."""
-    pairs = jax.tree.leaves_with_path(program.unflatten(outputs))
-    is_other = lambda pair: jax.tree_util.keystr(pair[0][-1:], simple=True).lower() != "loss"
-    return [x for _, x in sorted(pairs, key=is_other) if is_array(x) and not is_key(x) and x.size]
+    losses, others = [], []
+    for path, x in jax.tree.leaves_with_path(program.unflatten(outputs)):
+        if not is_array(x) or is_key(x) or not x.size:
+            continue
+        name = jax.tree_util.keystr(path[-1:], simple=True)
+        if name.lower() == "loss":
+            losses.append(x)
+        else:
+            others.append(x)
+    return losses + others
 
 
 @dataclasses.dataclass(frozen=True)
 class Gradients:
-    """For each argument that has a gradient, the indices of its inputs."""
+    """Which gradients to compare.
+
+    Attributes:
+        indices: For each argument that has a gradient, the program's inputs that are its leaves.
+    """
 
     indices: tuple[tuple[int, ...], ...]
 
     @classmethod
     def of(cls, program: Program, groups: Sequence[int]) -> Gradients:
-        """There are some if the first result is a float scalar, which JAX can differentiate."""
-        by_argument: dict[int, list[int]] = {}
-        for i, (group, x) in enumerate(zip(groups, program.arguments, strict=True)):
-            if is_inexact(x):
-                by_argument.setdefault(group, []).append(i)
-        fn = lambda *xs: results(program, program(*xs))
-        first = jax.eval_shape(fn, *program.arguments)[:1]
-        if not (first and first[0].shape == () and jnp.issubdtype(first[0].dtype, jnp.floating)):
-            return cls(())
+        """There are some if the first result is a float scalar, which JAX can differentiate.
 
-        def has_gradient(*indices: tuple[int, ...]) -> bool:
+        `groups` numbers the argument that each of the program's inputs belongs to.
+        """
+
+        def fn(*xs: Array) -> list[Array]:
+            return results(program, program(*xs))
+
+        def are_differentiable(*indices: tuple[int, ...]) -> bool:
             try:
                 jax.eval_shape(lambda *xs: cls(indices).measure(fn, 1.0, xs), *program.arguments)
             except (ValueError, TypeError, NotImplementedError, UnsupportedError):
                 return False
             return True
 
-        each = tuple(map(tuple, by_argument.values()))
-        return cls(each if has_gradient(*each) else tuple(filter(has_gradient, each)))
+        types = jax.eval_shape(fn, *program.arguments)
+        is_loss = types and types[0].shape == () and jnp.issubdtype(types[0].dtype, jnp.floating)
+        if not is_loss:
+            return cls(())
+
+        by_argument: dict[int, list[int]] = {}
+        for i, (group, x) in enumerate(zip(groups, program.arguments, strict=True)):
+            if is_inexact(x):
+                by_argument.setdefault(group, []).append(i)
+        arguments = tuple(map(tuple, by_argument.values()))
+        if are_differentiable(*arguments):
+            return cls(arguments)
+        return cls(tuple(filter(are_differentiable, arguments)))
 
     def measure(self, fn: Flat, scale: Array | float, xs: Sequence[Array]) -> Measured:
         """`fn` gives the results. The first is multiplied by `scale` for the backward pass."""
         if not self.indices:
             return Measured(list(fn(*xs)), [])
+        varied = [i for group in self.indices for i in group]
 
-        def scaled(groups: list[list[Array]]) -> tuple[Array, list[Array]]:
-            varied = [i for group in self.indices for i in group]
-            outputs = list(of_some(fn, xs, varied)(*jax.tree.leaves(groups)))
+        def scaled_loss(arguments: list[list[Array]]) -> tuple[Array, list[Array]]:
+            outputs = list(of_some(fn, xs, varied)(*jax.tree.leaves(arguments)))
             return widened(outputs[0]) * scale, outputs
 
-        grads, outputs = jax.grad(scaled, has_aux=True)([[xs[i] for i in x] for x in self.indices])
+        arguments = [[xs[i] for i in group] for group in self.indices]
+        grads, outputs = jax.grad(scaled_loss, has_aux=True)(arguments)
         return Measured(outputs, jax.tree.map(lambda x: widened(x) / scale, grads))

@@ -65,9 +65,11 @@ class _SwitchedRules(CastRules):
         self._probe, self._numbers = probe, dict(probe.numbers)
 
     def _switch_index(self, index: int) -> int | None:
+        """The switch of the body's operation at `index`. A call's own covers all that it holds."""
         op = self._decisions.body.ops[index]
-        is_new = self._probe.owner is None and matmul_ids.has_id(op)
-        return self._numbers[op.key] if is_new else self._probe.owner
+        if self._probe.owner is None and matmul_ids.has_id(op):
+            return self._numbers[op.key]
+        return self._probe.owner
 
     def _rule(self, index: int, op: Op) -> Rule | None:
         decision, number = self._decisions.matmuls.get(index), self._switch_index(index)
@@ -77,8 +79,9 @@ class _SwitchedRules(CastRules):
             return functools.partial(float32_matmul, decision)
         if not self._decisions.summaries[index].has_undecided_matmul:
             return unchanged if op.bodies or op.has_lazy_rules else None
-        is_opened = op.kind in CUSTOM_DERIVATIVES
-        return functools.partial(self._open if is_opened else self._enter, index)
+        if op.kind in CUSTOM_DERIVATIVES:
+            return functools.partial(self._open, index)
+        return functools.partial(self._enter, index)
 
     def _inside(self, index: int, op: Op) -> Op:
         context, owner = self._decisions.context_of(op), self._switch_index(index)
@@ -91,32 +94,36 @@ class _SwitchedRules(CastRules):
 
 
 def _switched(probe: Probe, number: int, decision: Decision, op: Op, *args: Operand) -> Results:
+    """A float32 matmul that, if its switch is on, rounds all that autocast would round."""
     switch = probe.switches[number]
 
     def rounded(side: int | None, x: Operand) -> Array | Box:
+        """`side` says which operand `x` is. It is None for a result."""
         exact = widened(x)
         if exact.dtype != jnp.float32:
             return x
+        is_operand = side is not None
         half = storage.rounded(lax.stop_gradient(exact), decision.dtype).astype(exact.dtype)
         if decision.fp8 and side is not None:
-            half = lax.optimization_barrier(fp8.quantise(exact, decision.fp8.rows(side))).restored()
-        chosen = (
-            _either(switch, exact, half)
-            if side is not None or decision.is_stored_in_half
-            else exact
-        )
+            quantised = fp8.quantise(exact, decision.fp8.rows(side))
+            half = lax.optimization_barrier(quantised).restored()
+        chosen = exact
+        if is_operand or decision.is_stored_in_half:
+            chosen = _either(switch, exact, half)
         if probe.is_differentiated and not decision.is_tangent:
             chosen = _rounding_cotangent(decision.dtype, switch, chosen)
         return HeldInFloat32(chosen, x.dtype) if isinstance(x, HeldInFloat32) else chosen
 
     count = summary.factors(op)
-    operands = *map(rounded, range(count), args), *args[count:]
-    results = listed(float32_matmul(decision._replace(reason=Reason.KEEP), op, *operands))
-    return [rounded(None, x) for x in results]
+    factors = [rounded(side, x) for side, x in enumerate(args[:count])]
+    in_float32 = decision._replace(reason=Reason.KEEP)
+    results = float32_matmul(in_float32, op, *factors, *args[count:])
+    return [rounded(None, x) for x in listed(results)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _rounding_cotangent(dtype: np.dtype, switch: Array, x: Array) -> Array:
+    """The identity. If the switch is on, the backward pass rounds its cotangent."""
     return x
 
 
@@ -137,5 +144,6 @@ def _either(switch: Array, exact: Array, rounded: Array) -> Array:
 def _either_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     """An overflow makes the derivative by its own switch infinite, and spoils no other."""
     _, exact, rounded = primals
+    d_switch, d_exact, _ = tangents
     error = jnp.where(jnp.isfinite(exact), rounded - exact, 0)
-    return _either(*primals), tangents[1] + tangents[0] * error
+    return _either(*primals), d_exact + d_switch * error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -24,12 +25,20 @@ from .gradients import Gradients, Measured, results
 from .probe import Probe
 from .trips import Trips
 
-# Each gives a random projection of every matmul's effect on the results.
+# How many random cotangents are tried. Each gives a projection of every matmul's effect.
 _COTANGENTS = 4
 # Loops may take this many times the steps that they take in float32, and two more.
 _MORE_STEPS = 1.25
-_SCALES = 2.0**15, 2.0**10, 2.0**5, 1.0
+# Those two, and one that is left over, since a run counts as slow when it has none left.
+_SPARE_STEPS = 3
+# The loss scales that a float16 gradient is tried with, in order.
+_MODEST_SCALE = 2.0**5
+_SCALES = 2.0**15, 2.0**10, _MODEST_SCALE, 1.0
+# The largest int32, as a number of steps that no loop uses up.
 _ENDLESS = 2**31 - 1
+
+# From the allowed steps, a loss scale and the inputs to what was measured and the steps left.
+_Run = Callable[..., tuple[Measured, Array]]
 
 
 class Outcome(NamedTuple):
@@ -42,25 +51,36 @@ class Outcome(NamedTuple):
     def meets(self, tolerance: float) -> bool:
         return self.error <= tolerance and not self.slow
 
+    @property
+    def reported_error(self) -> float:
+        """It is infinite for a slow run, which was cut short."""
+        return math.inf if self.slow else self.error
+
 
 class Trials:
-    """`groups` numbers the argument that each of the program's inputs belongs to."""
+    """Runs a program once in float32, and compares other runs with that one.
+
+    `groups` numbers the argument that each of the program's inputs belongs to.
+    """
 
     def __init__(self, program: Program, policy: CastPolicy, groups: Sequence[int]) -> None:
-        self._program, self._policy, named = program, policy, matmul_ids.by_name(program)
+        self._program, self._policy = program, policy
+        named = matmul_ids.by_name(program)
         self._count = len(named)
         self._numbers = tuple((op.key, i) for i, ops in enumerate(named.values()) for op in ops)
-        marked = matmul_ids.in_scope(program, routers.find(program), ROUTER, program.arguments)
-        self._marked, self._paths = marked, program.paths
-        self._gradients = Gradients.of(program, groups)
-        self._scales = (
-            _SCALES if policy.dtype == jnp.float16 and self._gradients.indices else (1.0,)
+        self._marked = matmul_ids.in_scope(
+            program, routers.find(program), ROUTER, program.arguments
         )
+        self._paths = program.paths
+        self._gradients = Gradients.of(program, groups)
+        self._needs_loss_scale = policy.dtype == jnp.float16 and bool(self._gradients.indices)
         self._switchable = jax.jit(Trips().with_state(self._probed))
-        widened = autocast(full_precision(program), recompute=False, fuse=False)
-        run = jax.jit(Trips().with_state(functools.partial(self._measured, widened)))
-        self._exact, left = run(jnp.int32(_ENDLESS), jnp.float32(1), *program.arguments)
-        self._steps = min(int(_MORE_STEPS * (_ENDLESS - int(left))) + 3, _ENDLESS)
+
+        in_float32 = autocast(full_precision(program), recompute=False, fuse=False)
+        run = self._compiled(in_float32)
+        self._exact, steps_left = run(jnp.int32(_ENDLESS), jnp.float32(1), *program.arguments)
+        steps_taken = _ENDLESS - int(steps_left)
+        self._allowed_steps = min(int(_MORE_STEPS * steps_taken) + _SPARE_STEPS, _ENDLESS)
 
     @property
     def is_finite(self) -> bool:
@@ -73,78 +93,94 @@ class Trials:
 
     def emulated(self, rounded: Collection[int]) -> Outcome:
         """The outcome with these matmuls rounded. Nothing is compiled."""
-        return self._outcome(self._switchable, self._on(rounded), *self._program.arguments)
+        return self._outcome(self._switchable, self._switches(rounded), *self._program.arguments)
 
     def real(self, program: Program) -> Outcome:
         """The outcome of another program with the same arguments."""
-        run = Trips().with_state(functools.partial(self._measured, program))
-        return self._outcome(jax.jit(run), *program.arguments)
+        return self._outcome(self._compiled(program), *program.arguments)
 
     def effects(self) -> list[float]:
         """The error that each matmul causes by itself."""
-        try:
-            effects = self._first_order() if all(map(is_inexact, self._exact.results)) else None
-        except (ValueError, TypeError, NotImplementedError, UnsupportedError):
-            effects = None  # JAX cannot take a `while` loop or a callback backwards.
-        if effects is not None:
-            return effects
-        outcomes = (self.emulated([i]) for i in range(self._count))
-        return [math.inf if each.slow else each.error for each in outcomes]
+        if all(map(is_inexact, self._exact.results)):
+            # JAX cannot take a `while` loop or a callback backwards.
+            with contextlib.suppress(ValueError, TypeError, NotImplementedError, UnsupportedError):
+                return self._first_order_effects()
+        return [self.emulated([i]).reported_error for i in range(self._count)]
 
-    def _first_order(self) -> list[float]:
-        scale = self._scales[0]
-        if len(self._scales) > 1:  # If rounding overflows at every scale, a modest one serves.
-            scale = max(self.emulated(range(self._count)).loss_scale, self._scales[-2])
+    def _first_order_effects(self) -> list[float]:
+        """Estimate every matmul's effect at once, from the derivatives by the switches.
+
+        For a cotangent of random signs, the mean square of `dot(cotangent, error)` is the squared
+        norm of the error. One backward pass gives that product for every switch.
+        """
+        scale = 1.0
+        if self._needs_loss_scale:  # If rounding overflows at every scale, a modest one serves.
+            all_rounded = self.emulated(range(self._count))
+            scale = max(all_rounded.loss_scale, _MODEST_SCALE)
 
         @jax.jit
-        def pulled(cotangents: Measured, *xs: Array) -> Array:
-            probed = lambda on: self._probed(jnp.float32(scale), on, *xs)
-            return jax.vjp(probed, self._on(()))[1](cotangents)[0]
+        def by_switch(cotangents: Measured, *xs: Array) -> Array:
+            probed = lambda switches: self._probed(jnp.float32(scale), switches, *xs)
+            _, backward = jax.vjp(probed, self._switches(rounded=()))
+            return backward(cotangents)[0]
 
-        def signs(arrays: list[Array]) -> list[Array]:
-            norm = _norm(arrays) or 1.0
-            return [_like(x, rng.choice([-1.0, 1.0], x.shape) / norm) for x in arrays]
-
-        rng, exact, slopes = np.random.default_rng(0), self._exact, []
-        is_scalar = sum(x.size for x in jax.tree.leaves(exact)) == 1
+        rng = np.random.default_rng(0)
+        is_scalar = sum(x.size for x in jax.tree.leaves(self._exact)) == 1
+        slopes = []
         for _ in range(1 if is_scalar else _COTANGENTS):
-            cotangents = [signs([x])[0] for x in exact.results], [*map(signs, exact.gradients)]
-            slopes.append(_in_float64(pulled(Measured(*cotangents), *self._program.arguments)))
+            cotangents = Measured(
+                results=[_random_signs(rng, [x])[0] for x in self._exact.results],
+                gradients=[_random_signs(rng, arrays) for arrays in self._exact.gradients],
+            )
+            slopes.append(_in_float64(by_switch(cotangents, *self._program.arguments)))
         sizes = np.sqrt(np.mean(np.square(slopes), 0))
         return [math.inf if math.isnan(size) else float(size) for size in sizes]
 
+    def _compiled(self, fn: Flat) -> _Run:
+        return jax.jit(Trips().with_state(functools.partial(self._measured, fn)))
+
     def _probed(self, scale: Array, switches: Array, *xs: Array) -> Measured:
-        probe = Probe(
-            self._policy, switches, self._numbers, bool(self._gradients.indices), self._paths
-        )
-        run = lambda *xs: [*map(materialize, probe.evaluate(self._marked, *xs))]
+        is_differentiated = bool(self._gradients.indices)
+        probe = Probe(self._policy, switches, self._numbers, is_differentiated, self._paths)
+
+        def run(*xs: Array) -> list[Array]:
+            return [materialize(y) for y in probe.evaluate(self._marked, *xs)]
+
         return self._measured(run, scale, *xs)
 
     def _measured(self, fn: Flat, scale: Array, *xs: Array) -> Measured:
         return self._gradients.measure(lambda *xs: results(self._program, fn(*xs)), scale, xs)
 
-    def _on(self, rounded: Collection[int]) -> np.ndarray:
+    def _switches(self, rounded: Collection[int]) -> np.ndarray:
+        """A 1 for each matmul that is rounded, and a 0 for the others."""
         return np.isin(np.arange(self._count), list(rounded)).astype(np.float32)
 
-    def _outcome(self, run: Callable[..., tuple[Measured, Array]], *xs: ArrayLike) -> Outcome:
+    def _outcome(self, run: _Run, *xs: ArrayLike) -> Outcome:
         """A float16 gradient gets the largest loss scale at which it is finite, as in training."""
-        for scale in self._scales:
+        scales = _SCALES if self._needs_loss_scale else (1.0,)
+        for scale in scales:
             try:
-                got, left = jax.block_until_ready(
-                    run(jnp.int32(self._steps), jnp.float32(scale), *xs)
-                )
+                outputs = run(jnp.int32(self._allowed_steps), jnp.float32(scale), *xs)
+                got, steps_left = jax.block_until_ready(outputs)
             except jax.errors.JaxRuntimeError:  # One of its own checks failed, unlike in float32.
                 return Outcome(math.inf, slow=False)
-            pairs = zip(got.gradients, self._exact.gradients, strict=True)
-            errors = [_error(*pair) for pair in pairs]
+            gradients = zip(got.gradients, self._exact.gradients, strict=True)
+            errors = [_error(ours, exact) for ours, exact in gradients]
             if math.inf not in errors:
                 break
-        errors += [_error([x], [y]) for x, y in zip(got.results, self._exact.results, strict=True)]
-        return Outcome(max(errors, default=0.0), int(left) <= 0, scale)
+        for ours, exact in zip(got.results, self._exact.results, strict=True):
+            errors.append(_error([ours], [exact]))
+        return Outcome(max(errors, default=0.0), slow=int(steps_left) <= 0, loss_scale=scale)
 
 
-def _like(x: Array, numbers: np.ndarray) -> Array:
-    return jax.device_put(np.asarray(numbers).astype(x.dtype), x.sharding)
+def _random_signs(rng: np.random.Generator, arrays: list[Array]) -> list[Array]:
+    """Cotangents for some arrays. Dividing by the arrays' norm makes the errors relative."""
+    norm = _norm(arrays) or 1.0
+    cotangents = []
+    for x in arrays:
+        signs = np.asarray(rng.choice([-1.0, 1.0], x.shape) / norm)
+        cotangents.append(jax.device_put(signs.astype(x.dtype), x.sharding))
+    return cotangents
 
 
 def _in_float64(x: Array) -> np.ndarray:
@@ -152,6 +188,7 @@ def _in_float64(x: Array) -> np.ndarray:
 
 
 def _norm(arrays: Sequence[Array]) -> float:
+    """The L2 norm of all their finite elements together."""
     return math.hypot(*(np.linalg.norm(x[np.isfinite(x)]) for x in map(_in_float64, arrays)))
 
 

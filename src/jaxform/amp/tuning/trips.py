@@ -19,8 +19,9 @@ class Trips(Transform):
     traces_floats: ClassVar[bool] = False
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
-        others = (op for op in body.ops if (op.bodies or op.has_lazy_rules) and not _has_loop(op))
-        results = body.run(*args, rules=dict.fromkeys(others, unchanged))
+        higher_order = [op for op in body.ops if op.bodies or op.has_lazy_rules]
+        rules = {op: unchanged for op in higher_order if not _has_loop(op)}
+        results = body.run(*args, rules=rules)
         if body.role != "test":
             return results
         goes_on = results[0] & (body.state > 0)
@@ -34,5 +35,5 @@ class Trips(Transform):
 def _has_loop(op: Op) -> bool:
     if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:  # No state can pass.
         return False
-    inner = (each for body in op.bodies for each in body.ops)
-    return op.bodies[0].trips is None or any(map(_has_loop, inner))
+    is_while = op.bodies[0].trips is None
+    return is_while or any(_has_loop(inner) for body in op.bodies for inner in body.ops)

@@ -1,4 +1,12 @@
-"""`tune`, its search and its report."""
+"""`tune`, its search and its report.
+
+The search has four steps:
+
+1. Rank the matmuls by the error that rounding each one causes alone.
+2. Bisect for the shortest start of that ranking which, kept in float32, meets the tolerance.
+3. Drop those of its matmuls that can be spared.
+4. Check the choice with autocast itself. The steps before use an emulation, which compiles once.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +15,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
 
@@ -15,7 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxform import Source, stage
+from jaxform import Op, Program, Source, stage
 from jaxform._common.tables import Printable, Table, place
 from jaxform._common.trees import PyTree
 
@@ -27,8 +35,11 @@ from .trials import Outcome, Trials
 
 # The emulation rounds a little differently from autocast, so a choice may fail and be made again.
 _ATTEMPTS = 3
+# After a failure, the emulation must beat its last error by this factor, once for each attempt.
+_TIGHTENING = 0.8
 # How many runs may go into dropping matmuls from a choice that is already good enough.
 _PRUNINGS = 12
+# How many matmuls the report lists, apart from those that are kept.
 _SHOWN = 20
 
 
@@ -72,26 +83,24 @@ class Tuning(Printable):
     has_gradient: bool
 
     def _sections(self) -> Sequence[str | Table]:
-        rows = [
-            (
-                place(p.source),
-                p.weight or p.scope,
-                p.name,
-                _size(p.error),
-                f"{p.share:.1%}",
-                "yes" * is_kept,
+        rows = []
+        for rank, matmul in enumerate(self.products):
+            is_kept = matmul.name in self.keep
+            if is_kept or rank < _SHOWN:
+                where = place(matmul.source), matmul.weight or matmul.scope, matmul.name
+                kept = "yes" if is_kept else ""
+                rows.append((*where, _size(matmul.error), f"{matmul.share:.1%}", kept))
+
+        sections: list[str | Table] = []
+        if rows:
+            headings = "Matmuls", "weight or scope", "name", "error alone>", "share>", "kept"
+            sections.append(Table(headings, rows))
+        if self.has_gradient:
+            sections.append(
+                "Each error is the larger of the result's and the gradient's. A float16 gradient "
+                "is taken with a loss scale."
             )
-            for i, p in enumerate(self.products)
-            if (is_kept := p.name in self.keep) or i < _SHOWN
-        ]
-        table = Table(
-            ("Matmuls", "weight or scope", "name", "error alone>", "share>", "kept"), rows
-        )
-        notes = [
-            "Each error is the larger of the result's and the gradient's. A float16 gradient is "
-            "taken with a loss scale."
-        ] * self.has_gradient
-        return [*([table] if rows else []), *notes, self._verdict()]
+        return [*sections, self._verdict()]
 
     def _verdict(self) -> str:
         error, count = _size(self.error), len(self.products)
@@ -102,7 +111,8 @@ class Tuning(Printable):
             )
         if not self.keep:
             return f"The error is {error}, within {self.tolerance:g}. Nothing needs to be kept."
-        lesson = " So autocast gains nothing at this tolerance." * (len(self.keep) == count)
+        keeps_all = len(self.keep) == count
+        lesson = " So autocast gains nothing at this tolerance." if keeps_all else ""
         return (
             f"Keeping {len(self.keep)} of {count} matmuls takes the error from "
             f"{_size(self.untuned_error)} to {error}.{lesson}\nkeep={self.keep!r}"
@@ -144,40 +154,61 @@ def tune(
     program = stage(fn, *args)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in program.arguments):
         raise TypeError("tune needs real arrays, outside jit. With shapes alone, use explain.")
-    owners = {id(x): k for k, arg in enumerate(args) for x in jax.tree.leaves(arg)}
-    groups = [owners.get(id(x), -1) for x in program.arguments]
-    trials, named = Trials(program, policy, groups), matmul_ids.by_name(program)
-    names, ops = list(named), [first for first, *_ in named.values()]
+    trials = Trials(program, policy, _argument_numbers(program, args))
     if not trials.is_finite:
         raise ValueError(
             "The function gives a NaN even in float32. jaxform.debug.find_nans shows where."
         )
+    named = matmul_ids.by_name(program)
+    names = list(named)
 
     @functools.cache
     def real(*kept: int) -> Outcome:
-        return trials.real(
-            stage(autocast(fn, dtype, keep=[names[i] for i in kept], force=force), *args)
-        )
+        """The outcome of autocast itself, with these matmuls in float32."""
+        candidate = autocast(fn, dtype, keep=[names[i] for i in kept], force=force)
+        return trials.real(stage(candidate, *args))
 
     effects = trials.effects()
     ranked = sorted(range(len(names)), key=lambda i: -effects[i])
     kept = _search(trials, real, ranked, tolerance)
-    supplied = {op.key: inputs for op, inputs in lineage.suppliers(program, matmul_ids.has_id)}
-    weights = [program.paths[inputs[0]] if (inputs := supplied[op.key]) else "" for op in ops]
-    shares = _shares(effects)
-    rows = (
-        Share(names[i], ops[i].source, unmarked(ops[i].scope), effects[i], shares[i], weights[i])
-        for i in ranked
+    rows = _rows(program, named, effects)
+    tuned, untuned = real(*kept), real()
+    return Tuning(
+        keep=[names[i] for i in kept],
+        met=tuned.meets(tolerance),
+        error=tuned.reported_error,
+        untuned_error=untuned.reported_error,
+        tolerance=tolerance,
+        products=tuple(rows[i] for i in ranked),
+        has_gradient=trials.has_gradient,
     )
-    after, before = (math.inf if each.slow else each.error for each in (real(*kept), real()))
-    met = real(*kept).meets(tolerance)
-    keep = [names[i] for i in kept]
-    return Tuning(keep, met, after, before, tolerance, tuple(rows), trials.has_gradient)
+
+
+def _argument_numbers(program: Program, args: Sequence[PyTree]) -> list[int]:
+    """The argument that each of the program's inputs is a leaf of, or -1 if there is none."""
+    numbers = {id(x): number for number, arg in enumerate(args) for x in jax.tree.leaves(arg)}
+    return [numbers.get(id(x), -1) for x in program.arguments]
+
+
+def _rows(
+    program: Program, named: Mapping[str, Sequence[Op]], effects: Sequence[float]
+) -> list[Share]:
+    suppliers = {op.key: inputs for op, inputs in lineage.suppliers(program, matmul_ids.has_id)}
+    rows = []
+    for name, effect, share in zip(named, effects, _shares(effects), strict=True):
+        op = named[name][0]
+        inputs = suppliers[op.key]
+        weight = program.paths[inputs[0]] if inputs else ""
+        rows.append(Share(name, op.source, unmarked(op.scope), effect, share, weight))
+    return rows
 
 
 def _shares(effects: Sequence[float]) -> list[float]:
-    is_unbounded = math.inf in effects
-    squares = [float(x == math.inf) if is_unbounded else x * x for x in effects]
+    """Each one's part of the sum of squares. If some are infinite, those share it equally."""
+    if math.inf in effects:
+        squares = [1.0 if x == math.inf else 0.0 for x in effects]
+    else:
+        squares = [x * x for x in effects]
     total = sum(squares) or 1.0
     return [x / total for x in squares]
 
@@ -185,6 +216,7 @@ def _shares(effects: Sequence[float]) -> list[float]:
 def _search(
     trials: Trials, real: Callable[..., Outcome], ranked: list[int], tolerance: float
 ) -> list[int]:
+    """The matmuls to keep in float32. If no attempt meets the tolerance, that is all of them."""
     if real().meets(tolerance):
         return []
 
@@ -195,30 +227,45 @@ def _search(
     def suffices(target: float, kept: list[int]) -> bool:
         return emulated(frozenset(kept)).meets(target)
 
-    target, kept = tolerance, list[int]()
+    target = tolerance
+    kept: list[int] = []
     for attempt in range(1, 1 + _ATTEMPTS):
-        if emulated(frozenset(kept)).meets(target):  # And yet it failed.
-            target = emulated(frozenset(kept)).error * 0.8**attempt
-        kept = _few(ranked, functools.partial(suffices, target))
-        if real(*sorted(kept)).meets(tolerance):
-            return sorted(kept)
+        # Autocast has failed with `kept`. If the emulation passes it, the target is too easy.
+        last = emulated(frozenset(kept))
+        if last.meets(target):
+            target = last.error * _TIGHTENING**attempt
+        kept = sorted(_choose(ranked, functools.partial(suffices, target)))
+        if real(*kept).meets(tolerance):
+            return kept
     return sorted(ranked)
 
 
-def _few(ranked: list[int], suffices: Callable[[list[int]], bool]) -> list[int]:
-    count = bisect.bisect_left(range(len(ranked)), True, key=lambda n: suffices(ranked[:n]))
+def _choose(ranked: list[int], suffices: Callable[[list[int]], bool]) -> list[int]:
+    """The shortest start of the ranking that suffices, without those that can be spared."""
+    length = bisect.bisect_left(range(len(ranked)), True, key=lambda n: suffices(ranked[:n]))
     runs = itertools.count()
-    return _fewest(ranked[:count], [], lambda some: next(runs) < _PRUNINGS and suffices(some))
+
+    def is_shown_to_suffice(kept: list[int]) -> bool:
+        """Once the runs are used up, nothing more is dropped."""
+        return next(runs) < _PRUNINGS and suffices(kept)
+
+    return _fewest(ranked[:length], [], is_shown_to_suffice)
 
 
 def _fewest(
     ranked: list[int], chosen: list[int], suffices: Callable[[list[int]], bool]
 ) -> list[int]:
-    """Those of `ranked` to add to `chosen`, preferring the first. None of them can be spared."""
+    """Those of `ranked` to add to `chosen`, preferring the first. None of them can be spared.
+
+    It finds what the second half must add to all of the first, and then what the first half must
+    add to that. So one run can drop a whole half.
+    """
     if not ranked or suffices(chosen):
         return []
     if len(ranked) == 1:
         return ranked
-    first, second = ranked[: len(ranked) // 2], ranked[len(ranked) // 2 :]
-    late = _fewest(second, chosen + first, suffices)
-    return _fewest(first, chosen + late, suffices) + late
+    middle = len(ranked) // 2
+    first, second = ranked[:middle], ranked[middle:]
+    from_second = _fewest(second, chosen + first, suffices)
+    from_first = _fewest(first, chosen + from_second, suffices)
+    return from_first + from_second
