@@ -1,4 +1,15 @@
-"""Finding the weights that have an update, and the matmuls that read them."""
+"""Finding the weights that have an update, and the matmuls that read them.
+
+A forward analysis, `UPDATES`, gives each value the facts below. For a LoRA layer:
+
+    a, b, w                 STORED
+    update = 2 * (a @ b)    LOW_RANK        It contracts fewer elements than either side has.
+    merged = w + update     UPDATED
+    y = x @ merged          ACTIVATION
+
+A backward analysis, `READERS`, then marks `merged` and `update` as `MULTIPLIED`, since a matmul
+reads them. Only such values are worth holding in parts.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +39,8 @@ STORED = 32  # It is an argument or a closed-over array, moved and scaled by a s
 VARIES = 64  # It is not a constant.
 QUANTISED = 128  # Its author has rounded it, or something that has gone into it.
 NEAR_ONE = 256  # It is 1 plus a weight, moved at most.
-ZERO, ONE = 512, 1024  # With no other fact, it is that constant.
+ZERO = 512  # With no other fact, it is the constant 0.
+ONE = 1024  # With no other fact, it is the constant 1.
 
 MULTIPLIED = 1  # The only demand: a matmul reads it as part of an updated weight.
 
@@ -51,7 +63,9 @@ class _Updates(Facts):
     def of_literal(self, atom: Literal) -> int:
         if atom.aval.shape:
             return _WEIGHT
-        return ZERO * bool(atom.val == 0) | ONE * bool(atom.val == 1)
+        if atom.val == 0:
+            return ZERO
+        return ONE if atom.val == 1 else 0
 
     def of_constant(self, value: ArrayLike) -> int:
         return _WEIGHT
@@ -67,7 +81,9 @@ class _Updates(Facts):
         kind = _kind(op, operands) if op.inputs and op.outputs else 0
         if not kind and facts & _FROM_MATMUL:
             kind = ACTIVATION if facts & ACTIVATION else DERIVED
-        inherited = facts & (VARIES | QUANTISED) | QUANTISED * _quantises(op)
+        inherited = facts & (VARIES | QUANTISED)
+        if _quantises(op):
+            inherited |= QUANTISED
         return [kind | inherited] * len(op.outputs)
 
 
@@ -76,9 +92,10 @@ class _Readers(Demands):
         op, demand = body.ops[index], union(results)
         if is_matmul(op):
             sides = updated_sides(op, facts)
-            return [MULTIPLIED * (i in sides) for i in range(len(facts))]
-        is_passed = demand and not summary.code_of(op)
-        return [demand * bool(bits & IS_FOLLOWED) for bits in facts] if is_passed else ()
+            return [MULTIPLIED if i in sides else 0 for i in range(len(facts))]
+        if not demand or summary.code_of(op):
+            return ()
+        return [demand if bits & IS_FOLLOWED else 0 for bits in facts]
 
 
 UPDATES = _Updates()
@@ -125,7 +142,9 @@ def _is_low_rank(op: Op, operands: Bits) -> bool:
     is_real = jnp.issubdtype(op.out_types[0].dtype, jnp.floating)
     if not is_real or not all(isinstance(n, int) for n in (rank, *sides)):
         return False
-    return rank * _VERY_LOW <= min(sides) if union(operands) & _FROM_MATMUL else rank < min(sides)
+    if union(operands) & _FROM_MATMUL:
+        return rank * _VERY_LOW <= min(sides)
+    return rank < min(sides)
 
 
 def _kind(op: Op, operands: Bits) -> int:
@@ -152,9 +171,10 @@ def _quantises(op: Op) -> bool:
 
 
 def _of_move(op: Op, bits: int) -> int:
-    name, (old, *_), (new, *_) = op.primitive.name, op.in_types, op.out_types
+    """The facts of its first operand that survive an operation with a single term."""
     if len(op.outputs) > 1 and len(op.inputs) > 1:  # Each result is another operand.
         return 0
+    name, old, new = op.primitive.name, op.in_types[0], op.out_types[0]
     kept = ACTIVATION | DERIVED | ZERO
     if name not in ("neg", "reduce_sum"):
         kept |= ONE | NEAR_ONE
@@ -165,42 +185,52 @@ def _of_move(op: Op, bits: int) -> int:
         kept |= LOW_RANK
     # A weight that its author rounds is theirs to round. The rows of a table are activations.
     is_lookup = name == "gather" and old.ndim == 2
-    if dtype == jnp.float32 and not is_lookup and (name != "reduce_sum" or _is_matrix(new)):
+    is_summed_to_vector = name == "reduce_sum" and not _is_matrix(new)
+    if dtype == jnp.float32 and not is_lookup and not is_summed_to_vector:
         kept |= HAS_UPDATE
     return bits & kept
 
 
 def _of_scaling(op: Op, operands: Bits) -> int:
+    """What a product or a quotient is. Each factor is tried as the one that the other scales."""
     shape = op.out_types[0].shape
     kinds = 0
     for side in linearity.FACTORS[op.primitive.name]:
-        bits, other = operands[side], operands[1 - side]
-        is_whole, is_scale = op.in_types[side].shape == shape, op.in_types[1 - side].shape != shape
-        if bits & ACTIVATION or (other & ACTIVATION and not bits & IS_FOLLOWED):
+        scaled, scale = operands[side], operands[1 - side]
+        if scaled & ACTIVATION or (scale & ACTIVATION and not scaled & IS_FOLLOWED):
             continue
-        if is_whole and not other & IS_FOLLOWED:
-            kinds |= bits & (IS_FOLLOWED | STORED * is_scale)
-        if bits & UPDATED and other & DERIVED:  # It is normalised, as in DoRA, or by a layer norm.
-            kinds = kinds & ~UPDATED | ADJUSTED
-        if bits & HAS_UPDATE and not kinds & HAS_UPDATE:  # As in a Kronecker product.
+        if op.in_types[side].shape == shape and not scale & IS_FOLLOWED:
+            kinds |= scaled & IS_FOLLOWED
+            is_scale_smaller = op.in_types[1 - side].shape != shape
+            if is_scale_smaller:
+                kinds |= scaled & STORED
+        if scaled & UPDATED and scale & DERIVED:  # It is normalised, by DoRA or by a layer norm.
+            kinds = (kinds & ~UPDATED) | ADJUSTED
+        if scaled & HAS_UPDATE and not kinds & HAS_UPDATE:  # As in a Kronecker product.
             kinds |= ADJUSTED
-        if other & NEAR_ONE and bits & VARIES and op.primitive.name == "mul":
+        if scale & NEAR_ONE and scaled & VARIES and op.primitive.name == "mul":  # w * (1 + small)
             kinds |= ADJUSTED
-    return kinds if op.out_types[0].dtype == jnp.float32 else kinds & ~HAS_UPDATE
+    if op.out_types[0].dtype != jnp.float32:
+        kinds &= ~HAS_UPDATE
+    return kinds
 
 
 def _of_sum(op: Op, operands: Bits) -> int:
-    if union(operands) & ACTIVATION:
+    facts = union(operands)
+    if facts & ACTIVATION:
         return 0
-    if ONE in operands and union(operands) & VARIES and op.primitive.name == "add":
-        return NEAR_ONE | DERIVED * bool(union(operands) & _FROM_MATMUL)
-    terms = [pair for pair in zip(op.in_types, operands, strict=True) if pair[1] != ZERO]
-    # A batch of updates may share one weight, or the reverse.
-    are_matrices = all(
-        _is_matrix(type_) or (bits & IS_FOLLOWED and type_.shape == op.out_types[0].shape)
-        for type_, bits in terms
-    )
-    return _of_terms([bits for _, bits in terms]) if are_matrices else 0
+    if ONE in operands and facts & VARIES and op.primitive.name == "add":
+        return NEAR_ONE | DERIVED if facts & _FROM_MATMUL else NEAR_ONE
+    terms = []
+    for type_, bits in zip(op.in_types, operands, strict=True):
+        if bits == ZERO:
+            continue
+        # A batch of updates may share one weight, or the reverse.
+        is_whole_update = bits & IS_FOLLOWED and type_.shape == op.out_types[0].shape
+        if not (_is_matrix(type_) or is_whole_update):
+            return 0
+        terms.append(bits)
+    return _of_terms(terms)
 
 
 def _of_terms(terms: Sequence[int]) -> int:
@@ -214,22 +244,21 @@ def _of_terms(terms: Sequence[int]) -> int:
         return UPDATED
     # `w + stop_gradient(round(w) - w)` updates nothing, and nor do a graph's self-loops.
     is_update = all(bits & VARIES for bits in terms) and not facts & QUANTISED
-    return ADJUSTED * bool(is_update and facts & (STORED | HAS_UPDATE))
+    return ADJUSTED if is_update and facts & (STORED | HAS_UPDATE) else 0
 
 
 def _of_join(op: Op, operands: Bits) -> int:
     """Writing a bare low-rank matmul over part of an array fills a cache, and updates no weight."""
     pairs = zip(op.in_types, operands, strict=True)
-    floats = [bits for type_, bits in pairs if type_.dtype == jnp.float32 and bits != ZERO]
-    facts = union(floats)
-    if facts & ACTIVATION:
+    parts = [bits for type_, bits in pairs if type_.dtype == jnp.float32 and bits != ZERO]
+    facts = union(parts)
+    if not parts or facts & ACTIVATION:
         return 0
     if op.primitive.name == "scatter-add":
-        return _of_terms(floats)
+        return _of_terms(parts)
     if facts & HAS_UPDATE:
         return facts & HAS_UPDATE
-    shared = [kind for kind in (LOW_RANK, STORED) if all(bits & kind for bits in floats)]
-    return union(shared) if floats else 0
+    return union(kind for kind in (LOW_RANK, STORED) if all(bits & kind for bits in parts))
 
 
 def _is_matrix(type_: ShapedArray) -> bool:
@@ -254,5 +283,7 @@ def reads_update(op: Op, operands: Bits, seen: set[Hashable]) -> bool:
     if op.kind not in primitives.OPEN | primitives.CUSTOM_DERIVATIVES:
         return False
     bodies = [body for body in op.bodies if summary.of_body(body).matmuls]
-    settled = UPDATES.at_any_step(op, operands) if bodies else ()
+    if not bodies:
+        return False
+    settled = UPDATES.at_any_step(op, operands)
     return any(has_update(body, UPDATES.of_inputs(body, settled), seen) for body in bodies)

@@ -1,7 +1,14 @@
 """A low-rank matrix as its two factors, and what each rearrangement does to them.
 
 Factors and scales are *compact* arrays. Each has the dimensions of the matrix, with length 1 in
-those along which it does not vary, and then one more: the rank of a factor, or 1.
+those along which it does not vary, and then one more: the rank of a factor, or 1. For a matrix
+`(a @ b) * s` of shape `[m, n]` and rank r, with a scale for each column:
+
+    a   [m, 1, r]
+    b   [1, n, r]
+    s   [1, n, 1]
+
+So a transpose, a slice or a reshape of the matrix is the same operation on each of them.
 """
 
 from __future__ import annotations
@@ -46,15 +53,17 @@ class Factors:
     @classmethod
     def of(cls, op: Op, x: Array, y: Array, request: Reason | None) -> Factors:
         """From a `dot_general` and its operands."""
-        *operands, result = matmuls.einsum(op)
+        of_x, of_y, result = matmuls.einsum(op)
         lengths = dict(zip(result, op.out_types[0].shape, strict=True))
-        summed = [label for label in operands[0] if label not in result]
-        pair = []
-        for z, labels in zip((x, y), operands, strict=True):
+        summed = [label for label in of_x if label not in result]
+
+        def factor(operand: Array, labels: Sequence[int]) -> Array:
             order = [labels.index(label) for label in (*result, *summed) if label in labels]
             shape = [lengths[label] if label in labels else 1 for label in result]
-            pair.append(z.transpose(order).reshape(*shape, contracted_size(op)).astype(jnp.float32))
-        return cls(pair[0], pair[1], op.params["precision"] if has_precision(op) else None, request)
+            return operand.transpose(order).reshape(*shape, contracted_size(op)).astype(jnp.float32)
+
+        precision = op.params["precision"] if has_precision(op) else None
+        return cls(factor(x, of_x), factor(y, of_y), precision, request)
 
     def negated(self) -> Factors:
         return dataclasses.replace(self, right=-self.right)
@@ -69,6 +78,7 @@ class Factors:
         return None
 
     def moved(self, op: Op, indices: Sequence[Array], result: int) -> Factors | None:
+        """The factors of one result of a rearrangement, or None if there is no rule for it."""
         left, right = (moved(x, op, indices, result) for x in (self.left, self.right))
         if left is None or right is None:
             return None
@@ -78,6 +88,7 @@ class Factors:
         """A `dot_general` with this as the operand on `side`."""
         *labels, result = matmuls.einsum(op)
         rank = sum(map(len, labels))  # A label that no dimension has.
+        # `einsum` takes each array followed by its labels, and chooses the cheapest order itself.
         operands: list[Array | list[int]] = [other.astype(jnp.float32), labels[1 - side]]
         for x in (self.left, self.right):
             absent = [d for d, n in enumerate(op.in_types[side].shape) if x.shape[d] != n]
@@ -98,7 +109,8 @@ def marked(request: Reason | None) -> contextlib.AbstractContextManager[object]:
 
 def compact(x: Array, ndim: int) -> Array:
     """An operand of an elementwise operation on arrays of `ndim` dimensions, as a compact array."""
-    return jnp.reshape(x, (*(jnp.shape(x) or (1,) * ndim), 1))
+    shape = jnp.shape(x) or (1,) * ndim  # An operand is a scalar, or has every dimension.
+    return jnp.reshape(x, (*shape, 1))
 
 
 def moved(x: Array, op: Op, indices: Sequence[Array], result: int) -> Array | None:
@@ -158,7 +170,7 @@ def _compact_shape(
         varies = {operand[source] == signature.shapes[0][source] for source in sources}
         if len(varies) > 1:
             return None
-        shape.append(1 if False in varies else length)
+        shape.append(length if all(varies) else 1)
     return tuple(shape)
 
 

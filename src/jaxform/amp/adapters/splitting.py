@@ -43,8 +43,12 @@ def protect_updates(
     matmuls = matched_matmuls(Decisions(body, policy, None, paths)) if policy.patterns else ()
     matched = {op.key: policy.overrule(None, bits) for op, bits in matmuls if bits}
     kept = frozenset(key for key, reason in matched.items() if reason is Reason.KEEP)
-    transform = _ProtectUpdates(facts, (0,) * len(body.outputs), frozenset(matched), kept)
-    run = lambda *xs: [*map(materialize, transform.evaluate(body, *xs))]
+    no_demands = (0,) * len(body.outputs)
+    transform = _ProtectUpdates(facts, no_demands, frozenset(matched), kept)
+
+    def run(*xs: Operand) -> list[Array]:
+        return [materialize(y) for y in transform.evaluate(body, *xs)]
+
     return stage(run, *args).pruned()
 
 
@@ -69,12 +73,13 @@ class _ProtectUpdates(Transform):
         if self.is_nested:
             inputs = UPDATES.of_inputs(body, inputs)
             outputs = READERS.of_outputs(body, outputs)
-        facts, demands = UPDATES.solve(body, inputs), READERS.solve(body, outputs, inputs)
+        facts = UPDATES.solve(body, inputs)
+        demands = READERS.solve(body, outputs, inputs)
         rules = {}
         for op in body.ops:
-            operands, results = UPDATES.read(facts, op.inputs), read(demands, op.outputs)
-            is_wanted = bool(union(results) and union(read(facts, op.outputs)) & IS_FOLLOWED)
-            if rule := self._rule(op, operands, results, is_wanted):
+            operands, of_results = UPDATES.read(facts, op.inputs), read(demands, op.outputs)
+            is_wanted = any(of_results) and bool(union(read(facts, op.outputs)) & IS_FOLLOWED)
+            if rule := self._rule(op, operands, of_results, is_wanted):
                 rules[op] = rule
         return body.run(*args, rules=rules)
 
@@ -124,9 +129,12 @@ class _ProtectUpdates(Transform):
 
 
 def _enter(transform: Transform, op: Op, *args: Operand) -> Results:
+    """Run a transform inside `op`, whose body may take only a slice or a shard of a weight."""
     operands, body = list(args), op.bodies[-1]
     for var, i in zip(body.inputs, body.operands, strict=True):
-        box = None if i is None else args[i]
-        if i is not None and isinstance(box, Updated) and var.aval != op.in_types[i]:
-            operands[i] = box.stackable() if op.kind == "loop" else box.value
+        if i is None:
+            continue
+        weight = args[i]
+        if isinstance(weight, Updated) and var.aval != op.in_types[i]:
+            operands[i] = weight.stackable() if op.kind == "loop" else weight.value
     return op.using(transform)(*operands)

@@ -52,6 +52,7 @@ class Updated(Box):
 
 
 def low_rank(request: Reason | None, op: Op, *args: Operand) -> Operand:
+    """A matmul that makes an update. Its operands are kept as the update's factors."""
     x, y = op.unbox(*args)
     if not _is_plain_matmul(op):
         return op(x, y)
@@ -60,39 +61,41 @@ def low_rank(request: Reason | None, op: Op, *args: Operand) -> Operand:
 
 def add(op: Op, *args: Operand) -> Operand:
     """An addition or a subtraction."""
-    value, (type_,) = op(*args), op.out_types
+    value = op(*args)
+    shape = op.out_types[0].shape
     boxes = [x for x in args if isinstance(x, Updated)]
-    if not boxes or any(x.value.shape != type_.shape or x.scale is not None for x in boxes):
+    if not boxes or any(x.value.shape != shape or x.scale is not None for x in boxes):
         return value
-    left, right = (x.base if isinstance(x, Updated) else materialize(x) for x in args)
-    first, second = (x.updates if isinstance(x, Updated) else () for x in args)
+    (left_base, left_updates), (right_base, right_updates) = map(_base_and_updates, args)
     is_difference = op.primitive.name == "sub"
     if is_difference:
-        second = tuple(x.negated() for x in second)
-    if right is None:
-        base = left
-    elif left is None:
-        base = -right if is_difference else right
+        right_updates = tuple(x.negated() for x in right_updates)
+    if right_base is None:
+        base = left_base
+    elif left_base is None:
+        base = -right_base if is_difference else right_base
     else:
-        base = op(left, right)
-    whole = None if base is None else jnp.broadcast_to(base, type_.shape)
-    return Updated(value, whole, (*first, *second), None)
+        base = op(left_base, right_base)
+    if base is not None:
+        base = jnp.broadcast_to(base, shape)
+    return Updated(value, base, (*left_updates, *right_updates), None)
 
 
 def linear(op: Op, *args: Operand) -> Operand | Sequence[Operand]:
     """Any other operation, whose parts are followed if it scales or rearranges one operand."""
-    is_scaling = op.primitive.name in families.SCALINGS
-    side = int(op.primitive.name == "mul" and not isinstance(args[0], Updated))
+    name = op.primitive.name
+    # Only a product may have the weight as its second operand.
+    side = 1 if name == "mul" and not isinstance(args[0], Updated) else 0
     box, arrays = args[side], op.unbox(*args)
     values = op.bind(*arrays)
     if not isinstance(box, Updated) or any(x.dtype != jnp.float32 for x in values):
         return values
-    if is_scaling:
-        return _scaled(op, box, values[0], arrays[1 - side]) or values
-    if op.primitive.name == "neg":
+    if name in families.SCALINGS:
+        return _scaled(op, box, values[0], by=arrays[1 - side]) or values
+    if name == "neg":
         base = None if box.base is None else -box.base
         return Updated(values[0], base, tuple(x.negated() for x in box.updates), box.scale)
-    return _moved(op, box, values, arrays[1:]) or values
+    return _moved(op, box, values, indices=arrays[1:]) or values
 
 
 def multiply(op: Op, side: int, args: Sequence[Operand]) -> Array | None:
@@ -100,13 +103,22 @@ def multiply(op: Op, side: int, args: Sequence[Operand]) -> Array | None:
     box = args[side]
     if not isinstance(box, Updated) or box.base is None or not _is_plain_matmul(op):
         return None
-    scale = None if box.scale is None else factors.on_result(box.scale, op, side)
-    if scale is None and box.scale is not None:
-        return None
+    scale = None
+    if box.scale is not None:
+        scale = factors.on_result(box.scale, op, side)
+        if scale is None:
+            return None
     other = materialize(args[1 - side])
-    result = op(other, box.base) if side else op(box.base, other)
-    result = sum((x.multiplied(op, side, other) for x in box.updates), result)
+    result = op(box.base, other) if side == 0 else op(other, box.base)
+    for update in box.updates:
+        result = result + update.multiplied(op, side, other)
     return result if scale is None else result * scale
+
+
+def _base_and_updates(x: Operand) -> tuple[Array | None, tuple[Factors, ...]]:
+    if isinstance(x, Updated):
+        return x.base, x.updates
+    return materialize(x), ()
 
 
 def _is_plain_matmul(op: Op) -> bool:
@@ -114,20 +126,21 @@ def _is_plain_matmul(op: Op) -> bool:
     types = *op.in_types, *op.out_types
     are_narrow = all(jnp.issubdtype(t.dtype, jnp.floating) and t.dtype.itemsize <= 4 for t in types)
     # With Explicit axes, each new matmul would have to be told its result's sharding.
-    is_typed = any(any(t.sharding.spec) for t in types)
+    is_sharded = any(any(t.sharding.spec) for t in types)
     is_dot = op.primitive.name == "dot_general" and op.out_types[0].dtype == jnp.float32
-    return is_dot and are_narrow and not is_typed
+    return is_dot and are_narrow and not is_sharded
 
 
 def _scaled(op: Op, box: Updated, value: Array, by: Array) -> Updated | None:
+    """A box for `value`, which is `box` multiplied or divided by an array."""
     if box.value.shape != value.shape or jnp.result_type(by) != jnp.float32:
         return None
     apply = operator.mul if op.primitive.name == "mul" else operator.truediv
     scale = factors.compact(by, value.ndim)
-    if box.base is not None and scale.size > 1:
+    if box.base is not None and scale.size > 1:  # It stays apart. See `Updated.scale`.
         earlier = jnp.float32(1) if box.scale is None else box.scale
         return Updated(value, box.base, box.updates, apply(earlier, scale))
-    updates = _all(x.scaled(apply, scale) for x in box.updates)
+    updates = _all_or_none(x.scaled(apply, scale) for x in box.updates)
     base = None if box.base is None else apply(box.base, by)
     return Updated(value, base, updates, box.scale) if updates else None
 
@@ -135,19 +148,24 @@ def _scaled(op: Op, box: Updated, value: Array, by: Array) -> Updated | None:
 def _moved(
     op: Op, box: Updated, values: Sequence[Array], indices: Sequence[Array]
 ) -> list[Updated]:
-    """A box for each result, or none at all."""
+    """A box for each result of a rearrangement, or none at all."""
     parts = []
-    for i in range(len(values)):
-        updates = _all(x.moved(op, indices, i) for x in box.updates)
-        scale = None if box.scale is None else factors.moved(box.scale, op, indices, i)
-        if not updates or (scale is None and box.scale is not None):
+    for result in range(len(values)):
+        updates = _all_or_none(x.moved(op, indices, result) for x in box.updates)
+        scale = None if box.scale is None else factors.moved(box.scale, op, indices, result)
+        is_scale_lost = scale is None and box.scale is not None
+        if not updates or is_scale_lost:
             return []
         parts.append((updates, scale))
     bases = [None] * len(values) if box.base is None else op.bind(box.base, *indices)
-    return [Updated(x, base, *rest) for x, base, rest in zip(values, bases, parts, strict=True)]
+    return [
+        Updated(value, base, updates, scale)
+        for value, base, (updates, scale) in zip(values, bases, parts, strict=True)
+    ]
 
 
-def _all(each: Iterable[Factors | None]) -> tuple[Factors, ...]:
+def _all_or_none(updates: Iterable[Factors | None]) -> tuple[Factors, ...]:
     """All of them, or none if one is missing."""
-    found = tuple(each)
-    return () if any(x is None for x in found) else tuple(filter(None, found))
+    wanted = tuple(updates)
+    found = tuple(x for x in wanted if x is not None)
+    return found if len(found) == len(wanted) else ()
