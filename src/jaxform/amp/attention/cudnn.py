@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -26,6 +25,12 @@ _WORKSPACE, _MOST_DOCUMENTS = 2**31, 64
 # What XLA can put in a cuDNN graph, and whose derivatives it can too. It aborts the process if the
 # first operand of a division or a subtraction is a constant, as in the derivative of any quotient.
 _POINTWISE = names("add div exp mul neg sub tanh")
+# The size of a head must be a multiple of this.
+_HEAD_MULTIPLE = 8
+# The first versions of cuDNN with each feature, as it numbers them: 91300 is 9.13.0.
+_UNEQUAL_HEADS_SINCE = 91000  # The values' heads may differ in size from the keys'.
+_MODIFIERS_SINCE = 91300
+_DOCUMENTS_SINCE = 91800
 
 
 class Cudnn(Kernel):
@@ -33,35 +38,37 @@ class Cudnn(Kernel):
 
     @classmethod
     def most_documents(cls, size: int) -> int:
-        return max(min(_WORKSPACE // (4 * size), _MOST_DOCUMENTS), 1)
+        bytes_per_document = 4 * size
+        return max(min(_WORKSPACE // bytes_per_document, _MOST_DOCUMENTS), 1)
 
     def objection(self) -> str | None:
         capability, width = hardware.compute_capability(), max(self.features, self.channels)
         largest = 256 if capability[0] == hardware.HOPPER[0] else 128
         if hardware.must_be_deterministic():
             return "XLA is asked for deterministic operations, and its backward pass is not"
-        if capability < (8, 0):
+        if capability < hardware.AMPERE:
             return "it needs compute capability 8.0"
         if width > largest:
             return "it takes no heads of {} at compute capability {}.{}".format(width, *capability)
-        if self.takes is Takes.DOCUMENTS and (why := self._against_documents()):
-            return why
-        return self._against_modifier() if self.modifier else None
+        return self._against_documents() or self._against_modifier()
 
     def _against_documents(self) -> str | None:
+        if self.takes is not Takes.DOCUMENTS:
+            return None
         if hardware.compute_capability() < hardware.HOPPER:
             return "packed documents need compute capability 9.0"
-        if not _is_recent(91800):
+        if not _is_recent(_DOCUMENTS_SINCE):
             return "before cuDNN 9.18, packed documents can get gradients of NaN"
         if self.is_grouped and not kernels.PACKS_GROUPED_KEYS:
             return "packed documents with grouped keys need JAX 0.11"
-        return (
-            "its work space for packed documents would be too large" if self.documents < 2 else None
-        )
+        if self.documents < 2:
+            return "its work space for packed documents would be too large"
+        return None
 
     def _against_modifier(self) -> str | None:
-        assert self.modifier is not None
-        if not (kernels.HAS_SCORE_MOD and _is_recent(91300)):
+        if self.modifier is None:
+            return None
+        if not (kernels.HAS_SCORE_MOD and _is_recent(_MODIFIERS_SINCE)):
             return "a function of the scores needs JAX 0.12, cuDNN 9.13 and compute capability 9.0"
         steps = [x for x in graphs.in_order([self.modifier.result]) if x.inputs]
         others = {x.name for x in steps} - _POINTWISE
@@ -82,8 +89,8 @@ class Cudnn(Kernel):
             return [out, documents.by_token(lse) if documents else lse]
 
         out, lse = self._in_launches(run, self._flat(x))
-        rows = *x.q.shape[:-4], *x.q.shape[-3:-1], x.q.shape[-4]
-        return out[..., : self.channels].reshape(*x.q.shape[:-1], -1), lse.reshape(rows)
+        out = out[..., : self.channels].reshape(*x.q.shape[:-1], -1)
+        return out, lse.reshape(dense.row_shape(x.q))
 
     def backward(self, x: Inputs, out: Array, lse: Array, cotangent: Array) -> list[Array]:
         def run(x: Inputs, out: Array, lse: Array, cotangent: Array) -> Sequence[Array]:
@@ -99,20 +106,15 @@ class Cudnn(Kernel):
             _widened(y.reshape(count, length, heads, -1), flat.v.shape[-1])
             for y in (out, cotangent)
         )
-        grads = self._in_launches(run, flat, out, lse.reshape(count, heads, length), cotangent)
-        results = [
-            grad[..., : y.shape[-1]].reshape(y.shape)
-            for grad, y in zip(grads, (x.q, x.k, x.v), strict=False)
+        lse = lse.reshape(count, heads, length)
+        dq, dk, dv, *d_bias = self._in_launches(run, flat, out, lse, cotangent)
+        grads = [
+            grad[..., : like.shape[-1]].reshape(like.shape)
+            for grad, like in ((dq, x.q), (dk, x.k), (dv, x.v))
         ]
-        if x.bias is not None and len(grads) > 3:
-            shape = _bias_shape(x.bias, x.q)
-            d_bias = (
-                grads[3].reshape(-1, *shape).sum(0, jnp.float32)
-                if grads[3].size > math.prod(shape)
-                else grads[3]
-            )
-            results.append(dense.sum_to(d_bias.reshape(shape), x.bias))
-        return results
+        if x.bias is not None and d_bias:
+            grads.append(_bias_gradient(d_bias[0], x.bias, x.q))
+        return grads
 
     def _backward_with_modifier(
         self, x: Inputs, out: Array, lse: Array, cotangent: Array
@@ -133,19 +135,21 @@ class Cudnn(Kernel):
     def _flat(self, x: Inputs) -> Inputs:
         """With one dimension of examples and one of heads, and with heads that it takes."""
         *batch, length, heads, groups, _ = x.q.shape
-        count, bias = math.prod(batch), x.bias
-        features, channels = (n + -n % 8 for n in (self.features, self.channels))
-        if self.takes is Takes.DOCUMENTS or self.modifier or not _is_recent(91000):
+        count = math.prod(batch)
+        features, channels = (n + -n % _HEAD_MULTIPLE for n in (self.features, self.channels))
+        if self.takes is Takes.DOCUMENTS or self.modifier or not _is_recent(_UNEQUAL_HEADS_SINCE):
             features = channels = max(features, channels)
+        bias = x.bias
         if bias is not None:
             shape = _bias_shape(bias, x.q)
             bias = jnp.broadcast_to(bias, shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:])
         return Inputs(
-            _widened(x.q.reshape(count, length, heads * groups, -1), features),
-            _widened(x.k.reshape(count, *x.k.shape[-3:]), features),
-            _widened(x.v.reshape(count, *x.v.shape[-3:]), channels),
-            bias,
-            *(y if y is None else y.reshape(count, -1) for y in (x.lengths, x.starts)),
+            q=_widened(x.q.reshape(count, length, heads * groups, -1), features),
+            k=_widened(x.k.reshape(count, *x.k.shape[-3:]), features),
+            v=_widened(x.v.reshape(count, *x.v.shape[-3:]), channels),
+            bias=bias,
+            lengths=None if x.lengths is None else x.lengths.reshape(count, -1),
+            starts=None if x.starts is None else x.starts.reshape(count, -1),
         )
 
     def _in_launches(
@@ -154,24 +158,25 @@ class Cudnn(Kernel):
         """`run` on as many examples at a time as one launch takes."""
         q = jax.tree.leaves(args)[0]
         count = len(q)
-        most = max(
-            min(_LARGEST_BATCH // max(self.documents, 1), _LARGEST_ARRAY // (q.size // count)), 1
-        )
+        most_by_sequences = _LARGEST_BATCH // max(self.documents, 1)  # A document counts as one.
+        most_by_elements = _LARGEST_ARRAY // (q.size // count)
+        most = max(min(most_by_sequences, most_by_elements), 1)
         if count <= most:
             return run(*args)
-        size = -(-count // -(-count // most))
-        part = lambda start: jax.tree.map(
-            lambda y: y[start : start + size] if len(y) > 1 else y, args
-        )
-        return [
-            *map(jnp.concatenate, zip(*(run(*part(i)) for i in range(0, count, size)), strict=True))
-        ]
+        launches = math.ceil(count / most)
+        size = math.ceil(count / launches)
+
+        def launch(start: int) -> Sequence[Array]:
+            # A bias that all examples share has length 1, and goes whole to each launch.
+            part = jax.tree.map(lambda y: y[start : start + size] if len(y) > 1 else y, args)
+            return run(*part)
+
+        results = [launch(start) for start in range(0, count, size)]
+        return [jnp.concatenate(parts) for parts in zip(*results, strict=True)]
 
     def _call(self, x: Inputs) -> tuple[kernels.CudnnCall, _Documents | None]:
-        call, documents = (
-            kernels.CudnnCall(x.q, x.k, x.v, self.scale, self.causal, self.window, x.bias),
-            None,
-        )
+        call = kernels.CudnnCall(x.q, x.k, x.v, self.scale, self.causal, self.window, x.bias)
+        documents = None
         if x.lengths is not None:
             call = call._replace(lengths=(x.lengths[:, 0], x.lengths[:, 1]))
         if x.starts is not None:
@@ -179,19 +184,26 @@ class Cudnn(Kernel):
             call = call._replace(lengths=(documents.lengths,) * 2, offsets=documents.offsets)
         if modifier := self.modifier:  # The kernel's own bias would go through the function.
 
-            def score_mod(scores: Array, *bias: Array) -> Array:
-                return functools.reduce(
-                    lax.add, (y.astype(jnp.float32) for y in bias), modifier(scores)
-                )
+            def score_mod(scores: Array, *biases: Array) -> Array:
+                scores = modifier(scores)
+                for bias in biases:
+                    scores = lax.add(scores, bias.astype(jnp.float32))
+                return scores
 
-            call = call._replace(
-                bias=None, score_mod=score_mod, score_args=() if x.bias is None else (x.bias,)
-            )
+            biases = () if x.bias is None else (x.bias,)
+            call = call._replace(bias=None, score_mod=score_mod, score_args=biases)
         return call, documents
 
 
 class _Documents(NamedTuple):
-    """cuDNN numbers a batch's documents in order, and has a row of log-sum-exps for each."""
+    """cuDNN numbers a batch's documents in order, and has a row of log-sum-exps for each.
+
+    For one sequence of 5 tokens, with room for 3 documents:
+
+        starts      1 0 0 1 0
+        offsets     0 3 -1 -1
+        lengths     3 2 -1
+    """
 
     starts: Array
     offsets: Array
@@ -203,17 +215,18 @@ class _Documents(NamedTuple):
         edges = jax.vmap(lambda row: jnp.nonzero(row, size=most + 1, fill_value=length)[0])(starts)
         edges = edges.astype(jnp.int32).at[:, most].set(length)
         lengths = jnp.diff(edges)
-        return cls(
-            starts, jnp.where(edges < length, edges, -1), jnp.where(lengths > 0, lengths, -1)
-        )
+        offsets = jnp.where(edges < length, edges, -1)
+        return cls(starts, offsets, jnp.where(lengths > 0, lengths, -1))
 
     def by_token(self, lse: Array) -> Array:
+        """From `[documents, heads, T]` to `[examples, heads, T]`."""
         position = lax.broadcasted_iota(jnp.int32, self.starts.shape, 1)
-        number = jnp.cumsum(self.starts.ravel(), dtype=jnp.int32).reshape(position.shape) - 1
-        within = position - lax.cummax(jnp.where(self.starts, position, 0), 1)
-        return jnp.swapaxes(lse.at[number, :, within].get(mode="clip"), 1, 2)
+        document = jnp.cumsum(self.starts.ravel(), dtype=jnp.int32).reshape(position.shape) - 1
+        document_start = lax.cummax(jnp.where(self.starts, position, 0), 1)
+        return jnp.swapaxes(lse.at[document, :, position - document_start].get(mode="clip"), 1, 2)
 
     def by_document(self, lse: Array) -> Array:
+        """The reverse of `by_token`."""
         length = self.starts.shape[1]
         examples, offsets = jnp.nonzero(self.starts, size=self.lengths.size)
         tokens = jnp.minimum(offsets[:, None] + jnp.arange(length)[None], length - 1)
@@ -221,11 +234,11 @@ class _Documents(NamedTuple):
 
 
 def _is_recent(version: int) -> bool:
-    """Whether the GPU is a Hopper or later, and cuDNN is at least this version."""
-    return (
-        hardware.compute_capability() >= hardware.HOPPER
-        and (kernels.cudnn_version() or version) >= version
-    )
+    """Whether the GPU is a Hopper or later, and cuDNN is at least this version or is absent."""
+    if hardware.compute_capability() < hardware.HOPPER:
+        return False
+    installed = kernels.cudnn_version()
+    return not installed or installed >= version
 
 
 def _widened(x: Array, width: int) -> Array:
@@ -234,5 +247,14 @@ def _widened(x: Array, width: int) -> Array:
 
 def _bias_shape(bias: Array, q: Array) -> tuple[int, ...]:
     """cuDNN broadcasts a bias over all the examples or none, and all the heads or none."""
-    outer = bias.shape[:-4] if math.prod(bias.shape[:-4]) == 1 else q.shape[:-4]
-    return *outer, *((1, 1) if bias.shape[-4:-2] == (1, 1) else q.shape[-3:-1]), *bias.shape[-2:]
+    examples = bias.shape[:-4] if math.prod(bias.shape[:-4]) == 1 else q.shape[:-4]
+    heads = (1, 1) if bias.shape[-4:-2] == (1, 1) else q.shape[-3:-1]
+    return *examples, *heads, *bias.shape[-2:]
+
+
+def _bias_gradient(d_bias: Array, bias: Array, q: Array) -> Array:
+    """The cotangent of `bias`, from what the kernel gives."""
+    shape = _bias_shape(bias, q)
+    if d_bias.size > math.prod(shape):  # The examples share the bias, and gave several parts.
+        d_bias = d_bias.reshape(-1, *shape).sum(0, jnp.float32)
+    return dense.sum_to(d_bias.reshape(shape), bias)

@@ -25,11 +25,15 @@ def _matmul(
     heads: tuple[int, int],
     dtype: DTypeLike = jnp.float32,
 ) -> Array:
-    """The result's axes are the batch, the heads, the others of `x`, and the others of `y`."""
+    """The result's axes are the batch, the heads, the others of `x`, and the others of `y`.
+
+    `summed` and `heads` give dimensions of `x` and of `y`, counted from the end.
+    """
+    (x_summed, y_summed), (x_heads, y_heads) = summed, heads
     batch = range(x.ndim - 4)
     numbers = (
-        ([x.ndim + d for d in summed[0]], [y.ndim + d for d in summed[1]]),
-        ([*batch, x.ndim + heads[0]], [*batch, y.ndim + heads[1]]),
+        ([x.ndim + d for d in x_summed], [y.ndim + d for d in y_summed]),
+        ([*batch, x.ndim + x_heads], [*batch, y.ndim + y_heads]),
     )
     matmul = functools.partial(lax.dot_general, preferred_element_type=dtype)
     return fences.dot(matmul, x.astype(y.dtype), y, numbers)
@@ -37,17 +41,17 @@ def _matmul(
 
 def pairs(q: Array, k: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """The product of each query with each key."""
-    return _matmul(jnp.swapaxes(q, -4, -2), k, ([-1], [-1]), (-3, -2), dtype)
+    return _matmul(jnp.swapaxes(q, -4, -2), k, summed=([-1], [-1]), heads=(-3, -2), dtype=dtype)
 
 
 def over_keys(weights: Array, v: Array) -> Array:
     """The weighted sum of the values, for each query."""
-    return jnp.moveaxis(_matmul(weights, v, ([-1], [-3]), (-4, -2)), -2, -4)
+    return jnp.moveaxis(_matmul(weights, v, summed=([-1], [-3]), heads=(-4, -2)), -2, -4)
 
 
 def over_queries(weights: Array, q: Array) -> Array:
     """The weighted sum of the queries, for each key."""
-    return jnp.swapaxes(_matmul(weights, q, ([-3, -2], [-2, -4]), (-4, -3)), -3, -2)
+    return jnp.swapaxes(_matmul(weights, q, summed=([-3, -2], [-2, -4]), heads=(-4, -3)), -3, -2)
 
 
 def through_softmax(weights: Array, v: Array, out: Array, cotangent: Array) -> Array:
@@ -75,6 +79,12 @@ def resized(x: Array, shape: Sequence[int], fill: float = 0) -> Array:
     """Cut short or padded, at the end of each dimension."""
     widths = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
     return x if x.shape == tuple(shape) else lax.pad(x, jnp.full((), fill, x.dtype), widths)
+
+
+def row_shape(q: Array | jax.ShapeDtypeStruct) -> tuple[int, ...]:
+    """`[*batch, K, G, T]`, which has one element for each row of the scores."""
+    *batch, length, heads, groups, _ = q.shape
+    return *batch, heads, groups, length
 
 
 def by_query(rows: Array) -> Array:

@@ -7,6 +7,8 @@ import re
 
 import jax
 
+# Compute capabilities.
+AMPERE = 8, 0
 HOPPER = 9, 0
 _DETERMINISTIC = re.compile(
     r"--xla_gpu_(?:deterministic_ops|exclude_nondeterministic_ops)(?:=(?:true|1))?(?!\S)", re.I
@@ -16,8 +18,10 @@ _DETERMINISTIC = re.compile(
 def platform() -> str:
     """The one whose kernels `explain` describes."""
     device = jax.local_devices()[0]
+    if device.platform == "tpu":
+        return "tpu"
     is_amd = device.platform == "gpu" and not _capability(device)
-    return "rocm" if is_amd else "tpu" if device.platform == "tpu" else "cuda"
+    return "rocm" if is_amd else "cuda"
 
 
 def device(platform: str) -> jax.Device | None:

@@ -14,6 +14,9 @@ from jax import Array, lax
 from . import dense
 from .call import Modifier
 
+# A backward kernel's weights are `exp(score - lse)`, so a row with this log-sum-exp has none.
+WEIGHTLESS_LSE = 2.0**100
+
 
 class Takes(enum.Enum):
     """What a kernel is given beside the queries, keys and values."""
@@ -106,12 +109,14 @@ class Kernel:
             dense.over_queries(d_pairs, x.q).astype(x.k.dtype),
             dense.over_queries(weights, cotangent).astype(x.v.dtype),
         ]
-        is_learned = self.takes is Takes.LEARNED_BIAS and x.bias is not None
-        return [*grads, dense.sum_to(d_scores, x.bias)] if is_learned else grads
+        if self.takes is Takes.LEARNED_BIAS and x.bias is not None:
+            grads.append(dense.sum_to(d_scores, x.bias))
+        return grads
 
     def scores(self, pairs: Array) -> Array:
         """From the products of queries and keys, before any mask or bias."""
-        return self.modifier(pairs * self.scale) if self.modifier else pairs * self.scale
+        scaled = pairs * self.scale
+        return self.modifier(scaled) if self.modifier else scaled
 
     def _masked(self, x: Inputs, scores: Array) -> Array:
         rows, columns = dense.positions(scores.shape)
@@ -121,5 +126,6 @@ class Kernel:
         if x.starts is not None:
             documents = jnp.cumsum(x.starts, -1)[..., None, None, :]
             is_seen &= documents[..., None] == documents[..., None, :]
-        scores = scores if x.bias is None else scores + x.bias.astype(jnp.float32)
+        if x.bias is not None:
+            scores = scores + x.bias.astype(jnp.float32)
         return jnp.where(is_seen, scores, jnp.finfo(jnp.float32).min)

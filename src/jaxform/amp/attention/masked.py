@@ -27,13 +27,16 @@ from jaxform._fuse.terms.cuts import Cut
 from jaxform.axes import Location
 
 from . import dense, masking, sharding
-from .kernel import Inputs, Kernel, Takes
+from .kernel import WEIGHTLESS_LSE, Inputs, Kernel, Takes
 from .operands import Attended, Operands
 
 # The most elements of a bias that one call is given.
 _LARGEST_BIAS = 2**26
 # Joining the results of blocks with this side moves about a tenth of what the kernel costs.
-_SIDE, _SHORTEST_SIDE = 2048, 128
+_SIDE = 2048
+# A shorter side is a multiple of this.
+_SHORTEST_SIDE = 128
+
 # From the cuts of the unpadded queries and keys to a bound on the scores in each pair of blocks.
 Highest = Callable[[Sequence[Cut]], Array]
 
@@ -42,16 +45,18 @@ def side(
     operands: Operands, args: Sequence[Array], *, has_causal_flag: bool, is_learned: bool
 ) -> int | None:
     """The length of a block, or None if one call does best."""
-    masks, (rows, columns) = operands.call.masks, operands.lengths.values()
+    masks = operands.call.masks
+    rows, columns = operands.lengths.values()
     # For a bias's gradient, cuDNN sets aside the scores of every example and head.
     copies = operands.copies(args, of_scores=is_learned)
-    skips_itself = masks.causal and has_causal_flag and not masks.window
-    if copies * rows * columns <= _LARGEST_BIAS and (
-        skips_itself or min(rows, columns) <= 2 * _SIDE
-    ):
+    fits_one_call = copies * rows * columns <= _LARGEST_BIAS
+    kernel_skips_hidden = masks.causal and has_causal_flag and not masks.window
+    has_little_to_skip = min(rows, columns) <= 2 * _SIDE
+    if fits_one_call and (kernel_skips_hidden or has_little_to_skip):
         return None
-    most = math.isqrt(_LARGEST_BIAS // copies)
-    length = min(_SIDE, max(most - most % _SHORTEST_SIDE, _SHORTEST_SIDE))
+    longest = math.isqrt(_LARGEST_BIAS // copies)
+    longest -= longest % _SHORTEST_SIDE
+    length = min(_SIDE, max(longest, _SHORTEST_SIDE))
     return length if length < max(axis.size for axis in operands.grid) else None
 
 
@@ -68,9 +73,8 @@ class Masked:
         prepared = self._prepared(offsets, top)
         x = Inputs(masking.without(prepared.saturated, q), k, v, prepared.bias)
         out, lse = sharding.forward(self.kernel, x)
-        return Attended(
-            masking.without(prepared.empty, out), jnp.broadcast_to(top[..., 0], lse.shape), lse
-        )
+        out = masking.without(prepared.empty, out)
+        return Attended(out, jnp.broadcast_to(top[..., 0], lse.shape), lse)
 
     def backward(
         self,
@@ -80,38 +84,43 @@ class Masked:
         cotangent: Array,
         blocks: Blocks | None = None,
     ) -> list[Array]:
-        def read(some: dict[int, Array]) -> tuple[list[Array], tuple[Array, Array | None]]:
-            arrays = [some.get(i, x) for i, x in enumerate(tiles)]
-            *operands, offsets, mask = self._read(arrays, blocks or self.operands.whole)
-            is_learned = self.kernel.takes is Takes.LEARNED_BIAS
-            return [*operands, *[offsets] * is_learned], (offsets, mask)
+        def read(replaced: dict[int, Array]) -> tuple[list[Array], tuple[Array, Array | None]]:
+            """The arrays that the kernel gives cotangents for, and then the offsets and mask."""
+            arrays = [replaced.get(i, x) for i, x in enumerate(tiles)]
+            q, k, v, offsets, mask = self._read(arrays, blocks or self.operands.whole)
+            differentiated = [q, k, v]
+            if self.kernel.takes is Takes.LEARNED_BIAS:
+                differentiated.append(offsets)
+            return differentiated, (offsets, mask)
 
-        (q, k, v, *_), vjp, (offsets, mask) = jax.vjp(
-            read, {i: tiles[i] for i in varied}, has_aux=True
-        )
+        varied_tiles = {i: tiles[i] for i in varied}
+        (q, k, v, *_), vjp, (offsets, mask) = jax.vjp(read, varied_tiles, has_aux=True)
+        # `saved.top` was broadcast to every example and head. The offsets may be shared by them.
         top = lax.slice(saved.top, [0] * saved.top.ndim, offsets.shape[:-1])[..., None]
         prepared = self._prepared(offsets, top)
+        lse = jnp.where(saved.top == -jnp.inf, WEIGHTLESS_LSE, saved.lse)
+
         x = Inputs(q, k, v, prepared.bias)
-        results = saved.out, jnp.where(saved.top == -jnp.inf, 2.0**100, saved.lse), cotangent
-        dq, dk, dv, *d_bias = sharding.backward(
-            self.kernel, x._replace(q=masking.without(prepared.saturated, q)), *results
-        )
+        unsaturated = x._replace(q=masking.without(prepared.saturated, q))
+        dq, dk, dv, *d_bias = sharding.backward(self.kernel, unsaturated, saved.out, lse, cotangent)
         if prepared.saturated is not None:
-            grads = masking.without(prepared.saturated, dq), dk
+            dq = masking.without(prepared.saturated, dq)
             dq, dk = masking.add_saturated_gradients(
-                grads, self.kernel, x, mask, prepared.saturated, results
+                (dq, dk), self.kernel, x, mask, prepared.saturated, (saved.out, lse, cotangent)
             )
-        return [*vjp([dq, dk, dv, *(x.astype(jnp.float32) for x in d_bias)])[0].values()]
+        d_offsets = [grad.astype(jnp.float32) for grad in d_bias]
+        (grads,) = vjp([dq, dk, dv, *d_offsets])
+        return list(grads.values())
 
     def _read(
         self, tiles: Sequence[Array], blocks: Blocks
     ) -> tuple[Array, Array, Array, Array, Array | None]:
-        (q, k, v), (mask, offsets) = (
-            self.operands.qkv(tiles, blocks),
-            self.operands.offsets(tiles, blocks),
-        )
+        """The queries, keys, values, offsets and mask."""
+        q, k, v = self.operands.qkv(tiles, blocks)
+        mask, offsets = self.operands.offsets(tiles, blocks)
         if mask is not None:  # A kernel adds its mask, which would not hide junk in a cache.
-            k = jnp.where(jnp.swapaxes(mask.any((-3, -2)), -1, -2)[..., None], k, 0)
+            is_seen_by_any_query = jnp.swapaxes(mask.any((-3, -2)), -1, -2)
+            k = jnp.where(is_seen_by_any_query[..., None], k, 0)
         return q, k, v, offsets, mask
 
     def _prepared(self, offsets: Array, top: Array) -> masking.HalfBias:
@@ -128,75 +137,93 @@ class InBlocks:
     highest: Highest
 
     def forward(self, args: Sequence[Array]) -> Attended:
-        operands, (rows, columns), highest = self.pair.operands, self._cuts, self._highest()
+        """Each block of queries visits the blocks of keys that it may see, in an online softmax."""
+        operands = self.pair.operands
+        rows, columns = self._cuts
+        highest = self._highest()
         q, _, v = jax.eval_shape(lambda: operands.qkv(args, operands.whole))
-        shapes = (*q.shape[:-1], v.shape[-1]), *[(*q.shape[:-4], *q.shape[-3:-1], q.shape[-4])] * 2
-        dims = [(len(shape) + d,) for shape, d in zip(shapes, (-4, -1, -1), strict=True)]
+        out_shape, row_shape = (*q.shape[:-1], v.shape[-1]), dense.row_shape(q)
+        # Where the queries are in an array of each shape.
+        out_dims, row_dims = (len(out_shape) - 4,), (len(row_shape) - 1,)
 
-        def start(length: int, dtype: DTypeLike) -> Attended:
-            each = zip(
-                shapes, dims, (0, -jnp.inf, 0), (dtype, jnp.float32, jnp.float32), strict=True
-            )
+        def over_no_keys(queries: int, dtype: DTypeLike) -> Attended:
+            per_row = resized(row_shape, row_dims, [queries])
             return Attended(
-                *(full(resized(shape, d, [length]), fill, t, args[0]) for shape, d, fill, t in each)
+                out=full(resized(out_shape, out_dims, [queries]), 0, dtype, args[0]),
+                top=full(per_row, -jnp.inf, jnp.float32, args[0]),
+                lse=full(per_row, 0, jnp.float32, args[0]),
             )
 
-        def write(index: Array, results: Attended) -> Attended:
+        def write_block(row: Array, results: Attended) -> Attended:
+            # The running state leads with the true log-sum-exp, which says what is negligible.
             def visit(column: Array, running: list[Array]) -> list[Array]:
-                blocks = rows.block(index), columns.block(column)
-                joint = _joined(
-                    Attended(*running[1:]), self.pair.forward(operands.tiles(args, blocks), blocks)
-                )
+                _, *so_far = running
+                blocks = rows.block(row), columns.block(column)
+                new = self.pair.forward(operands.tiles(args, blocks), blocks)
+                joint = _joined(Attended(*so_far), new)
                 return [joint.top + joint.lse, *joint]
 
-            first = start(rows.size, jnp.float32)
-            _, *parts = while_visible(highest[index], visit, [first.top, *first])
+            def written(whole: Array, part: Array, dims: tuple[int]) -> Array:
+                return put(whole, part.astype(whole.dtype), dims, [rows.block(row)])
+
+            start = over_no_keys(rows.size, jnp.float32)
+            _, out, top, lse = while_visible(highest[row], visit, [start.top, *start])
             return Attended(
-                *(
-                    put(x, part.astype(x.dtype), d, [rows.block(index)])
-                    for x, part, d in zip(results, parts, dims, strict=True)
-                )
+                out=written(results.out, out, out_dims),
+                top=written(results.top, top, row_dims),
+                lse=written(results.lse, lse, row_dims),
             )
 
-        return lax.fori_loop(np.int32(0), np.int32(rows.blocks), write, start(q.shape[-4], q.dtype))
+        unwritten = over_no_keys(q.shape[-4], q.dtype)
+        return lax.fori_loop(np.int32(0), np.int32(rows.blocks), write_block, unwritten)
 
     def backward(
         self, args: Sequence[Array], varied: Sequence[int], saved: Attended, cotangent: Array
     ) -> list[Array]:
+        """The sum of the gradients of each pair of blocks that is not negligible."""
+
         def shares(blocks: Blocks, *tiles: Array) -> list[Array]:
             *operands, out, top, lse, cotangent = tiles
+            # The last block of queries may overlap the one before it.
             counted_once = blocks[0].masked(cotangent, Location.along(cotangent.shape, -4), 0)
-            return self.pair.backward(
-                operands, varied, Attended(out, top, lse), counted_once, blocks
-            )
+            attended = Attended(out, top, lse)
+            return self.pair.backward(operands, varied, attended, counted_once, blocks)
 
-        cuts, dims = self._cuts, self.pair.operands.dims
-        lowest = jnp.where(saved.top == -jnp.inf, jnp.inf, saved.top + saved.lse)
-        lowest = bounds.over_blocks(
-            jnp.min, lowest.min(range(lowest.ndim - 1))[: cuts[0].length], 0, cuts[0]
-        )
-        live = _LiveCells(~bounds.is_negligible(self._highest(), lowest[:, None]))
-        rows = [
-            (x.ndim + d, None) for x, d in zip((*saved, cotangent), (-4, -1, -1, -4), strict=True)
-        ]
-        sweep = Sweep(shares, lambda _: cuts, (*dims, *rows), tuple(dims[i] for i in varied), live)
+        cuts, operand_dims = self._cuts, self.pair.operands.dims
+        # The saved arrays and the cotangent have a dimension of queries, and none of keys.
+        out_dims, row_dims = (saved.out.ndim - 4, None), (saved.lse.ndim - 1, None)
+        input_dims = *operand_dims, out_dims, row_dims, row_dims, out_dims
+        grad_dims = tuple(operand_dims[i] for i in varied)
+        sweep = Sweep(shares, lambda _: cuts, input_dims, grad_dims, self._live_cells(saved))
         grads = sweep.lower("", *args, *saved, cotangent)
         return [dense.resized(x, args[i].shape) for i, x in zip(varied, grads, strict=True)]
 
     @functools.cached_property
     def _cuts(self) -> list[Cut]:
         """An axis that is cut has no need of its padding."""
-        lengths = self.pair.operands.lengths.items()
         return [
-            Cut(axis.size, self.side) if self.side < axis.size else Cut(n, n) for axis, n in lengths
+            Cut(axis.size, self.side) if self.side < axis.size else Cut(padded, padded)
+            for axis, padded in self.pair.operands.lengths.items()
         ]
 
     def _highest(self) -> Array:
-        operands, masks = self.pair.operands, self.pair.operands.call.masks
-        highest = self.highest(
-            [Cut(axis.size, min(self.side, axis.size)) for axis in operands.grid]
-        )
-        return highest if masks.bias else jnp.where(highest < masks.fill / 2, -jnp.inf, highest)
+        """A bound on the scores in each pair of blocks."""
+        operands = self.pair.operands
+        masks = operands.call.masks
+        cuts = [Cut(axis.size, min(self.side, axis.size)) for axis in operands.grid]
+        highest = self.highest(cuts)
+        if masks.bias:
+            return highest
+        # The bound is for the user's code, which has the fill where a kernel has minus infinity.
+        return jnp.where(highest < masks.fill / 2, -jnp.inf, highest)
+
+    def _live_cells(self, saved: Attended) -> _LiveCells:
+        """The pairs of blocks in which some score may matter beside its row's log-sum-exp."""
+        rows, _ = self._cuts
+        lse = jnp.where(saved.top == -jnp.inf, jnp.inf, saved.top + saved.lse)
+        lowest_per_query = lse.min(range(lse.ndim - 1))[: rows.length]
+        lowest_per_block = bounds.over_blocks(jnp.min, lowest_per_query, 0, rows)
+        return _LiveCells(~bounds.is_negligible(self._highest(), lowest_per_block[:, None]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -214,8 +241,11 @@ def _joined(first: Attended, second: Attended) -> Attended:
     """Attention over two sets of keys together, in float32."""
     top = jnp.maximum(first.top, second.top)
     is_empty = top == -jnp.inf
-    logs = [jnp.where(is_empty, 0, x.top - top + x.lse) for x in (first, second)]
-    lse = jnp.logaddexp(*logs)
-    weights = (dense.by_query(jnp.exp(log - lse)[..., None]) for log in logs)
-    out = (w * x.out.astype(jnp.float32) for w, x in zip(weights, (first, second), strict=True))
-    return Attended(jnp.add(*out), top, lse)
+    first_lse, second_lse = (jnp.where(is_empty, 0, x.top - top + x.lse) for x in (first, second))
+    lse = jnp.logaddexp(first_lse, second_lse)
+
+    def weighted(out: Array, own_lse: Array) -> Array:
+        share = dense.by_query(jnp.exp(own_lse - lse)[..., None])
+        return share * out.astype(jnp.float32)
+
+    return Attended(weighted(first.out, first_lse) + weighted(second.out, second_lse), top, lse)

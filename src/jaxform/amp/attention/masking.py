@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from .kernel import Inputs, Kernel
 
 # In float32, adding an offset of this size to a score of ordinary size leaves only the offset.
 SATURATING = 2.0**25
+# How many queries have their scores in memory at a time, for the gradients of saturated rows.
 _ROWS_AT_ONCE = 64
 
 
@@ -44,7 +46,8 @@ def prepare(offsets: Array, top: Array, dtype: DTypeLike, *, may_saturate: bool)
     """`top` is each row's largest offset."""
     empty = top == -jnp.inf
     bias = jnp.where(empty, 0.0, jnp.maximum(offsets - top, floor(dtype))).astype(dtype)
-    return HalfBias(bias, empty, (jnp.abs(top) >= SATURATING) & ~empty if may_saturate else None)
+    saturated = (jnp.abs(top) >= SATURATING) & ~empty if may_saturate else None
+    return HalfBias(bias, empty, saturated)
 
 
 def without(rows: Array | None, q: Array) -> Array:
@@ -66,12 +69,15 @@ def add_saturated_gradients(
     differentiates a sum however it rounds. Such rows are padding, and their cotangent is nearly
     always zero, so this seldom runs. `results` are the result, its log-sum-exp and its cotangent.
     """
-    (q, k, v, bias, *_), (out, lse, cotangent), length = x, results, x.q.shape[-4]
-    rows = saturated if mask is None else saturated & mask.any(-1, keepdims=True)
+    q, k, v, bias = x.q, x.k, x.v, x.bias
     assert bias is not None
+    out, lse, cotangent = results
+    rows = saturated if mask is None else saturated & mask.any(-1, keepdims=True)
+    length = q.shape[-4]
     size = min(length, _ROWS_AT_ONCE)
 
     def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        dq, dk = sums
         start = jnp.minimum(index * size, length - size)
 
         def block(x: Array, axis: int) -> Array:
@@ -80,18 +86,23 @@ def add_saturated_gradients(
         zero = kernel.scores(jnp.zeros((), jnp.float32))
         weights = jnp.exp(block(bias, -2).astype(jnp.float32) + zero - block(lse[..., None], -2))
         d_scores = dense.through_softmax(weights, v, block(out, -4), block(cotangent, -4))
-        (d_scores,) = jax.vjp(kernel.scores, dense.pairs(block(q, -4), k))[1](d_scores)
+        _, through_scores = jax.vjp(kernel.scores, dense.pairs(block(q, -4), k))
+        (d_pairs,) = through_scores(d_scores)
+
+        # The last block may overlap the one before it.
         is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start
         counted = block(rows, -2) & is_new.reshape(*(1,) * (rows.ndim - 2), size, 1)
-        d_scores = jnp.where(counted if mask is None else counted & block(mask, -2), d_scores, 0.0)
-        dq = block(sums[0], -4) + dense.over_keys(d_scores, k).astype(q.dtype)
-        return (
-            lax.dynamic_update_slice_in_dim(sums[0], dq, start, -4),
-            sums[1] + dense.over_queries(d_scores, block(q, -4)),
-        )
+        if mask is not None:
+            counted &= block(mask, -2)
+        d_pairs = jnp.where(counted, d_pairs, 0.0)
+
+        dq_block = block(dq, -4) + dense.over_keys(d_pairs, k).astype(q.dtype)
+        dq = lax.dynamic_update_slice_in_dim(dq, dq_block, start, -4)
+        return dq, dk + dense.over_queries(d_pairs, block(q, -4))
 
     def add(grads: tuple[Array, Array]) -> tuple[Array, Array]:
-        (dq, dk), steps = grads, jnp.int32(-(-length // size))
+        dq, dk = grads
+        steps = jnp.int32(math.ceil(length / size))
         dq, dk_total = lax.fori_loop(jnp.int32(0), steps, step, (dq, dk.astype(jnp.float32)))
         return dq, dk_total.astype(dk.dtype)
 

@@ -1,4 +1,14 @@
-"""Recognising a tiled softmax as attention that a kernel can run, and describing it as a `Call`."""
+"""Recognising a tiled softmax as attention that a kernel can run, and describing it as a `Call`.
+
+The scores are read backwards, a step at a time, until the matmul of the queries and keys is left:
+
+    s = q @ k.T
+    s = s / 8                       3. A scale.
+    s = s + positions               2. A bias.
+    s = where(is_seen, s, -1e9)     1. A mask, whose fill is -1e9.
+
+At a step of any other kind, such as `tanh`, all that is left must be one function of each score.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +32,9 @@ from .conditions import Band, conjunction, conjuncts, is_flag
 from .masking import SATURATING
 
 # A mask that puts less than this in the scores may be a causal one. Whether it hides a key from
-# the scores at hand is checked when the program runs, unless it is below `-2 * SATURATING`.
+# the scores at hand is checked when the program runs, unless it is below `_SURELY_HIDING`.
 _HIDING = -1e3
+_SURELY_HIDING = -2 * SATURATING
 
 
 class _MaskedScores(NamedTuple):
@@ -31,6 +42,13 @@ class _MaskedScores(NamedTuple):
 
     conditions: list[Term]
     fill: float
+
+
+class _Bias(NamedTuple):
+    """A term that is added to the scores, and what it is multiplied by afterwards."""
+
+    term: Term
+    later_scale: float
 
 
 def match(plan: Plan, parts: SoftmaxParts) -> Call:
@@ -58,18 +76,28 @@ def match(plan: Plan, parts: SoftmaxParts) -> Call:
         raise NoKernel("the keys do not lie along one axis")
     if not all(isinstance(size(axes), int) for axes in (features, channels)):
         raise NoKernel("the size of a head is symbolic")
-    roles, empty = (
-        _roles(softmax, q, (*k.axes, *v.axes)),
-        0.0 if needs_lse else parts.means[0].empty,
-    )
+
+    roles = _roles(softmax, q, (*k.axes, *v.axes))
+    empty = 0.0 if needs_lse else parts.means[0].empty
     masks = scores.masks(roles, empty, is_zeroed=is_zeroed)
     masks = masks._replace(candidates=Band(roles).candidates(masks), needed=softmax.needed)
     if scores.modifier and masks.largest_score < SATURATING:
         raise NoKernel("the scores go through a function, and then a weak mask")
     if needs_lse and is_zeroed and masks.fill > -math.inf:
         raise NoKernel("the weights are masked again after the softmax")
-    modified = scores.scale, scores.factor, scores.modifier
-    return Call(q, k, v, roles, features, channels, *modified, masks, needs_lse)
+    return Call(
+        q=q,
+        k=k,
+        v=v,
+        roles=roles,
+        features=features,
+        channels=channels,
+        scale=scores.scale,
+        factor=scores.factor,
+        modifier=scores.modifier,
+        masks=masks,
+        needs_lse=needs_lse,
+    )
 
 
 class _Scores:
@@ -90,8 +118,7 @@ class _Scores:
         self.scale = 1.0
         self.factor: Term | None = None
         self._masks: list[_MaskedScores] = []
-        # Each bias, with what it is multiplied by afterwards.
-        self._biases: list[tuple[Term, float]] = []
+        self._biases: list[_Bias] = []
         self.modifier: Modifier | None = None
         # The scores before any mask or bias.
         self._root: Term = self.matmul
@@ -101,34 +128,36 @@ class _Scores:
 
     def _step(self, x: Term) -> Term:
         """Read the last step to `x`, and give the scores before it."""
-        (index, before), *others = ((i, y) for i, y in enumerate(x.inputs) if y in self._varying)
-        later = self.scale if self.factor is None else math.nan
-        fill = affine.constant(x.inputs[3 - index]) if x.name == "select_n" and index else None
+        index, *others = (i for i, y in enumerate(x.inputs) if y in self._varying)
+        before = x.inputs[index]
         if others or not before.is_float:
-            pass
-        elif x.name == "convert_element_type":
-            return before
-        elif x.name == "select_n" and len(x.inputs) == 3 and index:
-            if fill is None or not fill * later <= _HIDING:
-                raise NoKernel("a mask does not put a large negative number in the scores")
-            condition = x.inputs[0] if index == 2 else build.elementwise(lax.not_p, x.inputs[0])
-            self._masks.append(_MaskedScores([*conjuncts(condition)], fill * later))
-            return before
-        elif x.name == "add" or (x.name == "sub" and not index):
-            self._biases.append((x.inputs[1 - index], later if x.name == "add" else -later))
-            return before
-        elif (
-            x.name == "mul"
-            and is_flag(flag := x.inputs[1 - index])
-            and flag.has(self._softmax.columns)
-        ):
-            self._masks.append(_MaskedScores([*conjuncts(flag)], self._fill_by_multiplying(flag)))
-            return before
-        elif x.name == "mul" or (x.name == "div" and not index):
-            self._scale_by(x.inputs[1 - index], divides=x.name == "div")
-            return before
-        self._modify(x)
-        return x
+            self._modify(x)
+            return x
+        # What the steps after this one multiply by. It is NaN if that is not a constant.
+        later_scale = self.scale if self.factor is None else math.nan
+        match x.name, index:
+            case "convert_element_type", _:
+                pass
+            case "select_n", 1 | 2 if len(x.inputs) == 3:
+                self._masks.append(_selected_mask(x, index, later_scale))
+            case "add", _:
+                self._biases.append(_Bias(x.inputs[1 - index], later_scale))
+            case "sub", 0:
+                self._biases.append(_Bias(x.inputs[1], -later_scale))
+            case "mul", _:
+                self._multiply_by(x.inputs[1 - index])
+            case "div", 0:
+                self._scale_by(x.inputs[1], divides=True)
+            case _:
+                self._modify(x)
+                return x
+        return before
+
+    def _multiply_by(self, by: Term) -> None:
+        if is_flag(by) and by.has(self._softmax.columns):
+            self._masks.append(_MaskedScores(list(conjuncts(by)), self._fill_by_multiplying(by)))
+        else:
+            self._scale_by(by, divides=False)
 
     def _fill_by_multiplying(self, flag: Term) -> float:
         """What `scores * flag - large * (1 - flag)` has where the flag is zero."""
@@ -143,24 +172,27 @@ class _Scores:
         """Read the rest of the steps to `x` as one function of each score."""
         inner = graphs.in_order([x], stop=lambda y: y is self.matmul)
         constants = {y: affine.constant(y) for y in inner if y not in self._varying}
-        is_pointwise = all(
-            isinstance(y, Elementwise) for y in inner if y in self._varying and y is not self.matmul
-        )
+        steps = [y for y in inner if y in self._varying and y is not self.matmul]
+        is_pointwise = all(isinstance(y, Elementwise) for y in steps)
         if self.factor or None in constants.values() or not is_pointwise or x.dtype != jnp.float32:
             raise NoKernel(f"the scores go through {x.name or 'a function'}")
-        new = {y: build.scalar(value, y.dtype) for y, value in constants.items()}
-        score, outer = build.operand(0, (), jnp.float32), build.scalar(self.scale, jnp.float32)
+
+        scalars = {y: build.scalar(value, y.dtype) for y, value in constants.items()}
+        score = build.operand(0, (), jnp.float32)
+        later_scale = build.scalar(self.scale, jnp.float32)
         slope = _slope(x.inputs[0], self.matmul) if x.name == "tanh" else None
         if slope is None:
-            (result,) = graphs.substitute(
-                [x], new | {self.matmul: build.cast(score, self.matmul.dtype)}
-            )
-            self.modifier, self.scale = Modifier(build.multiply(result, outer)), 1.0
+            replacements = scalars | {self.matmul: build.cast(score, self.matmul.dtype)}
+            (result,) = graphs.substitute([x], replacements)
+            self.modifier = Modifier(build.multiply(result, later_scale))
+            self.scale = 1.0
         else:
-            inverse = build.scalar(1 / self.scale, jnp.float32)
+            # `cap * tanh(slope * s)` is `cap * tanh(score / cap)`, where `score = cap * slope * s`.
+            cap = self.scale
+            inverse = build.scalar(1 / cap, jnp.float32)
             result = x.but(inputs=[build.multiply(score, inverse)], axes=())
-            self.modifier = Modifier(build.multiply(result, outer), cap=self.scale)
-            self.scale *= slope
+            self.modifier = Modifier(build.multiply(result, later_scale), cap=cap)
+            self.scale = cap * slope
         self._root = x
 
     def _scale_by(self, by: Term, *, divides: bool) -> None:
@@ -171,51 +203,63 @@ class _Scores:
             raise NoKernel("the scores are multiplied by an array that varies with the key")
         else:
             old = self.factor or build.scalar(1, jnp.float32)
-            self.factor = build.function(
-                lax.div if divides else lax.mul, old, build.cast(by, jnp.float32)
-            )
+            apply = lax.div if divides else lax.mul
+            self.factor = build.function(apply, old, build.cast(by, jnp.float32))
 
     def repeats_masks(self, weights: Term) -> bool:
         """Whether the weights are only made zero again, exactly where the scores were masked."""
         if weights.name != "select_n" or weights.inputs[2] is not self._softmax.weights:
             return False
-        masked = {x for mask in self._masks for x in mask.conditions}
-        return not self._biases and {*conjuncts(weights.inputs[0])} == masked
+        masked = set(_conditions_of(self._masks))
+        return not self._biases and set(conjuncts(weights.inputs[0])) == masked
 
     def masks(self, roles: Roles, empty: float, *, is_zeroed: bool) -> Masks:
-        """`empty` is what the user's code gives for a row of minus infinities."""
-        band, conditions = Band(roles), [x for mask in self._masks for x in mask.conditions]
+        """What hides keys, as a band alone if it can, or else with a mask, or else with a bias.
+
+        Args:
+            roles: The axes of the kernel's arrays.
+            empty: What the user's code gives for a row of minus infinities.
+            is_zeroed: Whether the weights are masked again after the softmax.
+        """
+        band = Band(roles)
+        conditions = _conditions_of(self._masks)
         causal, window, arrays = _in_band(band, conditions)
-        triangles = [_hidden_by(band, *bias) for bias in self._biases]
+        bias_fills = [_causal_fill(band, bias) for bias in self._biases]
         fills = {mask.fill for mask in self._masks if mask.conditions}
-        weakest = max([*fills, *triangles], default=-math.inf)
-        limit = -weakest / 4 if -2 * SATURATING < weakest <= _HIDING else math.inf
-        if weakest <= _HIDING and not arrays:  # Each query sees its own key.
-            return Masks(bool(conditions or triangles), window, largest_score=limit)
-        # Keys that no query sees are made zero. Others are hidden by adding to their scores.
-        leaks = lambda masks: any(x.has(roles.queries + roles.groups) for x in masks)
+        weakest = max([*fills, *bias_fills], default=-math.inf)
+        # A weak fill hides a key only while it outweighs any difference between two scores.
+        limit = -weakest / 4 if _SURELY_HIDING < weakest <= _HIDING else math.inf
+        if weakest <= _HIDING and not arrays:  # Each query sees its own key, so no row is empty.
+            return Masks(bool(conditions or bias_fills), window, largest_score=limit)
+
         if not self._biases and len(fills) == 1:
-            empty = 0.0 if is_zeroed else empty if fills == {-math.inf} else 1.0
-            limit = min(limit, SATURATING) if leaks(arrays) else limit
-            return Masks(causal, window, conjunction(arrays), None, weakest, empty, limit)
+            if is_zeroed:
+                empty = 0.0
+            elif fills != {-math.inf}:  # A row of equal finite scores gives the mean of the values.
+                empty = 1.0
+            if _may_leak(arrays, roles):
+                limit = min(limit, SATURATING)
+            mask = conjunction(arrays)
+            return Masks(causal, window, mask, fill=weakest, empty=empty, largest_score=limit)
+
         if is_zeroed:
             raise NoKernel("the weights are masked again after the softmax")
         # Beside a bias, only minus infinity is sure to hide a key, if no later mask replaces it.
-        final = [*itertools.takewhile(lambda mask: mask.fill == -math.inf, self._masks)]
-        hiding = [x for mask in final for x in mask.conditions]
-        causal, window, rest = _in_band(band, hiding)
-        conditions = [x for x in conditions if x in rest or x not in hiding]
-        if leaks(conditions) and max(fills) > -2 * SATURATING:
+        final = list(itertools.takewhile(lambda mask: mask.fill == -math.inf, self._masks))
+        hiding = _conditions_of(final)
+        causal, window, beyond_band = _in_band(band, hiding)
+        arrays = [x for x in conditions if x in beyond_band or x not in hiding]
+        may_leak = _may_leak(arrays, roles)
+        if may_leak and max(fills) > _SURELY_HIDING:
             raise NoKernel(f"a mask puts {max(fills):g} in the scores, which the bias might undo")
-        is_causal = causal or (len(final) == len(self._masks) and -math.inf in triangles)
-        limit = SATURATING if leaks(conditions) else math.inf
+        has_causal_bias = len(final) == len(self._masks) and -math.inf in bias_fills
         return Masks(
-            is_causal,
-            window,
-            conjunction(conditions),
-            self._without_matmul(),
+            causal=causal or has_causal_bias,
+            window=window,
+            mask=conjunction(arrays),
+            bias=self._without_matmul(),
             empty=empty,
-            largest_score=limit,
+            largest_score=SATURATING if may_leak else math.inf,
         )
 
     def _without_matmul(self) -> Term:
@@ -229,34 +273,65 @@ class _Scores:
         return graphs.rewrite([self._softmax.scores], replace)[0]
 
 
+def _selected_mask(select: Term, index: int, later_scale: float) -> _MaskedScores:
+    """Read `select_n(predicate, if_false, if_true)`, whose input at `index` is the scores."""
+    predicate, if_false, if_true = select.inputs
+    is_seen_if_true = index == 2
+    fill = affine.constant(if_false if is_seen_if_true else if_true)
+    if fill is None or not fill * later_scale <= _HIDING:
+        raise NoKernel("a mask does not put a large negative number in the scores")
+    is_seen = predicate if is_seen_if_true else build.elementwise(lax.not_p, predicate)
+    return _MaskedScores(list(conjuncts(is_seen)), fill * later_scale)
+
+
+def _conditions_of(masks: list[_MaskedScores]) -> list[Term]:
+    return [x for mask in masks for x in mask.conditions]
+
+
+def _may_leak(conditions: list[Term], roles: Roles) -> bool:
+    """Whether a huge key could show through the kernel's mask.
+
+    Keys that no query sees are made zero. Others are hidden by adding to their scores.
+    """
+    return any(x.has(roles.queries + roles.groups) for x in conditions)
+
+
 def _in_band(band: Band, conditions: list[Term]) -> tuple[bool, int | None, list[Term]]:
     """Whether the conditions include a causal one, any window, and those that say more."""
     rest = [x for x in conditions if not band.is_causal(x)]
     if len(rest) == len(conditions):
         return False, None, rest
-    widths = {x: width for x in rest if (width := band.window(x))}
-    window = min((n for x, n in widths.items() if band.triangle(x)[0] != 1), default=None)
-    return True, window, [x for x in rest if x not in widths]
+    widths, arrays = [], []
+    for x in rest:
+        width = band.window(x)
+        if width is None:
+            arrays.append(x)
+        elif band.triangle(x)[0] != 1:  # A window that allows every earlier key says nothing.
+            widths.append(width)
+    return True, min(widths, default=None), arrays
 
 
-def _hidden_by(band: Band, bias: Term, later: float) -> float:
-    """What a bias adds to the scores of later keys, if it leaves the others alone, or 0."""
-    below, above = band.triangle(bias)
-    is_causal = below == 0 and above is not None and above * later <= _HIDING
-    return above * later if is_causal and above is not None else 0.0
+def _causal_fill(band: Band, bias: _Bias) -> float:
+    """What a bias adds to the scores of later keys, if it hides just those, or else 0."""
+    below, above = band.triangle(bias.term)
+    if below != 0 or above is None:
+        return 0.0
+    fill = above * bias.later_scale
+    return fill if fill <= _HIDING else 0.0
 
 
 def _slope(x: Term, matmul: Term) -> float | None:
-    """The positive constant that a term is of the matmul, if it is one."""
+    """The positive constant `c` for which `x` is `c * matmul`, if there is one."""
     if x is matmul:
         return 1.0
     if x.name == "convert_element_type" and x.is_float:
         return _slope(x.inputs[0], matmul)
-    for i in {"mul": (0, 1), "div": (0,)}.get(x.name, ()):
-        by = affine.constant(x.inputs[1 - i])
+    linear_sides = {"mul": (0, 1), "div": (0,)}.get(x.name, ())
+    for side in linear_sides:
+        by = affine.constant(x.inputs[1 - side])
         if by is None or not 0 < by < math.inf:
             continue
-        slope = _slope(x.inputs[i], matmul)
+        slope = _slope(x.inputs[side], matmul)
         if slope:
             return slope * by if x.name == "mul" else slope / by
     return None
@@ -268,13 +343,17 @@ def _uncast(x: Term) -> Term:
 
 def _roles(softmax: Softmax, q: Term, of_keys: Axes) -> Roles:
     """Any choice of the batch and the heads is right. This one seldom needs a transpose."""
-    order = [
-        axis for axis in dict.fromkeys([*q.axes, *softmax.row_axes]) if axis in softmax.row_axes
-    ]
-    others, leading = [a for a in order if a is not softmax.row], order[: order.index(softmax.row)]
+    as_in_queries = dict.fromkeys([*q.axes, *softmax.row_axes])
+    order = [axis for axis in as_in_queries if axis in softmax.row_axes]
+    before_row = order[: order.index(softmax.row)]
+    others = [axis for axis in order if axis is not softmax.row]
     shared = [axis for axis in others if axis in of_keys]
-    heads = [axis for axis in shared if axis not in leading] or shared[1:][-1:]
-    first = others[:1] if leading else []
-    groups = [axis for axis in others if axis not in shared and axis not in first]
+
+    heads = [axis for axis in shared if axis not in before_row]  # As in `[B, T, K, H]`.
+    if not heads and len(shared) > 1:  # As in `[B, K, T, H]`.
+        heads = shared[-1:]
+    # An axis that the keys lack is a group of queries, unless it is the very first.
+    outermost = before_row[:1]
+    groups = [axis for axis in others if axis not in shared and axis not in outermost]
     batch = [axis for axis in others if axis not in heads and axis not in groups]
     return Roles(tuple(batch), tuple(heads), tuple(groups), (softmax.row,), (softmax.column,))

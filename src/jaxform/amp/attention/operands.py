@@ -15,12 +15,15 @@ from jaxform._common.meshes import device_count
 from jaxform._fuse.loops.blocks import Blocks, Dims, dims, shifted, take
 from jaxform._fuse.terms.evaluation import Evaluator
 from jaxform._fuse.terms.model import Term
-from jaxform._fuse.terms.named_axes import Axis, Layout, arrange
+from jaxform._fuse.terms.named_axes import Axes, Axis, Layout, arrange
 from jaxform._fuse.terms.plans import Plan
 from jaxform.axes.selections import Block
 
 from . import dense
 from .call import Call
+
+# What an estimate of memory takes a symbolic length to be.
+_ASSUMED_LENGTH = 8
 
 
 class Attended(NamedTuple):
@@ -62,6 +65,7 @@ class Operands:
 
     @property
     def grid(self) -> tuple[Axis, Axis]:
+        """The axes of the queries and of the keys."""
         return self.call.roles.queries[0], self.call.roles.keys[0]
 
     @property
@@ -74,6 +78,7 @@ class Operands:
 
     @property
     def whole(self) -> list[Block]:
+        """One block of all the queries, and one of all the keys."""
         return [Block(0, length) for length in self.lengths.values()]
 
     @property
@@ -95,6 +100,7 @@ class Operands:
         return [take(x, places, blocks) for x, places in zip(args, self.dims, strict=True)]
 
     def qkv(self, tiles: Sequence[Array], blocks: Blocks) -> list[Array]:
+        """The queries, keys and values of a pair of blocks, in the kernel's layouts."""
         call, roles = self.call, self.call.roles
         layouts = (
             roles.of_queries(call.features),
@@ -109,30 +115,35 @@ class Operands:
 
         q, k, v = map(arranged, tiles, (call.q, call.k, call.v), layouts)
         if call.factor is not None:
-            q = (q * self._evaluated(call.factor, roles.of_queries(()), tiles, blocks)).astype(
-                q.dtype
-            )
+            factor = self._evaluated(call.factor, roles.of_queries(()), tiles, blocks)
+            q = (q * factor).astype(q.dtype)
         return [q, k, v]
 
     def offsets(self, tiles: Sequence[Array], blocks: Blocks) -> tuple[Array | None, Array]:
         """The mask, and what to add to each score in float32, the band and the padding included."""
-        masks, layout, (row, column) = self.call.masks, self.call.roles.of_scores(), self.grid
-        mask, bias = (
-            None if x is None else self._evaluated(x, layout, tiles, blocks)
-            for x in (masks.mask, masks.bias)
-        )
-        shape = *[1] * (self.depth + len(layout) - 2), blocks[0].size, blocks[1].size
-        rows, within = dense.positions(shape)
-        rows, columns = rows + blocks[0].start, within + blocks[1].start
+        masks, layout = self.call.masks, self.call.roles.of_scores()
+        mask = None if masks.mask is None else self._evaluated(masks.mask, layout, tiles, blocks)
+        bias = None if masks.bias is None else self._evaluated(masks.bias, layout, tiles, blocks)
+
+        row, column = self.grid
+        row_block, column_block = blocks
+        leading = (1,) * (self.depth + len(layout) - 2)
+        shape = *leading, row_block.size, column_block.size
+        rows_in_block, columns_in_block = dense.positions(shape)
+        rows = rows_in_block + row_block.start
+        columns = columns_in_block + column_block.start
+
         is_seen = dense.band(rows, columns, masks.causal, masks.window)
         if self.lengths[column] > column.size:
             is_seen &= columns < column.size
-        if blocks[1].overlap is not None:
-            is_seen &= within >= blocks[1].overlap
+        if column_block.overlap is not None:  # The block before it has counted these keys.
+            is_seen &= columns_in_block >= column_block.overlap
         if self.lengths[row] > row.size:
             is_seen &= rows < row.size
-        if bias is None:
-            bias, is_seen = jnp.zeros((), jnp.float32), is_seen if mask is None else is_seen & mask
+        if bias is None:  # A bias has the mask's fill in it already.
+            bias = jnp.zeros((), jnp.float32)
+            if mask is not None:
+                is_seen &= mask
         offsets = jnp.where(is_seen, bias, -jnp.inf)
         return mask, jnp.broadcast_to(offsets, jnp.broadcast_shapes(offsets.shape, shape))
 
@@ -148,12 +159,14 @@ class Operands:
 
     def copies(self, args: Sequence[Array], *, of_scores: bool = False) -> int:
         """About how many offsets, or scores, a device has for each pair of a query and a key."""
-        roles, arrays = self.call.roles, [self.call.q] if of_scores else self.call.masks.arrays
-        count = lambda axes: (
-            math.prod(a.size if isinstance(a.size, int) else 8 for a in axes)
-            if any(x.has(axes) for x in arrays)
-            else 1
-        )
+        roles = self.call.roles
+        arrays = [self.call.q] if of_scores else self.call.masks.arrays
+
+        def count(axes: Axes) -> int:
+            if not any(x.has(axes) for x in arrays):
+                return 1
+            return math.prod(a.size if isinstance(a.size, int) else _ASSUMED_LENGTH for a in axes)
+
         examples = math.prod(args[0].shape[: self.depth]) * count(roles.batch)
         return max(examples // device_count(args), 1) * count(roles.heads + roles.groups)
 

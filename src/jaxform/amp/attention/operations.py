@@ -53,6 +53,15 @@ class Results(NamedTuple):
     total: Array
 
 
+class _Saved(NamedTuple):
+    """The `Results` that the derivatives take."""
+
+    out: Array
+    remainder: Array
+    row_max: Array
+    total: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem(Operands):
     """A plan whose first operands are `q`, `k` and `v`. They arrive padded for the kernel."""
@@ -72,6 +81,7 @@ class Problem(Operands):
         return mapped(one, self.depth)(x)
 
     def unpad(self, x: Array, axes: Axes, layout: Layout | None = None) -> Array:
+        """The reverse of `pad`."""
         lengths = {axis: axis.size for axis in axes} | self.lengths
         order = axes if layout is None else tuple(axis for group in layout for axis in group)
 
@@ -82,60 +92,73 @@ class Problem(Operands):
         return mapped(one, self.depth)(x)
 
     def in_tiles(self, *args: Array) -> Results:
+        """The forward pass without a kernel."""
         tiles, parts = self._tiles(args)
+        (stand_in,) = parts.means
+        dtype, out_axes, row_axes = args[0].dtype, stand_in.raw.axes, parts.softmax.row_axes
         operands = self._operands(args)
         totals = tiles.totals(*operands)
         row_max, total, (mean,) = tiles.filled(totals, operands)
-        (stand_in,), dtype, axes = parts.means, args[0].dtype, parts.means[0].raw.axes
-        empty = 0.0 if self.call.needs_lse else stand_in.empty
+
         # Without the barrier, XLA may skip the pair of casts, and lose the remainder.
         rounded = lax.optimization_barrier(lax.stop_gradient(mean).astype(dtype))
-        halves = (
-            jnp.where(tiles.spread(total == 0, mean, axes), empty, mean),
-            mean - rounded.astype(mean.dtype),
-        )
+        empty = 0.0 if self.call.needs_lse else stand_in.empty
+        out = jnp.where(tiles.spread(total == 0, mean, out_axes), empty, mean)
+        remainder = mean - rounded.astype(mean.dtype)
         lse = row_max + jnp.log(jnp.where(total == 0, 1, total))
-        out, remainder = (self.pad(x.astype(dtype), axes, self.result_layout) for x in halves)
-        per_row = lse, totals.row_max, totals.total
-        lse, *saved = (self.pad(x, parts.softmax.row_axes, self.row_layout) for x in per_row)
-        return Results(out, lse, remainder, *saved)
+        return Results(
+            out=self.pad(out.astype(dtype), out_axes, self.result_layout),
+            remainder=self.pad(remainder.astype(dtype), out_axes, self.result_layout),
+            lse=self.pad(lse, row_axes, self.row_layout),
+            row_max=self.pad(totals.row_max, row_axes, self.row_layout),
+            total=self.pad(totals.total, row_axes, self.row_layout),
+        )
 
     def smooth(self, results: Sequence[R]) -> list[R]:
-        """Those of the results that have a derivative."""
-        return [*results[: 1 + self.call.needs_lse]]
+        """Those of the results that have a derivative: `out`, and `lse` if the call needs it."""
+        count = 2 if self.call.needs_lse else 1
+        return list(results[:count])
+
+    def smooth_in_tiles(self, *args: Array) -> list[Array]:
+        return self.smooth(self.in_tiles(*args))
 
     def tangents_in_tiles(
-        self, args: Sequence[Array], saved: Sequence[Array], tangents: Some
+        self, args: Sequence[Array], saved: _Saved, tangents: Some
     ) -> list[Array]:
-        """`saved` is what `in_tiles` gave, without `lse`."""
+        """Those of the smooth results. `saved` is from `in_tiles`."""
         tiles, parts = self._tiles(args)
-        axes, rows = parts.means[0].raw.axes, parts.softmax.row_axes
-        row_max, total = (self.unpad(x, rows, self.row_layout) for x in saved[2:])
-        mean = jnp.add(
-            *(self.unpad(x, axes, self.result_layout).astype(total.dtype) for x in saved[:2])
-        )
-        totals = Totals(row_max, total, [jnp.where(tiles.spread(total == 0, mean, axes), 0, mean)])
+        out_axes, row_axes = parts.means[0].raw.axes, parts.softmax.row_axes
+        row_max = self.unpad(saved.row_max, row_axes, self.row_layout)
+        total = self.unpad(saved.total, row_axes, self.row_layout)
+        out = self.unpad(saved.out, out_axes, self.result_layout).astype(total.dtype)
+        remainder = self.unpad(saved.remainder, out_axes, self.result_layout).astype(total.dtype)
+        mean = out + remainder
+        mean = jnp.where(tiles.spread(total == 0, mean, out_axes), 0, mean)
+
+        totals = Totals(row_max, total, [mean])
         d_total, d_mean = tiles.tangents(self._operands(args), totals, self._operands(tangents))
-        d_lse = self.pad(d_total / jnp.where(total == 0, 1, total), rows, self.row_layout)
-        return self.smooth(
-            [self.pad(d_mean.astype(args[0].dtype), axes, self.result_layout), d_lse]
-        )
+        d_lse = self.pad(d_total / jnp.where(total == 0, 1, total), row_axes, self.row_layout)
+        d_out = self.pad(d_mean.astype(args[0].dtype), out_axes, self.result_layout)
+        return self.smooth([d_out, d_lse])
 
     def caller(
         self, platform: str, args: Sequence[Array], varied: Sequence[int] = ()
     ) -> Caller | None:
         """The kernel to call, if there is one. `varied` are the operands that need a gradient."""
-        bias, sources = self.call.masks.bias, (self.plan.operands[i] for i in varied)
+        bias = self.call.masks.bias
+        sources = [self.plan.operands[i] for i in varied]
         is_learned = bias is not None and bias in graphs.dependents([bias], sources, smooth=True)
         route = routes.choose(platform, self, args, is_learned=is_learned)
 
         def highest(cuts: Sequence[Cut]) -> Array:
-            of_all_examples = TiledSoftmax(self._tiles(args)[1].softmax, depth=self.depth)
+            _, parts = self._tiles(args)
+            of_all_examples = TiledSoftmax(parts.softmax, depth=self.depth)
             return of_all_examples.highest_scores(cuts, self._operands(args))
 
         return Caller(self, route, args, highest) if route.has_kernel else None
 
     def deeper(self) -> Problem:
+        """Under one more `vmap`."""
         return dataclasses.replace(self, depth=self.depth + 1)
 
     @property
@@ -149,8 +172,12 @@ class Problem(Operands):
         return TiledSoftmax.of(parts.softmax, args, rounding, self.depth), parts
 
     def _operands(self, arrays: Some) -> list:
-        pairs = enumerate(zip(arrays, self.plan.operands, strict=True))
-        return [x if x is None or i >= 3 else self.unpad(x, y.axes) for i, (x, y) in pairs]
+        """The operands or their tangents as the plan has them, with `q`, `k` and `v` unpadded."""
+        operands = list(arrays)
+        for i, (x, term) in enumerate(zip(arrays[:3], self.plan.operands[:3], strict=True)):
+            if x is not None:
+                operands[i] = self.unpad(x, term.axes)
+        return operands
 
 
 class Attention(Attends):
@@ -160,88 +187,102 @@ class Attention(Attends):
     is_decided: bool = False
 
     def formula(self, *args: Array) -> Sequence[Array]:
-        smooth = self.problem.smooth(results := self.problem.in_tiles(*args))
+        results = self.problem.in_tiles(*args)
+        smooth = self.problem.smooth(results)
         return [*smooth, *map(lax.stop_gradient, results[len(smooth) :])]
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
-        if (caller := self.problem.caller(platform, args)) is None:
+        problem = self.problem
+        caller = problem.caller(platform, args)
+        if caller is None:
             return self.formula(*args)
         attended, lse = caller.forward()
-        fast, exact = (
-            self.problem.smooth([attended.out, lse]),
-            lambda: self.problem.smooth(self.formula(*args)),
+        smooth = _unless_inexact(
+            caller.is_exact(),
+            fast=problem.smooth([attended.out, lse]),
+            exact=lambda: problem.smooth(self.formula(*args)),
         )
-        out, lse, *_ = *_unless_inexact(caller.is_exact(), fast, exact), lse
-        return Results(out, lse, out, attended.top, attended.lse)
+        out = smooth[0]
+        if problem.call.needs_lse:
+            lse = smooth[1]
+        return Results(out, lse, remainder=out, row_max=attended.top, total=attended.lse)
 
     def jvp(self, primals: Some, tangents: Some) -> tuple[list[Array], Some]:
-        out, _, *others = results = self(*primals)
-        saved = map(lax.stop_gradient, (out, *others))
-        d_results = AttentionTangent(self.problem)(*primals, *saved, *tangents)
-        return results, [*d_results, *[None] * (len(results) - len(d_results))]
+        results = self(*primals)
+        out, _, remainder, row_max, total = results
+        saved = map(lax.stop_gradient, _Saved(out, remainder, row_max, total))
+        d_smooth = AttentionTangent(self.problem)(*primals, *saved, *tangents)
+        d_others = [None] * (len(results) - len(d_smooth))
+        return results, [*d_smooth, *d_others]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return dataclasses.replace(self, problem=self.problem.deeper())(*all_mapped(args, axes))
 
 
 class AttentionTangent(Attends):
-    """From the operands, the `Results` without `lse`, and their tangents to the results'."""
+    """From the operands, the `_Saved` arrays and the operands' tangents to the smooth results'."""
 
     problem: Problem
 
     def formula(self, *args: Array) -> Sequence[Array]:
-        problem, count = self.problem, len(self.problem.plan.operands)
-        smooth = lambda *xs: problem.smooth(problem.in_tiles(*xs))
-        return cast(list[Array], jvp_of(smooth, args[:count], args[-count:])[1])
+        count = len(self.problem.plan.operands)
+        operands, tangents = args[:count], args[-count:]
+        _, d_smooth = jvp_of(self.problem.smooth_in_tiles, operands, tangents)
+        return cast(list[Array], d_smooth)
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
     ) -> Some:
         count = len(self.problem.plan.operands)
-        varied = tuple(
-            i for i, x in enumerate(args[-count:]) if isinstance(x, jax.ShapeDtypeStruct)
-        )
-        primals = cast(Sequence[Array], args[:-count])
-        pairs = zip(cotangents, (primals[count], primals[-1]), strict=False)
-        dense = (jnp.zeros_like(like) if x is None else x for x, like in pairs)
-        by_index = dict(
-            zip(varied, AttentionBackward(self.problem, varied)(*primals, *dense), strict=True)
-        )
-        return [*[None] * len(primals), *map(by_index.get, range(count))]
+        primals, tangents = cast(Sequence[Array], args[:-count]), args[-count:]
+        varied = tuple(i for i, x in enumerate(tangents) if isinstance(x, jax.ShapeDtypeStruct))
+        saved = _Saved(*primals[count:])
+        # `total` has the type of `lse`, which is not saved.
+        pairs = zip(cotangents, (saved.out, saved.total), strict=False)
+        filled = [jnp.zeros_like(like) if x is None else x for x, like in pairs]
+        grads = AttentionBackward(self.problem, varied)(*primals, *filled)
+        by_index = dict(zip(varied, grads, strict=True))
+        return [None] * len(primals) + [by_index.get(i) for i in range(count)]
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return AttentionTangent(self.problem.deeper())(*all_mapped(args, axes))
 
 
 class AttentionBackward(Attends):
-    """From the operands, the `Results` without `lse`, and cotangents to those of some operands."""
+    """From the operands, the `_Saved` arrays and cotangents to those of the `varied` operands."""
 
     problem: Problem
     varied: tuple[int, ...]
 
     def formula(self, *args: Array) -> Sequence[Array]:
-        problem, (operands, _, cotangents) = self.problem, self._parts(args)
-        fn = of_some(lambda *xs: problem.smooth(problem.in_tiles(*xs)), operands, self.varied)
-        return [*jax.vjp(fn, *(operands[i] for i in self.varied))[1](cotangents)]
+        operands, _, cotangents = self._parts(args)
+        fn = of_some(self.problem.smooth_in_tiles, operands, self.varied)
+        _, backward = jax.vjp(fn, *(operands[i] for i in self.varied))
+        return list(backward(cotangents))
 
     def lower(self, platform: str, *args: Array) -> Sequence[Array]:
-        problem, (operands, saved, cotangents) = self.problem, self._parts(args)
-        if problem.caller(platform, operands) is None:
+        problem = self.problem
+        operands, saved, cotangents = self._parts(args)
+        ran_in_tiles = problem.caller(platform, operands) is None
+        if ran_in_tiles:
             tangents = lambda *ts: problem.tangents_in_tiles(operands, saved, ts)
             linear = of_some(tangents, [None] * len(operands), self.varied)
             return jax.linear_transpose(linear, *(operands[i] for i in self.varied))(cotangents)
-        if (caller := problem.caller(platform, operands, self.varied)) is None:
+        caller = problem.caller(platform, operands, self.varied)
+        if caller is None:  # A kernel ran the forward pass, but none gives the bias's gradient.
             return self.formula(*args)
+        attended = Attended(saved.out, top=saved.row_max, lse=saved.total)
         d_lse = cotangents[1] if problem.call.needs_lse else None
-        grads = caller.backward(self.varied, Attended(saved[0], *saved[2:]), cotangents[0], d_lse)
+        grads = caller.backward(self.varied, attended, cotangents[0], d_lse)
         return _unless_inexact(caller.is_exact(), grads, lambda: self.formula(*args))
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> list[Array]:
         return AttentionBackward(self.problem.deeper(), self.varied)(*all_mapped(args, axes))
 
-    def _parts(self, args: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array], list[Array]]:
+    def _parts(self, args: Sequence[Array]) -> tuple[Sequence[Array], _Saved, list[Array]]:
         count = len(self.problem.plan.operands)
-        return args[:count], args[count : count + 4], [*args[count + 4 :]]
+        out, remainder, row_max, total, *cotangents = args[count:]
+        return args[:count], _Saved(out, remainder, row_max, total), cotangents
 
 
 def _unless_inexact(is_exact: Array | None, fast: R, exact: Callable[[], R]) -> R:
