@@ -5,12 +5,13 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxform._common import trees
 from jaxform._common.trees import PyTree
@@ -18,6 +19,9 @@ from jaxform._common.trees import PyTree
 T = TypeVar("T")
 
 _FIELDS = ("value", "finite_steps", "growth_interval", "minimum", "maximum")
+# Within these, a value and its reciprocal are both normal float32 numbers.
+_SMALLEST_VALUE, _LARGEST_VALUE = 2.0**-126, 2.0**126
+_LONGEST_INTERVAL = 2**31 - 1  # Steps are counted in int32.
 
 
 def _is_float(x: object) -> bool:
@@ -33,17 +37,29 @@ def all_finite(tree: PyTree, axis_name: Hashable | Sequence[Hashable] = None) ->
     """
     checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if _is_float(x)]
     finite = jnp.stack(checks).all() if checks else jnp.array(True)
-    return finite if axis_name is None else jax.lax.psum(jnp.int32(~finite), axis_name) == 0
+    if axis_name is None:
+        return finite
+    failures = jax.lax.psum(jnp.int32(~finite), axis_name)
+    return failures == 0
 
 
-def _number(name: str, value: Any, kind: Any, low: float, high: float) -> Any:
-    number = value.item() if trees.is_array(value) and not np.shape(value) else value
-    if isinstance(number, bool) or not isinstance(number, kind) or not low <= number <= high:
+def _checked(name: str, value: float | Array, kind: type, low: float, high: float) -> float:
+    """A setting as a Python number. `kind` is `numbers.Real` or `numbers.Integral`."""
+    is_scalar_array = trees.is_array(value) and not np.shape(value)
+    number = cast(Array, value).item() if is_scalar_array else value
+    is_of_kind = isinstance(number, kind) and not isinstance(number, bool)
+    if not (is_of_kind and low <= number <= high):
         what = "an integer" if kind is numbers.Integral else "a number"
         raise ValueError(
             f"LossScale's {name} must be {what} from {low:g} to {high:g}, not {value!r}."
         )
-    return number
+    return cast(float, number)
+
+
+def _is_one_boolean(x: ArrayLike) -> bool:
+    if isinstance(x, bool):
+        return True
+    return trees.is_array(x) and not jnp.shape(x) and jnp.result_type(x) == jnp.bool_
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -79,16 +95,17 @@ class LossScale:
         minimum: float = 2.0**-14,
         maximum: float = 2.0**24,
     ) -> None:
-        # Within these, a value and its reciprocal are both normal float32 numbers.
-        minimum = _number("minimum", minimum, numbers.Real, 2.0**-126, 2.0**126)
-        maximum = _number("maximum", maximum, numbers.Real, minimum, 2.0**126)
+        minimum = _checked("minimum", minimum, numbers.Real, _SMALLEST_VALUE, _LARGEST_VALUE)
+        maximum = _checked("maximum", maximum, numbers.Real, minimum, _LARGEST_VALUE)
+        initial = _checked("initial", initial, numbers.Real, minimum, maximum)
+        interval = _checked(
+            "growth_interval", growth_interval, numbers.Integral, 1, _LONGEST_INTERVAL
+        )
         _register_with_flax()
-        vars(self).update(
-            value=jnp.float32(_number("initial", initial, numbers.Real, minimum, maximum)),
+        vars(self).update(  # This gets around `__setattr__`, which refuses.
+            value=jnp.float32(initial),
             finite_steps=jnp.int32(0),
-            growth_interval=jnp.int32(
-                _number("growth_interval", growth_interval, numbers.Integral, 1, 2**31 - 1)
-            ),
+            growth_interval=jnp.int32(interval),
             minimum=jnp.float32(minimum),
             maximum=jnp.float32(maximum),
         )
@@ -103,32 +120,33 @@ class LossScale:
         Call it on the scale that scaled the loss, before `update`.
         """
 
-        def divide(x: Array) -> Any:
-            return (_widen(x) / self.value).astype(jnp.result_type(x)) if _is_float(x) else x
+        def divide(x: Array) -> Array:
+            if not _is_float(x):
+                return x
+            return (_widen(x) / self.value).astype(jnp.result_type(x))
 
         return jax.tree.map(divide, grads)
 
-    def update(self, finite: Any) -> LossScale:
+    def update(self, finite: ArrayLike) -> LossScale:
         """The scale for the next step, given whether this one's gradients were `all_finite`."""
-        if not (isinstance(finite, bool) or trees.is_array(finite)) or (
-            jnp.shape(finite) or jnp.result_type(finite) != jnp.bool_
-        ):
+        if not _is_one_boolean(finite):
             raise TypeError("LossScale.update takes one boolean, as in update(all_finite(grads)).")
         steps = jnp.where(finite, self.finite_steps + 1, 0)
         grows = steps >= self.growth_interval
-        value = jnp.where(finite, jnp.where(grows, 2 * self.value, self.value), self.value / 2)
-        changed = jnp.clip(value, self.minimum, self.maximum), jnp.where(grows, 0, steps)
-        return self.tree_unflatten(
-            None, (*changed, self.growth_interval, self.minimum, self.maximum)
-        )
+        if_finite = jnp.where(grows, 2 * self.value, self.value)
+        value = jnp.where(finite, if_finite, self.value / 2)
+        value = jnp.clip(value, self.minimum, self.maximum)
+        steps = jnp.where(grows, 0, steps)
+        leaves = value, steps, self.growth_interval, self.minimum, self.maximum
+        return self.tree_unflatten(None, leaves)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A LossScale is immutable. Its update method returns a new one.")
 
     def __repr__(self) -> str:
         return f"LossScale({', '.join(f'{name}={getattr(self, name)}' for name in _FIELDS)})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, Array]], None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
 
     @classmethod
@@ -140,15 +158,17 @@ class LossScale:
 
 def _register_with_flax() -> None:
     """Let `flax.serialization` save a train state that holds a scale. Flax is never imported."""
-    if serialization := sys.modules.get("flax.serialization"):
-        serialization.register_serialization_state(
-            LossScale,
-            lambda scale: dict(vars(scale)),
-            lambda _, saved: LossScale.tree_unflatten(
-                None, [jnp.asarray(saved[k]) for k in _FIELDS]
-            ),
-            override=True,
-        )
+    serialization = sys.modules.get("flax.serialization")
+    if serialization is None:
+        return
+
+    def save(scale: LossScale) -> dict[str, Array]:
+        return dict(vars(scale))
+
+    def restore(_: LossScale, saved: dict[str, ArrayLike]) -> LossScale:
+        return LossScale.tree_unflatten(None, [jnp.asarray(saved[name]) for name in _FIELDS])
+
+    serialization.register_serialization_state(LossScale, save, restore, override=True)
 
 
 def _widen(x: Array) -> jax.Array:

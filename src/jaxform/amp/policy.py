@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,13 @@ Patterns = Pattern | Iterable[Pattern]
 FULL_PRECISION, CHOSEN = "full_precision", "keep[chosen]"
 
 
-def full_precision(fn: Callable[..., PyTree] | None = None, /) -> Any:
+@overload
+def full_precision(fn: None = None, /) -> contextlib._GeneratorContextManager[None]: ...
+@overload
+def full_precision(fn: Callable[..., PyTree], /) -> Callable[..., PyTree]: ...
+def full_precision(
+    fn: Callable[..., PyTree] | None = None, /
+) -> contextlib.AbstractContextManager[None] | Callable[..., PyTree]:
     """Keep the matmuls and convolutions in a block of code in float32 under `autocast`.
 
     Use it in a `with` statement, or as a decorator. Outside `autocast` it is only a
@@ -42,7 +48,7 @@ def full_precision(fn: Callable[..., PyTree] | None = None, /) -> Any:
 
 
 @contextlib.contextmanager
-def _scope() -> Any:
+def _scope() -> Iterator[None]:
     with jax.named_scope(FULL_PRECISION):
         yield
 
@@ -51,9 +57,8 @@ def has_precision(op: Op) -> bool:
     """Whether a matmul's author has said how precise it must be."""
     precision = op.params["precision"]
     parts = precision if isinstance(precision, tuple) else (precision,)
-    return not all(
-        p in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for p in parts
-    )
+    defaults = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
+    return any(part not in defaults for part in parts)
 
 
 class Reason(enum.Enum):
@@ -111,9 +116,17 @@ ROUTER = Reason.ROUTER.tag
 # These follow from a matmul's shape and its dataflow. The rest can be read from the code around it.
 FOUND_BY_ANALYSIS = frozenset(
     {
-        *(Reason.FEW_TERMS, Reason.THIN, Reason.FILTER, Reason.LOOKUP),
-        *(Reason.PHASE, Reason.LOGARITHM, Reason.DISTANCE, Reason.RUNNING_SUM),
-        *(Reason.EXACT, Reason.FACTOR, Reason.UPSTREAM),
+        Reason.FEW_TERMS,
+        Reason.THIN,
+        Reason.FILTER,
+        Reason.LOOKUP,
+        Reason.PHASE,
+        Reason.LOGARITHM,
+        Reason.DISTANCE,
+        Reason.RUNNING_SUM,
+        Reason.EXACT,
+        Reason.FACTOR,
+        Reason.UPSTREAM,
     }
 )
 # These also widen a matmul that its author wrote in half.
@@ -139,6 +152,7 @@ def marked_reason(scope: str) -> Reason | None:
 
 
 def marked_half(scope: str) -> Half | None:
+    """The reason for bfloat16 in place of FP8 that an autocast recorded, if one did."""
     return next((_HALF_MARKS[part] for part in scope.split("/") if part in _HALF_MARKS), None)
 
 
@@ -170,22 +184,20 @@ class CastPolicy:
         fuse: bool,
         memory: Memory | None = None,
     ) -> CastPolicy:
+        """From the arguments as the user gave them. It raises if one is not valid."""
         flags.check(recompute=recompute, fuse=fuse)
-        try:
-            parsed = None if dtype is None else jnp.dtype(dtype)
-        except TypeError:
-            parsed = None
-        if parsed is None or parsed not in (*HALVES, FP8, jnp.float32):
-            raise ValueError(
-                "autocast's dtype must be jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, or "
-                f"jnp.float32 to turn it off, not {dtype if parsed is None else parsed.name!r}."
-            )
+        parsed = _checked_dtype(dtype)
         takes = "globs such as '*attention*', or predicates on a jaxform.Op"
-        patterns = globs.listed("keep", keep, takes), globs.listed("force", force, takes)
-        fp8, fuse = parsed == FP8, bool(fuse) and parsed != jnp.float32
-        budget = None if memory is None else in_bytes(memory)
-        half = jnp.dtype(jnp.bfloat16) if fp8 else parsed
-        return cls(half, *patterns, bool(recompute), fuse, fp8, budget)
+        is_fp8 = parsed == FP8
+        return cls(
+            dtype=jnp.dtype(jnp.bfloat16) if is_fp8 else parsed,
+            keep=globs.listed("keep", keep, takes),
+            force=globs.listed("force", force, takes),
+            recompute=bool(recompute),
+            fuse=bool(fuse) and parsed != jnp.float32,
+            fp8=is_fp8,
+            memory=None if memory is None else in_bytes(memory),
+        )
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:
@@ -193,9 +205,11 @@ class CastPolicy:
         return self.keep + self.force
 
     def matching_path(self, path: str) -> int:
+        """The patterns that match an argument's path. A predicate never does."""
         return _bits([isinstance(p, str) and globs.matches(p, path) for p in self.patterns])
 
     def matching_op(self, op: Op) -> int:
+        """The globs that match an operation's scope, and the predicates that accept it."""
         return _bits(
             [globs.matches(p, op.scope) if isinstance(p, str) else p(op) for p in self.patterns]
         )
@@ -204,21 +218,36 @@ class CastPolicy:
         """Apply the user's choices to a matmul that would stay in float32 for `reason`."""
         if self.dtype == jnp.float32:
             return Reason.OFF
-        if reason is Reason.KEEP or matched & ((1 << len(self.keep)) - 1):
+        keep_bits = (1 << len(self.keep)) - 1
+        if reason is Reason.KEEP or matched & keep_bits:
             return Reason.KEEP
+        # Any other match is one of `force`.
         return None if matched else reason
 
     def written_reason(self, op: Op, *, is_half: bool) -> Reason | None:
         """Why a matmul stays in float32, going by its own settings and its named scopes."""
-        reason = Reason.PRECISION if has_precision(op) and not is_half else None
-        if not is_half:
-            reason = reason or tagged_reason(op.scope)
-        reason = requested(op.scope) or reason
         if marked := marked_reason(op.scope):
             return marked
+        reason = requested(op.scope)
+        if reason is None and not is_half:
+            reason = Reason.PRECISION if has_precision(op) else tagged_reason(op.scope)
         # `force` would not reach a fused operation, so it does not count here.
         return self.overrule(reason, self.matching_op(op)) or reason
 
 
-def _bits(flags: Sequence[Any]) -> int:
-    return sum(1 << i for i, flag in enumerate(flags) if flag)
+def _checked_dtype(dtype: DTypeLike) -> np.dtype:
+    try:
+        parsed = None if dtype is None else jnp.dtype(dtype)  # NumPy takes None for float64.
+    except TypeError:
+        parsed = None
+    if parsed is None or parsed not in (*HALVES, FP8, jnp.float32):
+        given = dtype if parsed is None else parsed.name
+        raise ValueError(
+            "autocast's dtype must be jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, or "
+            f"jnp.float32 to turn it off, not {given!r}."
+        )
+    return parsed
+
+
+def _bits(matches: Sequence[bool]) -> int:
+    return sum(1 << i for i, is_match in enumerate(matches) if is_match)

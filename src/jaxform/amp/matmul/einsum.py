@@ -1,4 +1,8 @@
-"""A `dot_general` with a label for each axis, as in an einsum, which is easy to transpose."""
+"""A `dot_general` with a label for each axis, as in an einsum, which is easy to transpose.
+
+For `x @ w`, the labels are `(0, 1), (1, 2) -> (0, 2)`. The cotangent of `w` has the same labels in
+another order: `(0, 2), (0, 1) -> (1, 2)`.
+"""
 
 from __future__ import annotations
 
@@ -40,21 +44,26 @@ class EinsumSpec:
 
     def within_lanes(self, side: int) -> Dims | None:
         """An operand's dimensions other than the batch's, or None if there is no batch."""
-        batch = {*self.left} & {*self.right} & {*self.result}
-        return tuple(d for d, a in enumerate(self._of(side)) if a not in batch) if batch else None
+        batch = set(self.left) & set(self.right) & set(self.result)
+        if not batch:
+            return None
+        return tuple(d for d, a in enumerate(self._of(side)) if a not in batch)
 
     def dot(self, x: Array, y: Array, dtype: DTypeLike) -> Array:
         shared = [a for a in self.left if a in self.right]
         batch = [a for a in shared if a in self.result]
-        numbers = self._dims([a for a in shared if a not in batch]), self._dims(batch)
-        order = [*batch, *(a for a in (*self.left, *self.right) if a not in shared)]
+        contracted = [a for a in shared if a not in batch]
+        free = [a for a in (*self.left, *self.right) if a not in shared]
+        numbers = self._dims(contracted), self._dims(batch)
+        order = batch + free  # That of the axes in a `dot_general`'s result.
+
         sharding = self.sharding
         if sharding is not None:
-            spec = dict(zip(self.result, sharding.spec, strict=False))
-            sharding = sharding.update(spec=PartitionSpec(*map(spec.get, order)))
+            mesh_axes = dict(zip(self.result, sharding.spec, strict=False))
+            sharding = sharding.update(spec=PartitionSpec(*(mesh_axes.get(a) for a in order)))
         precision = lax.Precision.HIGHEST if self.highest_precision else None
         matmul = lax.dot_general(x, y, numbers, precision, dtype, out_sharding=sharding)
-        return matmul.transpose([*map(order.index, self.result)])
+        return matmul.transpose([order.index(a) for a in self.result])
 
     def spread(self, side: int, scale: Array) -> Array:
         """An operand's scale, with the axes of the result."""
@@ -75,19 +84,22 @@ class EinsumSpec:
 
     def batched(self) -> EinsumSpec:
         """With a new first axis in all three arrays."""
-        new, sharding = min(0, *self.left, *self.right) - 1, self.sharding
-        sharding = sharding and sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        new = min(0, *self.left, *self.right) - 1  # A label that no axis has.
+        sharding = self.sharding
+        if sharding is not None:
+            sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
         return EinsumSpec((new, *self.left), (new, *self.right), (new, *self.result), sharding)
 
     def _of(self, side: int) -> Dims:
         return self.right if side else self.left
 
-    def _dims(self, axes: list[int]) -> tuple[list[int], list[int]]:
-        return [*map(self.left.index, axes)], [*map(self.right.index, axes)]
+    def _dims(self, labels: list[int]) -> tuple[list[int], list[int]]:
+        """Where some labels are in the left operand, and in the right one."""
+        return [self.left.index(a) for a in labels], [self.right.index(a) for a in labels]
 
 
 def _arranged(x: Array, present: Dims, wanted: Dims) -> Array:
-    """Its other axes must have size 1."""
+    """`x` with the labels `wanted` in place of `present`. An axis that goes must have size 1."""
     kept = [present.index(a) for a in wanted if a in present]
     x = x.transpose([*kept, *(d for d in range(x.ndim) if d not in kept)])
     x = lax.squeeze(x, range(len(kept), x.ndim))

@@ -30,7 +30,8 @@ class Fence(Fused):
 
     def batch(self, args: Sequence[Array | None], axes: Sequence[int | None]) -> Sequence[Array]:
         """Moving the mapped axis is a transpose too, and the matmul may be on either side."""
-        return self(*all_mapped(self(*args), axes))
+        before_move = self(*args)
+        return self(*all_mapped(before_move, axes))
 
 
 def are_needed(numbers: Numbers) -> bool:
@@ -42,19 +43,22 @@ def dot(
     matmul: Callable[[Array, Array, Numbers], Array], x: Array, y: Array, numbers: Numbers
 ) -> Array:
     """`matmul(x, y, numbers)`, which is a `dot_general`, with the summed axes of `x` last."""
-    summed, batch = numbers
-    x, of_x = _summed_last(x, summed[0], batch[0])
-    if batch[0]:
-        y, of_y = _summed_last(y, summed[1], batch[1])
+    (x_summed, y_summed), (x_batch, y_batch) = numbers
+    x, x_summed = _summed_last(x, x_summed, x_batch)
+    if x_batch:
+        y, y_summed = _summed_last(y, y_summed, y_batch)
         x, y = Fence()(x, y)
     else:  # With one fence for both, a `vmap` over examples would copy the weight for each.
-        (x,), (y,), of_y = Fence()(x), Fence()(y), summed[1]
-    leading = tuple(range(len(batch[0])))
-    return Fence()(matmul(x, y, ((of_x, of_y), (leading, leading))))[0]
+        (x,) = Fence()(x)
+        (y,) = Fence()(y)
+    leading = tuple(range(len(x_batch)))
+    result = matmul(x, y, ((x_summed, y_summed), (leading, leading)))
+    return Fence()(result)[0]
 
 
 def _summed_last(
     x: Array, summed: Sequence[int], batch: Sequence[int]
 ) -> tuple[Array, Sequence[int]]:
+    """`x` with its batch axes first and its summed axes last, and where the summed ones are."""
     free = [d for d in range(x.ndim) if d not in (*summed, *batch)]
     return x.transpose(*batch, *free, *summed), tuple(range(x.ndim - len(summed), x.ndim))

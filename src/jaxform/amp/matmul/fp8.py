@@ -4,12 +4,14 @@ An activation and a cotangent have a scale for each row, and a weight has one sc
 the FP8 numbers, and whatever reads the result applies the scales.
 
 An FP8 array cannot carry a useful tangent, so a half array goes beside it for that alone. This
-*carrier* has the operand's value, but no matmul of the first gradient reads it.
+*carrier* has the operand's value, but no matmul of the first gradient reads it. Rules take
+the operands as six arrays: both carriers, then the left values and scale, then the right ones.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
@@ -32,7 +34,9 @@ HALF = jnp.dtype(jnp.bfloat16)
 NAME: Final = "fp8_matmul"
 # An array's largest magnitude becomes at least this, and at most twice this. The dtype goes up to
 # 448, but a checkpoint rounds what it stores, and before JAX 0.12 that makes NaN of all above 240.
-_RANGE, _SMALLEST_SCALE = 120.0, 2.0**-126
+_RANGE = 120.0
+_SMALLEST_SCALE = 2.0**-126  # The smallest normal float32 number.
+# The bits of a float32 that hold its exponent. Keeping only those rounds down to a power of two.
 _EXPONENT = np.float32("inf").view(np.uint32)
 
 Some = Sequence[Array | None]
@@ -103,9 +107,10 @@ def matmul(
     form: Fp8Matmul, xs: Sequence[Array], copies: Sequence[Quantised]
 ) -> tuple[Array, Array]:
     """The matmul of the FP8 values, and its scale. `rescaled` joins the two."""
-    carriers = (_carrier(x.astype(HALF), *copy) for x, copy in zip(xs, copies, strict=True))
-    left, right = (form.spec.spread(side, copy.scale) for side, copy in enumerate(copies))
-    return fp8_matmul(form, *carriers, *copies[0], *copies[1]), left * right
+    left, right = copies
+    left_scale, right_scale = form.spec.spread(0, left.scale), form.spec.spread(1, right.scale)
+    carriers = [_carrier(x.astype(HALF), *copy) for x, copy in zip(xs, copies, strict=True)]
+    return fp8_matmul(form, *carriers, *left, *right), left_scale * right_scale
 
 
 @jax.custom_jvp
@@ -119,6 +124,7 @@ rescaled.defjvp(lambda primals, tangents: (rescaled(*primals), tangents[0].astyp
 
 @jax.custom_jvp
 def _carrier(half: Array, values: Array, scale: Array) -> Array:
+    """It has the value of the FP8 copy, and the tangent of `half`."""
     return Quantised(values, scale).restored().astype(HALF)
 
 
@@ -127,7 +133,12 @@ _carrier.defjvp(lambda primals, tangents: (_carrier(*primals), tangents[0]))
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def fp8_matmul(form: Fp8Matmul, *args: Array) -> Array:
-    return form.spec.dot(args[2], args[4], form.dtype)
+    return _raw_matmul(form, args)
+
+
+def _raw_matmul(form: Fp8Matmul, args: Sequence[Array]) -> Array:
+    _, _, x_values, _, y_values, _ = args
+    return form.spec.dot(x_values, y_values, form.dtype)
 
 
 @functools.partial(fp8_matmul.defjvp, symbolic_zeros=True)
@@ -135,12 +146,13 @@ def _matmul_jvp(
     form: Fp8Matmul, primals: Sequence[Array], tangents: Sequence[Array]
 ) -> tuple[Array, Array]:
     # The bare primitive, unlike a call, is seen by checkpoint policies.
-    raw = form.spec.dot(primals[2], primals[4], form.dtype)
+    raw = _raw_matmul(form, primals)
     return _computed(form, raw, *primals), _tangent(form, primals, tangents)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _computed(form: Fp8Matmul, raw: Array, *args: Array) -> Array:
+    """`raw`, with the derivative of `fp8_matmul`, so that higher derivatives have it too."""
     return raw
 
 
@@ -152,11 +164,13 @@ def _computed_jvp(
 
 
 def _tangent(form: Fp8Matmul, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
+    x_carrier, y_carrier, x_values, x_scale, y_values, y_scale = primals
     dx, dy = (None if isinstance(t, SymbolicZero) else t for t in tangents[:2])
     # The backward pass need not keep an operand unless the other one has a tangent.
-    x = (None,) * 3 if dy is None else (primals[0], *primals[2:4])
-    y = (None,) * 3 if dx is None else (primals[1], *primals[4:6])
-    return Fp8Tangent(form)(dx, dy, *x, *y)[0].astype(form.dtype)
+    x = (None,) * 3 if dy is None else (x_carrier, x_values, x_scale)
+    y = (None,) * 3 if dx is None else (y_carrier, y_values, y_scale)
+    (tangent,) = Fp8Tangent(form)(dx, dy, *x, *y)
+    return tangent.astype(form.dtype)
 
 
 class Fp8Tangent(Fused):
@@ -168,30 +182,35 @@ class Fp8Tangent(Fused):
     form: Fp8Matmul
 
     def formula(self, *args: Array) -> list[Array]:
-        pairs = (args[0], args[5]), (args[2], args[1])
-        first, *second = (self.form.spec.dot(a, b, HALF) for a, b in pairs if a is not None)
-        return [sum(second, first)]
+        dx, dy, x, _, _, y, _, _ = args
+        # An operand is None whenever the other one's tangent is.
+        terms = [self.form.spec.dot(a, b, HALF) for a, b in ((dx, y), (x, dy)) if a is not None]
+        return [functools.reduce(operator.add, terms)]
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
     ) -> Some:
-        form, cotangent, grads = self.form, jnp.asarray(cotangents[0]), dict[int, Array]()
-        d_out = quantise(cotangent, form.spec.transposed(form.activation).summed(0))
-        for side, like in enumerate(args[:2]):
-            if isinstance(like, jax.ShapeDtypeStruct):
-                carrier, *copy = map(jnp.asarray, args[5:] if side == 0 else args[2:5])
-                spec = form.spec.transposed(side, like.sharding)
-                other = Quantised(*lax.stop_gradient(copy))
-                if form.is_unsure:
-                    result = _requantised(spec, cotangent, other)
-                elif side == form.activation:
-                    result = _along_rows(spec, d_out, other)
-                else:  # XLA scales a float32 result in the matmul's own kernel.
-                    result = _across_rows(
-                        spec, d_out, other, HALF if form.is_gathered else jnp.float32
-                    )
-                grads[side] = _bilinear(spec, result.astype(HALF), cotangent, carrier)
-        return [*map(grads.get, range(len(args)))]
+        form, cotangent = self.form, jnp.asarray(cotangents[0])
+        tangents, operands = args[:2], (args[2:5], args[5:])
+        row_dims = form.spec.transposed(form.activation).summed(0)
+        d_out = quantise(cotangent, row_dims)
+
+        grads: list[Array | None] = [None] * len(args)
+        for side, tangent in enumerate(tangents):
+            if not isinstance(tangent, jax.ShapeDtypeStruct):
+                continue
+            carrier, values, scale = map(jnp.asarray, operands[1 - side])
+            other = Quantised(*lax.stop_gradient((values, scale)))
+            spec = form.spec.transposed(side, tangent.sharding)
+            if form.is_unsure:
+                result = _requantised(spec, cotangent, other)
+            elif side == form.activation:
+                result = _along_rows(spec, d_out, other)
+            else:  # XLA scales a float32 result in the matmul's own kernel.
+                dtype = HALF if form.is_gathered else jnp.float32
+                result = _across_rows(spec, d_out, other, dtype)
+            grads[side] = _bilinear(spec, result.astype(HALF), cotangent, carrier)
+        return grads
 
     def batch(self, args: Some, axes: Sequence[int | None]) -> Sequence[Array]:
         """Each lane is a matmul of its own, with its own scales."""
@@ -200,6 +219,7 @@ class Fp8Tangent(Fused):
 
 
 def _along_rows(spec: EinsumSpec, x: Quantised, y: Quantised) -> Array:
+    """Neither scale varies along the summed axes, so both can be applied to the result."""
     scale = spec.spread(0, x.scale) * spec.spread(1, y.scale)
     return spec.dot(x.values, y.values, HALF) * scale
 
@@ -212,10 +232,14 @@ def _requantised(spec: EinsumSpec, cotangent: Array, y: Quantised) -> Array:
 
 def _across_rows(spec: EinsumSpec, x: Quantised, y: Quantised, dtype: DTypeLike) -> Array:
     """The rows are summed over, so their scales go into the smaller operand, which is exact."""
-    pair, side = [x.values, y.values], int(size(y.values) <= size(x.values))
-    both = (x, y)[side].scale * spec.moved(1 - side, (x, y)[1 - side].scale)
-    largest = jnp.max(both, spec.summed(side), keepdims=True, initial=_SMALLEST_SCALE)
-    pair[side] = Quantised(pair[side], both / largest).restored().astype(FP8)
+    operands = x, y
+    side = 1 if size(y.values) <= size(x.values) else 0
+    smaller, larger = operands[side], operands[1 - side]
+    scales = smaller.scale * spec.moved(1 - side, larger.scale)
+    # The largest scale is left for the result, so that the others shrink the values.
+    largest = jnp.max(scales, spec.summed(side), keepdims=True, initial=_SMALLEST_SCALE)
+    pair = [x.values, y.values]
+    pair[side] = Quantised(smaller.values, scales / largest).restored().astype(FP8)
     # XLA would join matmuls that share an operand, and then scale them in kernels of their own.
     pair = lax.optimization_barrier(pair)
     return spec.dot(pair[0], pair[1], dtype) * spec.spread(side, largest)

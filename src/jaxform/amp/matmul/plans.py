@@ -26,7 +26,9 @@ def may_round(x: Term) -> bool:
 
 
 def marked(dot: Dot, reason: Reason) -> Dot:
-    return dot._replace(scope="/".join(filter(None, (dot.scope, reason.mark))))
+    """With a scope that keeps it in float32 for a reason."""
+    scope = f"{dot.scope}/{reason.mark}" if dot.scope else reason.mark
+    return dot._replace(scope=scope)
 
 
 def factors(plan: Plan) -> list[Term]:
@@ -41,26 +43,25 @@ def in_precision(plan: Plan, dtype: np.dtype) -> Plan:
     """The plan for factors that arrive in `dtype`. In float32, it has nothing left in half."""
     if dtype not in HALVES:
         operands = tuple(_widened(x, x) for x in plan.operands)
-        return dataclasses.replace(
-            plan, results=tuple(graphs.rewrite(plan.results, _widened)), operands=operands
-        )
+        results = tuple(graphs.rewrite(plan.results, _widened))
+        return dataclasses.replace(plan, results=results, operands=operands)
 
     def rounding(old: Term, x: Term) -> Term:
         if not isinstance(x, Matmul) or not may_round(x):
             return x
         is_large = plan.is_large(x)
-        multiply = HalfMultiply(
-            dtype, is_large, is_split=not is_large and any(map(is_scaled, x.inputs))
-        )
+        is_split = not is_large and any(_is_scaled_by_key(plan, y) for y in x.inputs)
+        multiply = HalfMultiply(dtype, is_large, is_split=is_split)
         return x.but(dot=x.dot._replace(multiply=multiply))
 
-    def is_scaled(x: Term) -> bool:
-        """Whether weights have been multiplied by something that differs between keys."""
-        after_exp = graphs.in_order([x], stop=lambda y: y.name == "exp" or not plan.is_large(y))
-        scalings = (y for y in after_exp if y.name in ("mul", "div") and plan.is_large(y))
-        return any(all(z.has(plan.columns) for z in y.inputs) for y in scalings)
-
     return plan.with_results(graphs.rewrite(plan.results, rounding))
+
+
+def _is_scaled_by_key(plan: Plan, weights: Term) -> bool:
+    """Whether a softmax's weights have been multiplied by something that differs between keys."""
+    after_exp = graphs.in_order([weights], stop=lambda x: x.name == "exp" or not plan.is_large(x))
+    scalings = (x for x in after_exp if x.name in ("mul", "div") and plan.is_large(x))
+    return any(all(factor.has(plan.columns) for factor in x.inputs) for x in scalings)
 
 
 def _has_fixed_dtypes(x: Term) -> bool:
@@ -69,10 +70,10 @@ def _has_fixed_dtypes(x: Term) -> bool:
 
 
 def _widened(old: Term, x: Term) -> Term:
+    """A term in float32 if it was in half. `x` is `old`, with inputs that have been widened."""
     if _has_fixed_dtypes(x) and x.inputs != old.inputs:
-        x = x.but(
-            inputs=[build.cast(y, z.dtype) for y, z in zip(x.inputs, old.inputs, strict=True)]
-        )
+        pairs = zip(x.inputs, old.inputs, strict=True)
+        x = x.but(inputs=[build.cast(wide, original.dtype) for wide, original in pairs])
     if x.dtype not in HALVES:
         return x
     if isinstance(x, Scalar):

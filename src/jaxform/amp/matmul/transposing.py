@@ -1,4 +1,7 @@
-"""The transpose and the `vmap` of a matmul that is one operation, as others of its kind."""
+"""The transpose and the `vmap` of a matmul that is one fused operation.
+
+Each is another matmul of the same kind, with other dimension numbers.
+"""
 
 from __future__ import annotations
 
@@ -26,24 +29,33 @@ Make = Callable[[DimensionNumbers, NamedSharding | None], Fused]
 def transposed(
     make: Make, numbers: DimensionNumbers, cotangent: Array, args: Operands
 ) -> list[Array | None]:
-    """The cotangent of the operand that is given as a type."""
-    side = int(isinstance(args[1], jax.ShapeDtypeStruct))
+    """The cotangent of the operand that is given as a type.
+
+    It is a matmul of `cotangent` with the other operand, which sums over that one's free axes.
+    """
+    side = 1 if isinstance(args[1], jax.ShapeDtypeStruct) else 0
+    other = 1 - side
     summed, batch = numbers
     ranks = [len(x.shape) for x in args if x is not None]
-    free = [[d for d in range(n) if d not in (*summed[i], *batch[i])] for i, n in enumerate(ranks)]
-    start = len(batch[0]) + (0 if side else len(free[0]))
-    backward = (
-        (tuple(range(start, start + len(free[1 - side]))), tuple(free[1 - side])),
-        (tuple(range(len(batch[0]))), tuple(batch[1 - side])),
-    )
-    order = [*batch[side], *free[side], *(summed[side][i] for i in np.argsort(summed[1 - side]))]
+    free = [[d for d in range(ranks[i]) if d not in (*summed[i], *batch[i])] for i in (0, 1)]
+
+    # The cotangent has the batch axes, then the left operand's free axes, then the right one's.
+    leading = tuple(range(len(batch[0])))
+    start = len(leading) if other == 0 else len(leading) + len(free[0])
+    others_in_cotangent = tuple(range(start, start + len(free[other])))
+    backward = (others_in_cotangent, tuple(free[other])), (leading, tuple(batch[other]))
+
+    # The new matmul gives the summed axes last, in the order that the other operand has them.
+    summed_in_result = [summed[side][i] for i in np.argsort(summed[other])]
+    order = [*batch[side], *free[side], *summed_in_result]
     sharding = _cotangent_sharding(cast(jax.ShapeDtypeStruct, args[side]), order)
-    (grad,) = make(backward, sharding)(cotangent, cast(Array, args[1 - side]))
+    (grad,) = make(backward, sharding)(cotangent, cast(Array, args[other]))
     grad = lax.transpose(grad, np.argsort(order).tolist())
-    return [None, grad] if side else [grad, None]
+    return [grad, None] if side == 0 else [None, grad]
 
 
 def _cotangent_sharding(like: jax.ShapeDtypeStruct, order: Sequence[int]) -> NamedSharding | None:
+    """That of an operand's cotangent with its axes in this order, on an Explicit mesh."""
     sharding, mesh = like.sharding, get_abstract_mesh()
     if not isinstance(sharding, NamedSharding):
         sharding = NamedSharding(mesh, PartitionSpec(*[None] * len(order)))
@@ -61,24 +73,40 @@ def batched(
     axes: Sequence[int | None],
 ) -> list[Array]:
     """The result under `vmap`, with the new axis first. An unmapped operand is not copied."""
-    is_mapped = [axis is not None for axis in axes]
+    x_is_mapped, y_is_mapped = (axis is not None for axis in axes)
     x, y = (
         a if axis is None else jnp.moveaxis(a, axis, 0)
         for a, axis in zip(cast(Sequence[Array], args), axes, strict=True)
     )
-    summed, batch = (
-        tuple(tuple(d + is_mapped[i] for d in dims[i]) for i in (0, 1)) for dims in numbers
-    )
-    place = len(batch[0]) if is_mapped[0] else x.ndim - len(summed[0])
-    if all(is_mapped):
-        place, batch = 0, tuple((0, *dims) for dims in batch)
+    (x_summed, y_summed), (x_batch, y_batch) = numbers
+    if x_is_mapped:
+        x_summed, x_batch = _shifted(x_summed), _shifted(x_batch)
+    if y_is_mapped:
+        y_summed, y_batch = _shifted(y_summed), _shifted(y_batch)
+
+    # `place` is where the result has the new axis.
+    if x_is_mapped and y_is_mapped:  # It is the first batch axis.
+        x_batch, y_batch = (0, *x_batch), (0, *y_batch)
+        place = 0
+    elif x_is_mapped:  # It is the first free axis of `x`.
+        place = len(x_batch)
+    else:  # It is the first free axis of `y`.
+        place = x.ndim - len(x_summed)
+
     if sharding is not None:
-        parts = [*sharding.spec.partitions]
-        parts += [None] * (place - len(parts))
-        parts.insert(place, jax.typeof(x if is_mapped[0] else y).sharding.spec.partitions[0])
-        sharding = sharding.update(spec=sharding.spec.update(partitions=parts))
+        mapped_type = jax.typeof(x if x_is_mapped else y)
+        partitions = list(sharding.spec.partitions)
+        partitions += [None] * (place - len(partitions))
+        partitions.insert(place, mapped_type.sharding.spec.partitions[0])
+        sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
+    summed, batch = (tuple(x_summed), tuple(y_summed)), (tuple(x_batch), tuple(y_batch))
     (result,) = make((summed, batch), sharding)(x, y)
     return [jnp.moveaxis(result, place, 0)]
+
+
+def _shifted(dims: Sequence[int]) -> tuple[int, ...]:
+    """Where some dimensions are after a new first one has been added."""
+    return tuple(d + 1 for d in dims)
 
 
 class TangentMatmul(Fused):
