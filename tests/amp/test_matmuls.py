@@ -81,11 +81,13 @@ def test_convolutions(dtype, label, options):
     assert_close(jax.jit(step)(x, w), jax.jit(jax.value_and_grad(loss, (0, 1)))(x, w), 1e-2)
 
 
-def test_ragged_dot():
+@pytest.mark.parametrize("fuse", [False, True])
+def test_ragged_dot(fuse):
     experts, sizes = normal(2, 3, 16, 4), jnp.array([3, 0, 5])
     loss = lambda x, w: jnp.sum(lax.ragged_dot(x, w, sizes) ** 2)
-    step = jax.value_and_grad(jf.autocast(loss), (0, 1))
-    ops = [op for op in jf.walk(step, X, experts) if "ragged" in op.primitive.name]
+    step = jax.value_and_grad(jf.autocast(loss, fuse=fuse), (0, 1))
+    name = "dot_general" if fuse else "ragged_dot_general"
+    ops = [op for op in jf.walk(step, X, experts) if op.primitive.name == name]
     assert {t.dtype.name for op in ops for t in op.in_types[:2]} == {"bfloat16"}
     assert_close(step(X, experts), jax.value_and_grad(loss, (0, 1))(X, experts), 1e-2)
 

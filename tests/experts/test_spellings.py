@@ -10,6 +10,7 @@ import jaxform as jf
 from jaxform import debug
 from tests.experts import mixtures
 from tests.experts.mixtures import assert_same_for_any_routing, layer, parameters, routings, rows
+from tests.fuse.checks import fusions
 from tests.helpers import assert_close, here, normal
 
 BATCH = next(routings())
@@ -117,3 +118,20 @@ def test_a_ctc_loss_is_not_attention():
 
     args = normal(0, 32, 300), normal(1, 2, 128, 32), jnp.ones((2, 80), int)
     assert "attention" not in [row.kind for row in jf.amp.explain(jf.fuse(loss), *args).fusions]
+
+
+@pytest.mark.parametrize("shares_queries", [False, True])
+def test_masked_attention_is_no_mixture(shares_queries):
+    """Its weights are sparse gates too, and its keys may come from a stack of matrices."""
+
+    def attend(x, w, bias, latents):
+        q, k, v = jnp.einsum("btd,dcnh->cbtnh", x, w)
+        if shares_queries:
+            scores = jnp.einsum("qnh,bknh->bnqk", latents, k)
+        else:
+            scores = jnp.einsum("bqnh,bknh->bnqk", q, k)
+        scores = jnp.where(jnp.tri(65, dtype=bool), jnp.tanh(scores) + bias, -1e30)
+        return jnp.einsum("bnqk,bknh->bqnh", jax.nn.softmax(scores), v)
+
+    args = normal(0, 3, 65, 8), normal(1, 8, 3, 4, 2), normal(2, 4, 1, 65), normal(3, 65, 4, 2)
+    assert [(each.kind, each.fused) for each in fusions(attend, *args)] == [("attention", True)]

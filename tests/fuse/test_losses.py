@@ -114,7 +114,7 @@ def test_a_mean_loss_needs_no_fourth_matmul():
 def test_a_loss_without_a_softmax_is_tiled_once_it_is_large():
     fn = lambda x, w, y: optax.sigmoid_binary_cross_entropy(x @ w, jax.nn.one_hot(y, 2**14)).mean()
     args = normal(0, 256, 4), normal(1, 4, 2**14), np.arange(256)
-    assert [f.detail for f in fusions(fn, *args)] == ["16384 classes"]
+    assert [f.detail for f in fusions(fn, *args)] == ["256 x 16384 pairs"]
     assert_rows_close(jax.jit(jax.grad(jf.fuse(fn), 1))(*args), jax.grad(fn, 1)(*args), 1e-4)
 
 

@@ -155,14 +155,13 @@ class Fuse(Transform):
             node for each in deferrals.values() for x in each.values() for node in x.nodes
         )
         taken = untouched.union(*(region.members for region in regions))
-        candidates = [node for node in graph.nodes if node not in taken] if makers else []
-        replacements += filter(None, (masks.tiled_reduction(node, makers) for node in candidates))
+        replacements += masks.tiled_reductions(makers, taken)
 
         # A miss in a call that is entered will be found, and noted, again there.
         searched_again = entered - sharing.opened_by(replacements)
-        for seed, reason, _ in (*misses, *stuck):
-            if searched_again.isdisjoint(seed.node.calls):
-                Note(seed.node, seed.kind, reason).write()
+        for miss in (*misses, *stuck):
+            if searched_again.isdisjoint(miss.seed.node.calls):
+                Note(miss.seed.node, miss.seed.kind, miss.reason).write()
         for note in notes.of_operands(graph, regions, replacements):
             note.write()
         explained = constructs.union(*(region.left_whole for region in search.regions), makers)

@@ -405,7 +405,6 @@ UNUSUAL = {
 
 # Each has a part of the reason that `explain` must give.
 LEFT_WHOLE = {
-    "misaligned": (lambda: (attend(softmax=misaligned), qkv()), "by div at spellings.py"),
     "weights_returned": (lambda: (weights_returned, qkv()), "scores are returned"),
     "short": (lambda: (attend(), qkv(20)), "fewer than 64 queries"),
     "other_rows": (

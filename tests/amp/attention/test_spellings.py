@@ -143,3 +143,11 @@ def test_a_matmul_that_makes_a_phase_stays_in_float32():
     args = spellings.head(None)[1]
     assert [f.fused for f in fusions(fn, args)] == [True]
     assert_close(jf.autocast(fn)(*args), fn(*args), 1e-4)
+
+
+def test_weights_that_are_divided_by_other_rows_totals_reach_no_kernel():
+    fn, args = spellings.attend(softmax=spellings.misaligned), spellings.qkv()
+    found = fusions(fn, args)
+    assert {(each.kind, each.fused) for each in found} == {("attention", True)}
+    assert all("not in" in each.detail for each in found)
+    assert_like_float32(fn, args)

@@ -107,6 +107,7 @@ class MixtureSearch:
         """One for each dense layer, at its last matmul."""
         dense = [node for node in self._starts if node not in self._taken]
         ends = [x for x in dense if x in self._reasons or self._ends_a_mixture(x)]
+        ends = [node for node in ends if not stacks.gives_scores(node)]
         for node in ends:
             if set(ends).isdisjoint(x for x in stacks.following(node) if x is not node):
                 reason = self._reasons.get(node) or _other_reader(node) or _NO_ZEROS

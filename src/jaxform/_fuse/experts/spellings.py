@@ -83,10 +83,21 @@ def gated(root: Node, dot: DotOf) -> SpelledMixture | None:
                 continue
             region.expert = layout[expert_dim]
             region.tokens = leaves(*(layout[dim] for dim in _token_dims(mask, expert_dim)))
-            if set(leaves(region.expert)) <= set(leaves(lifted.over)):
-                summand = _unsummed(_pulled(region, root, lifted), region)
+            if not set(leaves(region.expert)) <= set(leaves(lifted.over)):
+                continue
+            total = _pulled(region, root, lifted)
+            if not _weighs_vectors(total, region):
+                summand = _unsummed(total, region)
                 return SpelledMixture(root.outputs[0], lifted.outputs[0], summand, region, choice)
     return None
+
+
+def _weighs_vectors(total: Term, region: Experts) -> bool:
+    """Whether a matmul only weighs one vector for each expert, as attention weighs its values."""
+    if not isinstance(total, Matmul) or set(leaves(total.over)) != set(leaves(region.expert)):
+        return False
+    tokens = set(leaves(region.tokens))
+    return not all(tokens <= set(leaves(x.axes)) for x in total.inputs)
 
 
 def single(root: Node, dot: DotOf) -> SpelledMixture | None:

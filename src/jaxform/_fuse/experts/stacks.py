@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import math
 
+from jaxform._analysis import softmax
 from jaxform._analysis.families import MOVES
 from jaxform._analysis.matmuls import free_lengths, is_matmul, size
 from jaxform._analysis.primitives import HINTS, VIEWS, names
 from jaxform._common.trees import has_inexact_dtype
 from jaxform.graph import Graph, Node, Value
 
+from ..regions.seeds import SHORTEST_SEQUENCE
 from .gates import is_zero
 
 # A search goes through at most this many operations.
@@ -45,6 +47,12 @@ def is_last_of_a_mixture(matmul: Node) -> bool:
     stacks = [*map(_is_stack, matmul.inputs)]
     has_rows = any(free_lengths(matmul.op, side) for side in (0, 1) if not stacks[side])
     return bool(batch) and has_rows
+
+
+def gives_scores(matmul: Node) -> bool:
+    """Whether a softmax runs along its result, as along attention's scores."""
+    lengths = softmax.summed_lengths(softmax.after_exponentials(softmax.downstream(matmul.outputs)))
+    return any(length >= SHORTEST_SEQUENCE for length in lengths if isinstance(length, int))
 
 
 def gathered_weights(node: Node) -> Node | None:

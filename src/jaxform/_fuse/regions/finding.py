@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -57,6 +57,7 @@ class Region(NamedTuple):
             need no note of their own.
         makers: The others that make its large operands, such as a mask.
         left_whole: Why each large operand is held whole, with the node that makes it.
+        footprint: Every node whose equation the search read.
     """
 
     seed: Seed
@@ -65,6 +66,7 @@ class Region(NamedTuple):
     makers: set[Node]
     replacements: list[Replacement]
     left_whole: dict[Node, str]
+    footprint: Collection[Node]
 
     @property
     def nodes(self) -> set[Node]:
@@ -77,11 +79,13 @@ class Miss(NamedTuple):
     Attributes:
         reason: Why, or "" if it is an ordinary layer.
         members: The operations that were reached from it.
+        footprint: As for `Region`.
     """
 
     seed: Seed
     reason: str
     members: set[Node]
+    footprint: Collection[Node] = ()
 
 
 def find(
@@ -92,26 +96,31 @@ def find(
     runner: Callable[[str, Plan], Runner],
 ) -> Region | Miss:
     """The region around a seed, with either of its operands bringing the columns."""
-    misses = []
+    misses: list[Miss] = []
+    footprint = {seed.node}
     attempts = [(side, seed.kind == PAIRS) for side in seed.sides]
     for side, may_transpose in attempts:
         choices = Choices(
             side,
             functools.partial(_choose_row, seed),
             dot,
-            unflattens=seed.kind
-            != ATTENTION,  # Flattened tokens are best cut along their time axis.
+            # Flattened tokens are best cut along their time axis.
+            unflattens=seed.kind != ATTENTION,
             noun=_NOUNS[seed.kind],
             may_transpose=may_transpose,
         )
-        growth = None
+        growth, is_grown = None, False
         try:
             growth = Growth(graph, seed, choices, around)
             growth.grow()
+            is_grown = True
             return _region(seed._replace(kind=PAIRS) if may_transpose else seed, growth, runner)
         except CannotTile as error:
             reason = str(error) if seed.is_notable else ""
-            misses.append(Miss(seed, reason, growth.nodes if growth else set()))
+            if misses and may_transpose and not is_grown:
+                reason = misses[-1].reason  # It names what mixes the rows, which is the cause.
+            footprint.update(growth.footprint if growth else ())
+            misses.append(Miss(seed, reason, growth.nodes if growth else set(), footprint))
             # Loops in both directions come last, as they make the large arrays twice.
             if isinstance(error, NeedsColumns) and not attempts[-1][1]:
                 attempts.append((seed.sides[0], True))
@@ -158,7 +167,8 @@ def _region(seed: Seed, growth: Growth, runner: Callable[[str, Plan], Runner]) -
     small = (x.value.producer for x in operands if not growth.is_large([x.axes]))
     matmuls = {node for node in (*growth.absorbed, *small) if node and is_matmul(node.op)}
     left_whole = _whole_operands(growth, operands)
-    return Region(seed._replace(kind=kind), growth.nodes, matmuls, makers, replacements, left_whole)
+    seed = seed._replace(kind=kind)
+    return Region(seed, growth.nodes, matmuls, makers, replacements, left_whole, growth.footprint)
 
 
 def _by_loop(growth: Growth) -> dict[tuple[int, Axes, bool], list[Value]]:
@@ -251,7 +261,7 @@ def _checked_kind(seed: Seed, growth: Growth, results: Sequence[Value]) -> str:
             weights.add(x)
     weighing = (x for x in after if not weights.isdisjoint(x.inputs))
     mixers = [x for x in (weighing if has_softmax else sums) if isinstance(x, Matmul)]
-    is_attention = any(growth.stage(x) == 0 for x in mixers)
+    is_attention = any(seed.kind == ATTENTION or growth.stage(x) == 0 for x in mixers)
     width = size(axis for axis in leaves(*growth.order) if share_any([axis], growth.columns))
     if not has_softmax:
         elements = element_count(seed.node.outputs[0].type)

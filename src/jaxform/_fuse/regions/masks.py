@@ -75,7 +75,19 @@ def deferral(value: Value, reader: Node, *, with_matmuls: bool = False) -> Defer
     return Deferral(recipe, frozen.values, list(upstream.absorbed))
 
 
-def tiled_reduction(node: Node, masks: Container[Node]) -> Replacement | None:
+def tiled_reductions(masks: set[Node], taken: Container[Node]) -> list[Replacement]:
+    """Each reduction of a large array that comes of `masks`, unless a region has taken it."""
+    reached, pending = {*masks}, [*masks]
+    while pending:
+        large = (v for v in pending.pop().outputs if element_count(v.type) >= SHORTEST_SEQUENCE**2)
+        readers = {node for value in large for node in value.readers} - reached
+        reached |= readers
+        pending += [node for node in readers if node not in taken]
+    candidates = sorted((node for node in reached if node not in taken), key=lambda x: x.index)
+    return [*filter(None, (_tiled_reduction(node, masks) for node in candidates))]
+
+
+def _tiled_reduction(node: Node, masks: Container[Node]) -> Replacement | None:
     """A reduction of a large array on blocks, if that array comes of one of these nodes."""
     if node.op.primitive.name not in REDUCTIONS | {"argmax", "argmin"}:
         return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from jaxform._analysis.matmuls import contracted_size, is_matmul
 from jaxform._analysis.matmuls import size as element_count
 from jaxform._analysis.primitives import TRANSCENDENTAL
 from jaxform.graph import Graph, Node, Value
@@ -16,7 +17,7 @@ from jaxform.graph import Graph, Node, Value
 from ..terms.model import Matmul, Reduce, Term
 from ..terms.named_axes import Axes, Axis, Layout, estimated_size, leaves
 from . import seeds
-from .lifting import Lifted
+from .lifting import POINTWISE, Lifted
 from .seeds import PAIRS, Seed
 from .upstream import Upstream
 
@@ -47,10 +48,13 @@ class _Broadcasts(Upstream):
 
 def find(graph: Graph) -> Iterator[Seed]:
     distinct: dict[Value, int] = {}  # How many different elements each large broadcast can have.
+    activations = _activations(graph)
     for node in graph.nodes:
-        elements = element_count(node.op.out_types[0]) if node.outputs else 0
+        elements = element_count(node.outputs[0].type) if node.outputs else 0
+        if elements < seeds.LARGE:
+            continue
         sizes = [distinct.get(value) or element_count(value.type) for value in node.inputs]
-        if elements < seeds.LARGE or seeds.SHRINKAGE * max(sizes, default=0) > elements:
+        if seeds.SHRINKAGE * max(sizes, default=0) > elements or _only_scales(node, activations):
             continue
         upstream = _Broadcasts(node, distinct)
         lifted = upstream.lift(node)
@@ -65,6 +69,34 @@ def find(graph: Graph) -> Iterator[Seed]:
         elif not upstream.has_repeated_axis:
             varied = leaves(*(x.axes for x in inputs)) if inputs else _longest(lifted)
             distinct.update(dict.fromkeys(node.outputs, estimated_size({*varied})))
+
+
+def _activations(graph: Graph) -> set[Value]:
+    """The large results of layers, and what elementwise operations make of them."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if is_matmul(node.op):
+            width = contracted_size(node.op)
+            is_activation = isinstance(width, int) and width > MOST_COORDINATES
+        else:
+            is_activation = node.op.primitive.name in POINTWISE and not found.isdisjoint(
+                node.inputs
+            )
+        if is_activation:
+            found.update(v for v in node.outputs if element_count(v.type) >= seeds.LARGE)
+    return found
+
+
+def _only_scales(node: Node, activations: set[Value]) -> bool:
+    """Whether all its readers combine it with an activation, as a norm's `rsqrt(var) * gain` is."""
+    result = node.outputs[0]
+
+    def has_activation(reader: Node) -> bool:
+        others = (value for value in reader.inputs if value in activations)
+        is_pointwise = reader.op.primitive.name in POINTWISE
+        return is_pointwise and any(value.type.shape == result.type.shape for value in others)
+
+    return not result.is_output and all(map(has_activation, result.readers))
 
 
 def _longest(lifted: Lifted) -> Axes:

@@ -14,6 +14,7 @@ from ..terms.plans import Plan, Runner
 from . import finding, notes, pairs, seeds
 from .choices import Surroundings
 from .finding import Miss, Region
+from .repeats import Repeats
 from .seeds import Seed
 
 
@@ -43,6 +44,7 @@ class RegionSearch:
         self.regions: list[Region] = []
         self.misses: list[Miss] = []
         self._reached: set[Node] = set()
+        self._repeats = Repeats(self._around, dot)
         self._look_around()
         for seed in seeds.find(graph):
             self._try(seed)
@@ -72,8 +74,11 @@ class RegionSearch:
         taken = self._around.taken
         if seed.node in taken or seed.node in self._around.gone:
             return
-        dot = functools.partial(self._dot, seed.node.op)
-        found = finding.find(self._graph, seed, self._around, dot, self._runner)
+        found = self._repeats.recall(seed)
+        if found is None:
+            dot = functools.partial(self._dot, seed.node.op)
+            found = finding.find(self._graph, seed, self._around, dot, self._runner)
+            self._repeats.remember(seed, found)
         if isinstance(found, Miss):
             self._miss(found)
         elif not taken.isdisjoint(found.members):

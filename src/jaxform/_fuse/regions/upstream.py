@@ -45,6 +45,7 @@ class Upstream:
         rows: The axis to cut into blocks, and any that are slices of it.
         columns: The axes that make the region's arrays large.
         absorbed: The nodes whose equations have joined the region this way.
+        footprint: Every node that it has tried to lift, whether or not that joined.
     """
 
     def __init__(self, settings: Hashable, *, unflattens: bool = False) -> None:
@@ -53,6 +54,7 @@ class Upstream:
         self.rows: list[Axis] = []
         self.columns: list[Axis] = []
         self.absorbed: dict[Node, None] = {}
+        self.footprint: set[Node] = set()
         self._static: dict[Value, bool] = {}
         self._pulled: dict[tuple[Value, Layout], Term] = {}
         self._slices: dict[tuple[Axis, int, int], Axes] = {}
@@ -90,6 +92,7 @@ class Upstream:
         No setting changes a broadcast's values, and `vmap` makes its own under the operand's mesh.
         """
         op = node.op
+        self.footprint.add(node)
         if op.settings != self._settings and op.primitive.name != "broadcast_in_dim":
             return None
         lifted = self.lifted(node)

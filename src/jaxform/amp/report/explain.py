@@ -250,7 +250,7 @@ def _repeated_flops(body: Body) -> int:
         if is_repeated and is_matmul(op):
             total += matmul_flops(op)
         for inner in op.bodies:
-            trips = inner.trips or 1
+            trips = counted(op, inner)
             if is_repeated:
                 total += trips * sum(_flops(inner).values())
             elif op.primitive.name != "fused_operation":

@@ -11,13 +11,13 @@ from jax import lax
 
 from jaxform import Body, Op
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 from .shapes import flip, reshape
 
 _COUNTER, _FLAG = jax.core.ShapedArray((), "int64"), jax.core.ShapedArray((), bool)
 
 
-def _run(g: OnnxGraph, body: Body, operands: Sequence[str]) -> list[str]:
+def _run(g: Graph, body: Body, operands: Sequence[str]) -> list[str]:
     return g._lower(body, [operands[i] for i in body.operands if i is not None])
 
 
@@ -31,7 +31,7 @@ def body_of_call(op: Op) -> Body | None:
     return bodies[0] if is_call else None
 
 
-def call(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
+def call(g: Graph, op: Op, *inputs: str) -> list[str]:
     return _run(g, body_of_call(op) or op.bodies[0], inputs)
 
 
@@ -40,13 +40,13 @@ def _carried(body: Body) -> list[int]:
     return [i for i in (body.operands[c] for c in body.carries if c is not None) if i is not None]
 
 
-def _scan(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
+def _scan(g: Graph, op: Op, *inputs: str) -> list[str]:
     (body,), length, reverse = op.bodies, op.params["length"], op.params["reverse"]
     carried = _carried(body)
     sliced = [i for i, v in enumerate(body.inputs) if v.aval.ndim != op.in_types[i].ndim]
     last = reshape(g, g.shape([length - 1]), ())
 
-    def step(g: OnnxGraph, counter: str, going: str, *carry: str) -> list[str]:
+    def step(g: Graph, counter: str, going: str, *carry: str) -> list[str]:
         row = g.node("Sub", last, counter) if reverse else counter
         now = {i: g.node("Gather", inputs[i], row) for i in sliced} | dict(
             zip(carried, carry, strict=True)
@@ -62,7 +62,7 @@ def _scan(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
     return [*results[: len(carried)], *ys]
 
 
-def _while(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
+def _while(g: Graph, op: Op, *inputs: str) -> list[str]:
     """The test's answer is carried too: under `vmap` it says which lanes are still running."""
     test, body = op.bodies
     carried, answer = _carried(body), test.outputs[0].aval
@@ -71,14 +71,14 @@ def _while(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
         now = dict(zip(carried, carry, strict=True))
         return [now.get(i, x) for i, x in enumerate(inputs)]
 
-    def tested(g: OnnxGraph, carry: Sequence[str]) -> list[str]:
+    def tested(g: Graph, carry: Sequence[str]) -> list[str]:
         (lanes,) = _run(g, test, with_carry(carry))
         return [*g.inline(jnp.any, [answer], lanes), lanes, *carry]
 
     def keep_running(lanes: Any, new: Any, old: Any) -> Any:
         return lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)
 
-    def step(g: OnnxGraph, counter: str, going: str, lanes: str, *old: str) -> list[str]:
+    def step(g: Graph, counter: str, going: str, lanes: str, *old: str) -> list[str]:
         new = _run(g, body, with_carry(old))
         if answer.shape:
             triples = zip(op.out_types, new, old, strict=True)
@@ -91,7 +91,7 @@ def _while(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
     return g.node("Loop", "", *start, body=graph, outputs=len(types) - 1)[1:]
 
 
-def _cond(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
+def _cond(g: Graph, op: Op, *inputs: str) -> list[str]:
     if platforms := op.params.get("branches_platforms"):  # The portable one, or else the CPU's.
         for wanted in (None, "cpu"):
             for body, names in zip(op.bodies, platforms, strict=True):
@@ -99,7 +99,7 @@ def _cond(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
                     return _run(g, body, inputs)
         raise NotImplementedError("it has no branch for the CPU")
 
-    def choose(g: OnnxGraph, first: int) -> list[str]:
+    def choose(g: Graph, first: int) -> list[str]:
         if first == len(op.bodies) - 1 or not op.outputs:
             return _run(g, op.bodies[first], inputs)
         return g.node(

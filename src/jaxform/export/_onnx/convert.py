@@ -30,7 +30,7 @@ from . import (
     weights,
     windows,
 )
-from .graph import IR_VERSION, OPSET, OnnxGraph, Rule, Shared, is_key, onnx, value_info
+from .graph import IR_VERSION, OPSET, Graph, Rule, Shared, is_key, onnx, value_info
 
 RULES = {
     **control.RULES,
@@ -107,8 +107,8 @@ def _find_rule(extra: Mapping[Primitive, Rule], op: Op) -> Rule:
 
 
 def _keys_through(
-    convert: Callable[[OnnxGraph, None, str], str],
-    g: OnnxGraph,
+    convert: Callable[[Graph, None, str], str],
+    g: Graph,
     xs: Sequence[str],
     types: Sequence[ShapedArray],
 ) -> list[str]:
@@ -141,7 +141,7 @@ def _without_weights(
         if x not in captured.names and not x.startswith("result")
     }
     shared = Shared(functools.partial(_find_rule, extra), dimensions, free)
-    g = OnnxGraph(shared)
+    g = Graph(shared)
     paths = [path for path, x in jax.tree.leaves_with_path(captured.results) if is_spec(x)]
     stem = "result" + "_" * any(name.startswith("result") for name in captured.names)
     names = [stem + jax.tree_util.keystr(path) for path in paths]

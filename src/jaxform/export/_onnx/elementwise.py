@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxform import Op
 
 from . import bits
-from .graph import OnnxGraph, Rule, tensor_type
+from .graph import Graph, Rule, tensor_type
 from .tools import cast, emit, in_jax, is_float, operator, wider
 
 
@@ -33,7 +33,7 @@ def _integer_div(op: Op, x: Array, y: Array) -> Array:
     return jnp.where(y == 0, ~jnp.zeros_like(x), jnp.where(flips, jnp.zeros_like(x) - x, quotient))
 
 
-def _div(g: OnnxGraph, op: Op, x: str, y: str) -> Any:
+def _div(g: Graph, op: Op, x: str, y: str) -> Any:
     return g.node("Div", x, y) if is_float(op.out_types[0]) else in_jax(_integer_div)(g, op, x, y)
 
 
@@ -107,14 +107,14 @@ def _to_integer(op: Op, x: Array) -> Array:
     return jnp.where(x >= float(high), high, jnp.where(x <= float(low), low, inside))
 
 
-def _convert(g: OnnxGraph, op: Op, x: str) -> Any:
+def _convert(g: Graph, op: Op, x: str) -> Any:
     before, after = op.in_types[0], op.out_types[0]
     if is_float(before) and jnp.issubdtype(after.dtype, jnp.integer):
         return in_jax(_to_integer)(g, op, x)
     return cast(g, x, before.dtype, after.dtype)
 
 
-def _select(g: OnnxGraph, op: Op, which: str, *cases: str) -> str:
+def _select(g: Graph, op: Op, which: str, *cases: str) -> str:
     dtype, index = op.out_types[0].dtype, op.in_types[0].dtype
     result, *others = (cast(g, x, dtype, wider(dtype)) for x in cases)
     for i, case in enumerate(others, 1):
@@ -132,7 +132,7 @@ def _select(g: OnnxGraph, op: Op, which: str, *cases: str) -> str:
     return cast(g, result, wider(dtype), dtype)
 
 
-def _either(g: OnnxGraph, which: str, x: str, y: str, dtype: np.dtype) -> str:
+def _either(g: Graph, which: str, x: str, y: str, dtype: np.dtype) -> str:
     """ONNX Runtime's `Where` drops the sign of a zero in its first case. `Not` would swap them."""
     tests = (g.node("Xor", which, g.constant(flips, np.bool_)) for flips in (True, False))
     factors = (
@@ -150,7 +150,7 @@ def _logic(op_type: str) -> Rule:
     return lambda g, op, *xs: g.node("Bitwise" * (op.in_types[0].dtype != jnp.bool_) + op_type, *xs)
 
 
-def _not(g: OnnxGraph, op: Op, x: str) -> str | Sequence[str]:
+def _not(g: Graph, op: Op, x: str) -> str | Sequence[str]:
     """By subtraction, since TensorRT has no bitwise operator."""
     if (dtype := op.in_types[0].dtype) == jnp.bool_:
         return g.node("Not", x)
@@ -184,7 +184,7 @@ def _reduce_precision(op: Op, x: Array) -> Array:
     raise NotImplementedError("ONNX has no such format")
 
 
-def _mul(g: OnnxGraph, op: Op, *inputs: str) -> str:
+def _mul(g: Graph, op: Op, *inputs: str) -> str:
     dtype = op.out_types[0].dtype
     factors = (cast(g, x, t.dtype, wider(dtype)) for x, t in zip(inputs, op.in_types, strict=True))
     return cast(g, g.node("Mul", *factors), wider(dtype), dtype)

@@ -91,7 +91,7 @@ class Shared:
     origin: Op | None = None
 
 
-class OnnxGraph:
+class Graph:
     """What a rule adds its nodes to."""
 
     def __init__(self, shared: Shared) -> None:
@@ -179,7 +179,7 @@ class OnnxGraph:
         outputs: Sequence[ShapedArray],
     ) -> Any:
         """The graph of `build(graph, *input_names)`. It can read the values of this one."""
-        inner, names = OnnxGraph(self._shared), [self._name("carry") for _ in inputs]
+        inner, names = Graph(self._shared), [self._name("carry") for _ in inputs]
         results = [inner.node("Identity", x) for x in build(inner, *names)]
         infos = ([*map(value_info, *pair)] for pair in ((names, inputs), (results, outputs)))
         return onnx().helper.make_graph(inner._nodes, self._name("body"), *infos)

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxform import Op
 
-from .graph import OnnxGraph, Rule, is_key
+from .graph import Graph, Rule, is_key
 from .shapes import reshape
 from .tools import emit, in_jax, is_float, keeping_nans, signed, unsigned
 
@@ -153,7 +153,7 @@ def _scatter(op: Op, x: Array, indices: Array, updates: Array) -> Array:
     return unsigned(done, dtype) if is_ranked else done.astype(dtype)
 
 
-def _dynamic_slice(g: OnnxGraph, op: Op, x: str, *starts: str) -> str:
+def _dynamic_slice(g: Graph, op: Op, x: str, *starts: str) -> str:
     if not starts:
         return x
     sizes = op.out_types[0].shape

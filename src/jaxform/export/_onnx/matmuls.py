@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxform import Op
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 from .shapes import reshape, transpose
 from .tools import cast, emit, in_jax, is_float, wider
 
@@ -26,7 +26,7 @@ _ROUNDED_TO = {
 }
 
 
-def _dot_general(g: OnnxGraph, op: Op, *inputs: str) -> str:
+def _dot_general(g: Graph, op: Op, *inputs: str) -> str:
     (type_,), (contracted, batch) = op.out_types, op.params["dimension_numbers"]
     dtypes = [t.dtype for t in (type_, *op.in_types)]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]

@@ -12,26 +12,26 @@ from jax.extend.random import threefry_prng_impl as threefry
 
 from jaxform import Op
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 from .tools import in_jax
 
 _WORD = 2**32
 _ROTATIONS, _PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BDA
 
 
-def wrap(g: OnnxGraph, op: Op | None, data: str) -> str:
+def wrap(g: Graph, op: Op | None, data: str) -> str:
     high, low = (g.cast(g.node("Gather", data, g.constant(i), axis=-1), "uint64") for i in (0, 1))
     moved = g.node("BitShift", high, g.constant(32, "uint64"), direction="LEFT")
     return g.cast(g.node("BitwiseOr", moved, low), "int64")
 
 
-def unwrap(g: OnnxGraph, op: Op | None, keys: str) -> str:
+def unwrap(g: Graph, op: Op | None, keys: str) -> str:
     column = g.node("Unsqueeze", g.cast(keys, "uint64"), g.constant([-1]))
     words = g.node("BitShift", column, g.constant([32, 0], "uint64"), direction="RIGHT")
     return g.cast(words, "uint32")
 
 
-def _hash(g: OnnxGraph, op: Op, *inputs: str) -> list[str]:
+def _hash(g: Graph, op: Op, *inputs: str) -> list[str]:
     """Threefry-2x32 with 20 rounds, in int64, for which every runtime has arithmetic."""
 
     def low(op_type: str, a: str, b: str) -> str:

@@ -15,12 +15,12 @@ from jax.core import ShapedArray
 
 from jaxform import Op
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 from .tools import emit, in_jax, is_float, keeping_nans, signed, widened
 
 
 def _reduce(op_type: str) -> Rule:
-    def rule(g: OnnxGraph, op: Op, x: str) -> str:
+    def rule(g: Graph, op: Op, x: str) -> str:
         axes = list(op.params["axes"])
         return g.node(op_type, x, g.constant(axes), keepdims=0) if axes else x
 
@@ -43,7 +43,7 @@ def _total(op_type: str, running: Any, start: int) -> Rule:
         rows = moved.reshape(math.prod(moved.shape[: len(axes)]), *shape)
         return running(jnp.pad(rows, [(1, 0)] + [(0, 0)] * len(shape), constant_values=start))[-1]
 
-    def rule(g: OnnxGraph, op: Op, x: str) -> Any:
+    def rule(g: Graph, op: Op, x: str) -> Any:
         (type_,) = op.in_types
         if is_float(type_) and op_type == "ReduceSum" and _is_long(type_, op.params["axes"]):
             return g.cast(str(_reduce(op_type)(g, op, g.cast(x, "float64"))), type_.dtype)
@@ -59,7 +59,7 @@ def _total(op_type: str, running: Any, start: int) -> Rule:
 
 
 def _extreme(op_type: str) -> Rule:
-    def rule(g: OnnxGraph, op: Op, x: str) -> Any:
+    def rule(g: Graph, op: Op, x: str) -> Any:
         """A runtime may pass over a NaN, and JAX does not."""
         result = _reduce(op_type)(g, op, x)
         if not is_float(op.in_types[0]):
@@ -71,7 +71,7 @@ def _extreme(op_type: str) -> Rule:
 
 
 def _of_booleans(test: Any) -> Rule:
-    def rule(g: OnnxGraph, op: Op, x: str) -> Any:
+    def rule(g: Graph, op: Op, x: str) -> Any:
         if op.in_types[0].dtype != jnp.bool_:
             raise NotImplementedError("ONNX has no bitwise reduction")
         return in_jax(lambda op, x: test(x, op.params["axes"]))(g, op, x)
@@ -96,7 +96,7 @@ def _position(op_type: str) -> Rule:
     return in_jax(rule)
 
 
-def _cumsum(g: OnnxGraph, op: Op, x: str) -> str:
+def _cumsum(g: Graph, op: Op, x: str) -> str:
     (type_,), axis = op.in_types, op.params["axis"]
     is_wide = is_float(type_) and _is_long(type_, [axis], is_running=True)
     terms = g.cast(x, "float64") if is_wide else x

@@ -10,31 +10,31 @@ from jax import Array, lax
 from jaxform import Op
 from jaxform._analysis import primitives
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 from .tools import in_jax, widened
 
 _BEFORE_START = -(2**63)
 
 
-def reshape(g: OnnxGraph, x: str, shape: Any) -> str:
+def reshape(g: Graph, x: str, shape: Any) -> str:
     return g.node("Reshape", x, g.shape(shape), allowzero=1)
 
 
-def transpose(g: OnnxGraph, x: str, order: Any) -> str:
+def transpose(g: Graph, x: str, order: Any) -> str:
     order = [*map(int, order)]
     return x if order == sorted(order) else g.node("Transpose", x, perm=order)
 
 
-def flip(g: OnnxGraph, x: str, axes: Any) -> str:
+def flip(g: Graph, x: str, axes: Any) -> str:
     last, end = (g.constant([value] * len(axes)) for value in (-1, _BEFORE_START))
     return g.node("Slice", x, last, end, g.constant(list(axes)), last) if axes else x
 
 
-def _reshape(g: OnnxGraph, op: Op, x: str) -> str:
+def _reshape(g: Graph, op: Op, x: str) -> str:
     return reshape(g, transpose(g, x, op.params.get("dimensions") or ()), op.out_types[0].shape)
 
 
-def _broadcast(g: OnnxGraph, op: Op, x: str) -> str:
+def _broadcast(g: Graph, op: Op, x: str) -> str:
     before, after = op.in_types[0].shape, op.out_types[0].shape
     axes = op.params["broadcast_dimensions"]
     placed = dict(zip(axes, before, strict=True))
@@ -43,7 +43,7 @@ def _broadcast(g: OnnxGraph, op: Op, x: str) -> str:
     return x if sizes == after else g.node("Expand", x, g.shape(after))
 
 
-def _slice(g: OnnxGraph, op: Op, x: str) -> str:
+def _slice(g: Graph, op: Op, x: str) -> str:
     params, rank = op.params, op.in_types[0].ndim
     bounds = (
         params["start_indices"],
@@ -54,7 +54,7 @@ def _slice(g: OnnxGraph, op: Op, x: str) -> str:
     return g.node("Slice", x, *map(g.shape, bounds)) if rank else x
 
 
-def _split(g: OnnxGraph, op: Op, x: str) -> Any:
+def _split(g: Graph, op: Op, x: str) -> Any:
     sizes = op.params["sizes"]
     return g.node("Split", x, g.shape(sizes), axis=int(op.params["axis"]), outputs=len(sizes))
 
@@ -70,7 +70,7 @@ def _spaced(op: Op, x: Array, fill: Array) -> Array:
     return lax.pad(x, fill, outer)
 
 
-def _pad(g: OnnxGraph, op: Op, x: str, fill: str) -> Any:
+def _pad(g: Graph, op: Op, x: str, fill: str) -> Any:
     if not op.in_types[0].ndim:
         return x
     if any(interior for _, _, interior in op.params["padding_config"]):
@@ -79,7 +79,7 @@ def _pad(g: OnnxGraph, op: Op, x: str, fill: str) -> Any:
     return widened(_pad_edges)(g, op, x, fill)
 
 
-def _pad_edges(g: OnnxGraph, op: Op, x: str, fill: str) -> str:
+def _pad_edges(g: Graph, op: Op, x: str, fill: str) -> str:
     """A runtime may crop before it pads, which differs if it crops more than there is."""
     lows, highs, _ = zip(*op.params["padding_config"], strict=True)
     added = [0 if isinstance(n, int) and n < 0 else n for n in (*lows, *highs)]
@@ -91,7 +91,7 @@ def _pad_edges(g: OnnxGraph, op: Op, x: str, fill: str) -> str:
     return g.node("Slice", x, g.shape(starts), g.shape(ends))
 
 
-def _iota(g: OnnxGraph, op: Op) -> str:
+def _iota(g: Graph, op: Op) -> str:
     (type_,), axis = op.out_types, op.params["dimension"]
     count = reshape(g, g.shape([type_.shape[axis]]), ())
     line = g.cast(g.node("Range", g.constant(0), count, g.constant(1)), type_.dtype)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxform import Op
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 from .tools import in_jax
 
 # Giles's polynomials for the inverse error function, which XLA uses too. Highest power first.
@@ -48,7 +48,7 @@ def _in_float64(fn: Callable[..., Array]) -> Rule:
         operands = jnp.broadcast_arrays(*(x.astype(jnp.float64) for x in xs))
         return fn(*operands).astype(op.out_types[0].dtype)
 
-    def rule(g: OnnxGraph, op: Op, *inputs: str) -> str | Sequence[str]:
+    def rule(g: Graph, op: Op, *inputs: str) -> str | Sequence[str]:
         with jax.enable_x64():
             return in_jax(wide)(g, op, *inputs)
 

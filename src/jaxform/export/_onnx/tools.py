@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxform import Op
 from jaxform._common.trees import PyTree
 
-from .graph import OnnxGraph, Rule
+from .graph import Graph, Rule
 
 # Runtimes have few kernels for the other integer types. Casting back wraps as JAX does.
 _WIDER = {**dict.fromkeys(("bool", "int8", "int16", "uint8", "uint16"), "int32"), "uint32": "int64"}
@@ -48,14 +48,14 @@ def keeping_nans(extreme: Callable[..., Any], *arrays: Array) -> Any:
     return jnp.where(code == 2, jnp.nan, jnp.where(code == 1, result, -jnp.inf))
 
 
-def cast(g: OnnxGraph, x: str, before: DTypeLike, after: DTypeLike) -> str:
+def cast(g: Graph, x: str, before: DTypeLike, after: DTypeLike) -> str:
     return x if before == after else g.cast(x, after)
 
 
 def widened(rule: Rule, *, result: Any = None) -> Rule:
     """Run a rule on widened operands. It gives their dtype, or else `result`."""
 
-    def run(g: OnnxGraph, op: Op, *inputs: str) -> str:
+    def run(g: Graph, op: Op, *inputs: str) -> str:
         dtypes = [type_.dtype for type_ in op.in_types]
         output = rule(
             g, op, *(cast(g, x, t, wider(t)) for x, t in zip(inputs, dtypes, strict=True))
@@ -89,7 +89,7 @@ def emit(
     )
 
 
-def emitted(g: OnnxGraph, op: Op, *inputs: str) -> str:
+def emitted(g: Graph, op: Op, *inputs: str) -> str:
     params = op.params
     operands = (g.cast(x, "int64") if i in params["indices"] else x for i, x in enumerate(inputs))
     count = 2 if params["op_type"] == "TopK" else 1  # Only its positions are wanted.
