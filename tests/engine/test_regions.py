@@ -59,3 +59,27 @@ def test_equal_regions_are_traced_once():
 )
 def test_kinds_and_trips(fn, found):
     assert [(body.kind, body.trips) for body in jf.stage(fn, X).ops[-1].bodies] == found
+
+
+def test_equal_layers_share_a_region_and_keep_their_scopes():
+    class Checkpoints(jf.Transform):
+        def evaluate(self, body, *args):
+            spans = [range(i, i + 3) for i in range(0, 9, 3)]
+            return body.run(*args, regions=dict.fromkeys(spans, jax.checkpoint), share=True)
+
+    def layers(x):
+        for i in range(3):
+            with jax.named_scope(f"layer_{i}"):
+                with jax.named_scope(f"rotary_{i}"):
+                    x = jnp.sin(x)
+                with jax.named_scope("dense"):
+                    x = jnp.cos(x @ x)
+        return x
+
+    x, fn = jnp.eye(3) / 2, Checkpoints()(layers)
+    assert len({op.bodies[0].jaxpr for op in jf.stage(fn, x).ops}) == 2
+    scopes = lambda name: [op.scope for op in jf.walk(fn, x) if op.primitive.name == name]
+    assert scopes("dot_general") == [f"layer_{i}/dense" for i in range(3)]
+    assert scopes("sin") == ["layer_0/rotary_0", "layer_1/rotary", "layer_2/rotary"]
+    gradient = lambda f: jax.jit(jax.grad(lambda x: f(x).sum()))(x)
+    assert_close(gradient(fn), gradient(layers))

@@ -53,6 +53,14 @@ def is_staging() -> bool:
     return type(core.trace_ctx.trace) is pe.DynamicJaxprTrace
 
 
+def is_transforming_for_staging() -> bool:
+    """Whether operations are being recorded after a transformation, as under `jit(grad(f))`."""
+    trace = getattr(core.trace_ctx.trace, "parent_trace", None)
+    while trace is not None and type(trace) is not pe.DynamicJaxprTrace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None and not is_staging()
+
+
 def replayer(jaxpr: jaxprs.Jaxpr) -> Replay:
     """A function that runs the equations of `jaxpr`, unchanged, in the current trace.
 

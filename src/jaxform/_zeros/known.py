@@ -107,10 +107,14 @@ def remembered(method: Callable[[K, Value], T | None]) -> Callable[[K, Value], T
         key = method, value
         if key not in self.answers:
             if self.depth == _LONGEST_CHAIN:
+                self.times_given_up += 1
                 return None
             self.depth += 1
+            times_given_up = self.times_given_up
             self.answers[key] = method(self, value)
             self.depth -= 1
+            if self.times_given_up > times_given_up:
+                self.unsure.append(key)
         return self.answers[key]  # type: ignore[return-value]
 
     return remembering
@@ -141,6 +145,9 @@ class Knowledge:
         self._visible: dict[tuple[Value, tuple[int, ...]], Mask | None] = {}
         self.answers: dict[object, object] = {}
         self.depth = 0
+        self.times_given_up = 0
+        # The keys of the answers that could be better, if they were asked for from nearer by.
+        self.unsure: list[object] = []
 
     def inside(
         self, node: Node, site: ZerosSite, inputs: Sequence[Value], changing: Container[int]

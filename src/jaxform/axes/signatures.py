@@ -16,6 +16,7 @@ dimension with no label is *mixed*, and cannot be cut.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -84,7 +85,7 @@ class Signature:
             return ()
         return (Factor(dimension, Run(1, self.shapes[array][dim])),)
 
-    @property
+    @functools.cached_property
     def reduced(self) -> frozenset[Label]:
         """The labels that no result has."""
         operands, results = range(self.operand_count), range(self.operand_count, len(self.shapes))

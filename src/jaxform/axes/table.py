@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import jax
 import numpy as np
@@ -43,6 +43,14 @@ _DROPPING = {
 _THREEFRY = "key<fry>"
 
 
+# Equal layers repeat their equations. These primitives' parameters hold no code and no floats.
+_REMEMBERED = primitives.VIEWS | primitives.names(
+    "add concatenate convert_element_type div dot_general mul reduce_max reduce_sum slice split sub"
+)
+_SIGNATURES: dict[Hashable, Signature | None] = {}
+_MOST_REMEMBERED = 4096
+
+
 def of_primitive(op: Op, counters: Sequence[int | None] = ()) -> Signature | None:
     """The signature of an operation that runs no code of the user's, or None if it has no rule.
 
@@ -54,6 +62,18 @@ def of_primitive(op: Op, counters: Sequence[int | None] = ()) -> Signature | Non
     name = op.primitive.name
     if not all(isinstance(t, jax.core.ShapedArray) for t in (*op.in_types, *op.out_types)):
         return None  # It has a Ref or a token.
+    if name not in _REMEMBERED:
+        return _of_arrays(op, counters)
+    key = Equation.of(op), op.in_types, op.out_types
+    if key not in _SIGNATURES:
+        if len(_SIGNATURES) == _MOST_REMEMBERED:
+            _SIGNATURES.clear()
+        _SIGNATURES[key] = _of_arrays(op, ())
+    return _SIGNATURES[key]
+
+
+def _of_arrays(op: Op, counters: Sequence[int | None]) -> Signature | None:
+    name = op.primitive.name
     counted: Counted = ()
     if name == "gather" or name == "scatter" or name in primitives.SCATTERS:
         counted = _counted(op, counters)

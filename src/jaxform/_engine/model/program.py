@@ -483,7 +483,10 @@ class Body:
             regions: Disjoint ranges of `ops`, each with a transformation such as
                 `jax.checkpoint`. It is applied to the range, as a function of arrays.
             share: Trace each region first, and give the same function to the transformation for
-                regions that come out the same, so that JAX differentiates them only once.
+                regions that come out the same, so that JAX differentiates them only once. Scopes
+                that hold a whole region go around its transformation. If a region differs from an
+                earlier one only in a scope such as "rotary_7", that loses its number, except
+                around a matmul.
         """
         return self._frame.interpreter.run(self, args, rules or {}, regions or {}, share)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.extend.core.primitives import jit_p
 
-from jaxform._compat import equations, fingerprints, jaxprs, values
+from jaxform._compat import equations
 
 from ..model.box import Box, Operand
 from ..model.forms import Form
@@ -20,6 +20,7 @@ from ..model.program import Body, Op
 from ..model.protocols import Handler, Wrapper
 from . import lookup, reach
 from .dispatch import conform, dispatch
+from .sharing import RegionFunctions
 
 Env = dict[Any, Any]
 
@@ -51,7 +52,7 @@ def run(
     env = dict(zip((*parts.constvars, *parts.inputs), (*parts.consts, *args), strict=True))
     # Outside a trace the values are real, and should be freed as soon as they are dead.
     last_uses = body._last_uses if regions or not equations.is_staging() else None
-    done, shared = 0, _RegionFunctions()
+    done, shared = 0, RegionFunctions()
     for span in sorted(regions, key=lambda span: span.start):
         if span.step != 1 or not done <= span.start < span.stop <= len(parts.eqns):
             raise ValueError(f"Regions must be disjoint, non-empty ranges of ops, unlike {span}.")
@@ -125,34 +126,6 @@ class _Repeats:
             and [*map(id, (*operands, None, *outputs))] == [*map(id, (*args, None, *results))]
         ):
             self._params[self._key(op._eqn)] = params
-
-
-class _RegionFunctions:
-    """One function for each distinct region of a body."""
-
-    def __init__(self) -> None:
-        self._functions: dict[Hashable, Callable[..., list[jax.Array]]] = {}
-
-    def apply(
-        self, wrap: Wrapper, region: Callable[..., Sequence[jax.Array]]
-    ) -> Callable[..., Sequence[jax.Array]]:
-        def shared(*leaves: jax.Array) -> Sequence[jax.Array]:
-            types, info = [*map(values.type_of, leaves)], jaxprs.describe_function("region")
-            jaxpr, consts = jaxprs.trace(region, types, info)
-            replay = functools.partial(_replayed, jaxpr)
-            return wrap(self._functions.setdefault(fingerprints.of(jaxpr), replay))(
-                *consts, *leaves
-            )
-
-        return shared
-
-
-def _replayed(jaxpr: jaxprs.Jaxpr, *args: jax.Array) -> list[jax.Array]:
-    parts, replay = jaxprs.parts(jaxpr), equations.replayer(jaxpr)
-    env = dict(zip(parts.inputs, args, strict=True))
-    for eqn in parts.eqns:
-        env.update(zip(eqn.outvars, replay(eqn, _read(env, eqn.invars)), strict=True))
-    return _read(env, parts.outputs)
 
 
 def _release(env: Env, eqn: JaxprEqn, index: int, last_uses: dict[Var, int]) -> None:

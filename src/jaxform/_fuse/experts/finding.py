@@ -78,8 +78,11 @@ class MixtureSearch:
                 yield node, spellings.single
 
     def _try_each(self, candidates: Sequence[tuple[Node, _Spelling]]) -> None:
+        sums = [root for root, read in reversed(candidates) if read is spellings.gated]
+        gated = set(spellings.with_zeros(sums))
         for root, read in candidates:
-            self._try(root, read)
+            if read is not spellings.gated or root in gated:
+                self._try(root, read)
 
     def _try(self, root: Node, read: _Spelling) -> None:
         if root in self._taken or not has_inexact_dtype(root.outputs[0].type):

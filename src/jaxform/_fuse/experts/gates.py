@@ -14,7 +14,6 @@ import collections
 import functools
 from collections.abc import Callable, Iterable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,6 +26,8 @@ from jaxform._zeros.masks import Mask, either
 from jaxform._zeros.shapes import moved_dims, on_compact
 from jaxform.axes import calls
 from jaxform.graph import Node, Value
+
+from .stacks import is_zero, pairs_activations
 
 # Each of these gives zero for zero.
 _KEEP_ZERO = names("abs erf expm1 log1p sin square tanh") | HINTS
@@ -110,7 +111,7 @@ class Gates(Knowledge):
         if name == "reduce_sum":
             return self._of_total(node)
         if name == "dot_general":
-            return self._of_matmul(node)
+            return None if pairs_activations(node) else self._of_matmul(node)
         return self._of_sums(node, value) if name in _ADD_UP else None
 
     def _of_threshold(self, node: Node) -> Mask | None:
@@ -170,11 +171,6 @@ class Gates(Knowledge):
         """A reshape that merges or splits the tokens keeps their mask."""
         is_reshape = node.op.primitive.name == "reshape"
         return self._of_sums(node, value) if is_reshape else super().of_view(node, value)
-
-
-def is_zero(value: Value) -> bool:
-    is_concrete = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
-    return is_concrete and not value.type.shape and value.constant == 0
 
 
 def chosen_share(sources: Iterable[Value]) -> float | None:

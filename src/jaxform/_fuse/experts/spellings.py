@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -70,8 +70,7 @@ def gated(root: Node, dot: DotOf) -> SpelledMixture | None:
     """A sum or a matmul whose operand is zero for the experts that a token did not choose."""
     known = Gates(_stand_in)
     for side, operand in enumerate(root.inputs):
-        views = _reshapes_behind(operand)
-        masked = views[-1].inputs[0] if views else operand
+        views, masked = _reshapes_behind(operand), _before_reshapes(operand)
         mask = known.support(masked)
         for expert_dim in mask.dims if mask and len(mask.dims) > 1 else ():
             assert mask is not None and isinstance(expert_dim, int)
@@ -90,6 +89,30 @@ def gated(root: Node, dot: DotOf) -> SpelledMixture | None:
                 summand = _unsummed(total, region)
                 return SpelledMixture(root.outputs[0], lifted.outputs[0], summand, region, choice)
     return None
+
+
+def with_zeros(roots: Sequence[Node]) -> Iterator[Node]:
+    """Those of some nodes, in order, that may have a gated operand.
+
+    They share what they learn, so each layer of a deep network is read only once.
+    """
+    known = Gates(_stand_in)
+    for root in roots:
+        is_gated = [_sums_a_mask(root, side, known) for side in range(len(root.inputs))]
+        if known.unsure or any(is_gated):
+            yield root
+        while known.unsure:
+            known.answers.pop(known.unsure.pop(), None)
+
+
+def _sums_a_mask(root: Node, side: int, known: Gates) -> bool:
+    """Whether an operand's zeros may vary along a dimension that is summed, and along another."""
+    operand, params = root.inputs[side], root.op.params
+    mask = known.support(_before_reshapes(operand))
+    if mask is None or len(mask.dims) < 2:
+        return False
+    summed = params["axes"] if "axes" in params else params["dimension_numbers"][0][side]
+    return bool(_reshapes_behind(operand)) or any(dim in summed for dim in mask.dims)
 
 
 def _weighs_vectors(total: Term, region: Experts) -> bool:
@@ -199,6 +222,11 @@ def _reshapes_behind(value: Value) -> list[Node]:
         views.append(value.producer)
         (value,) = value.producer.inputs
     return views
+
+
+def _before_reshapes(value: Value) -> Value:
+    views = _reshapes_behind(value)
+    return views[-1].inputs[0] if views else value
 
 
 def _through(region: Experts, views: Sequence[Node], layout: Layout) -> Layout | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import math
 
+import jax
+
 from jaxform._analysis import softmax
 from jaxform._analysis.families import MOVES
 from jaxform._analysis.matmuls import free_lengths, is_matmul, size
@@ -13,7 +15,6 @@ from jaxform._common.trees import has_inexact_dtype
 from jaxform.graph import Graph, Node, Value
 
 from ..regions.seeds import SHORTEST_SEQUENCE
-from .gates import is_zero
 
 # A search goes through at most this many operations.
 _FARTHEST = 128
@@ -35,7 +36,7 @@ def following(matmul: Node) -> list[Node]:
     pending = collections.deque([matmul])
     while pending and len(seen) < _FARTHEST:
         for node in (x for value in pending.popleft().outputs for x in value.readers):
-            if node not in seen:
+            if node not in seen and not pairs_activations(node):
                 seen[node] = None
                 pending += [] if _ends_experts(node) else [node]
     return [*seen, matmul] if _sums_experts(matmul) else [*seen]
@@ -47,6 +48,22 @@ def is_last_of_a_mixture(matmul: Node) -> bool:
     stacks = [*map(_is_stack, matmul.inputs)]
     has_rows = any(free_lengths(matmul.op, side) for side in (0, 1) if not stacks[side])
     return bool(batch) and has_rows
+
+
+def pairs_activations(node: Node) -> bool:
+    """Whether it is a matmul of all the rows of one activation with all those of another.
+
+    Both of attention's are. An expert's has a weight, and a sum by the gates keeps their tokens.
+    """
+    if node.op.primitive.name != "dot_general":
+        return False
+    has_rows = all(math.prod(free_lengths(node.op, side)) != 1 for side in (0, 1))
+    return has_rows and not any(_is_weight(value, _MOST_PREPARED) for value in node.inputs)
+
+
+def is_zero(value: Value) -> bool:
+    is_concrete = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+    return is_concrete and not value.type.shape and value.constant == 0
 
 
 def gives_scores(matmul: Node) -> bool:

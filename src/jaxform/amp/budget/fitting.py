@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -13,6 +14,7 @@ from jaxform._common.subsets import largest_subset
 from jaxform._common.tables import place, quantity
 from jaxform._common.trees import is_inexact
 
+from ..residuals import storage
 from . import costs
 from .pieces import LayerPlanner
 
@@ -44,12 +46,13 @@ def run_within(total: int, device_count: int, program: Body, *args: Array) -> Se
     arrays = [values[v] for v in whole.inputs]
     is_input = [v not in program.constants or _is_traced(values[v]) for v in whole.inputs]
     varied = tuple(i for i, x in enumerate(arrays) if is_input[i] and is_inexact(x))
-    if (size := _kept_bytes(whole, arrays, varied)) is None:
-        has_gradient = lambda some: _kept_bytes(whole, arrays, some) is not None
-        varied = tuple(largest_subset(varied, has_gradient))
-        size = _kept_bytes(whole, arrays, varied)
+    kept_by_default = functools.partial(_kept_bytes, functools.partial(_shared, whole), arrays)
+    size = kept_by_default(varied)
+    if size is None:
+        varied = tuple(largest_subset(varied, lambda some: kept_by_default(some) is not None))
+        size = kept_by_default(varied)
     if size is None or size <= budget:
-        return program(*args)
+        return _shared(program, *args)
     chain = LayerPlanner().chain(whole, varied)
     option = chain.options[0]
     while size > budget:
@@ -60,6 +63,13 @@ def run_within(total: int, device_count: int, program: Body, *args: Array) -> Se
         size = option.size if measured is None else measured
     values.update(zip(whole.outputs, option.run(*arrays), strict=True))
     return [values[v] if costs.variables([v]) else v.val for v in program.outputs]
+
+
+def _shared(program: Body, *args: Array) -> Sequence[Array]:
+    """Run a program so that JAX differentiates equal checkpoints only once."""
+    ops = enumerate(program.ops)
+    spans = [range(i, i + 1) for i, op in ops if op.params.get("policy") in storage.POLICIES]
+    return program.run(*args, regions=dict.fromkeys(spans, storage.as_it_is), share=True)
 
 
 def _is_traced(x: Array) -> bool:

@@ -58,9 +58,10 @@ class Layer:
             return  # It has no derivative in some input, which the caller may never ask for.
         self.varied_outputs = linearized.varied_outputs
         default, *others = linearized.cuts
-        options = [Option(default.size, 0, linearized.kept_inputs, part)]
+        # Equal layers share these options, so with `jit` JAX differentiates each only once.
+        options = [Option(default.size, 0, linearized.kept_inputs, _jitted(part))]
         for cut in others if is_repeatable else ():
-            run = with_cut(part, functools.partial(self._cheapest, cut.size))
+            run = _jitted(with_cut(part, functools.partial(self._cheapest, cut.size)))
             options.append(Option(cut.size, cut.work, frozenset(range(len(types))), run))
         self.options = frontier(options)
 
@@ -152,6 +153,13 @@ class _Replace(Transform):
 
     def evaluate(self, body: Body, *args: Array) -> Sequence[Array]:
         return dict(self.runs)[id(body.jaxpr)](*args)
+
+
+def _jitted(run: Flat) -> Flat:
+    def layer(*args: Array) -> Sequence[Array]:
+        return run(*args)
+
+    return jax.jit(layer)
 
 
 def _in_shard_map(op: Op, plan: Callable[[Body], Chain]) -> list[Chain]:

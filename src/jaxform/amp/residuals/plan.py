@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from jax.extend.core import Var
 
+from jaxform._common.functions import Flat
+
+from ..analysis import summary
 from ..analysis.decisions import Decisions
 from . import fp8_copies, logits, regions, rounding, storage
 from .fp8_copies import Mark
@@ -15,7 +19,7 @@ class ResidualPlan:
     """The checkpoints and the storage of one body. Operations are identified by index.
 
     Attributes:
-        regions: The ranges of operations to checkpoint, each with its kind of checkpoint.
+        regions: Ranges of operations, each with its kind of checkpoint, if it has one.
         checkpointed: The operations that are in a checkpoint of autocast's, here or further out.
         marks: For some variables, a function that says how they are stored.
         stored_operands: For some matmuls, the operands whose half copies are to be stored.
@@ -29,12 +33,15 @@ class ResidualPlan:
     def __init__(self, decisions: Decisions) -> None:
         new_spans, ops = regions.find(decisions), decisions.body.ops
         spans = [range(len(ops))] if decisions.context.checkpointed else new_spans
-        self.regions = {
+        self.regions: dict[range, Callable[[Flat], Flat]] = {
             span: storage.checkpoint_signs
             if regions.needs_only_signs(decisions, span)
             else storage.checkpoint
             for span in new_spans
         }
+        # As regions, equal mixtures are differentiated once. They have checkpoints of their own.
+        mixtures = (i for i, op in enumerate(ops) if summary.is_mixture(op))
+        self.regions |= {range(i, i + 1): storage.as_it_is for i in mixtures}
         self.checkpointed = {i for span in spans for i in span}
         self.cast_first, self.residual_adds = (
             rounding.cast_first(decisions),

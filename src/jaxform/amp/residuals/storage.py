@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxform import Box, markers
 from jaxform._analysis import families
 from jaxform._analysis.matmuls import MATMULS
+from jaxform._common.functions import Flat
 
 _STORED = "autocast"
 _LONG_ROW = 16
@@ -64,6 +65,11 @@ POLICIES = _is_saved, _is_saved_or_sign
 checkpoint = functools.partial(jax.checkpoint, policy=_is_saved)
 # For a region whose derivative needs only signs, which take less room than its half input.
 checkpoint_signs = functools.partial(jax.checkpoint, policy=_is_saved_or_sign)
+
+
+def as_it_is(region: Flat) -> Flat:
+    """For a region that needs no checkpoint, and is one only to be shared with its equals."""
+    return region
 
 
 def cast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
