@@ -71,3 +71,10 @@ def test_a_convolutional_net_stays_in_half(wrap):
     assert rates == {roofline.FLOPS["bf16"] * roofline.CONVOLUTION}
     # At this size XLA writes the last block's result before it averages it, and nothing else.
     assert sum(size >= 32 * 32 * 32 * 256 for size in float32_sizes(kernels)) <= 1
+
+
+def test_the_residual_stream_is_never_transposed():
+    """With few logits the loss has no loop, which would otherwise fix the layout."""
+    loss, types = networks.gpt2(32, 256, WIDTH, 1, 2048)
+    text = compiling.compiled(jax.value_and_grad(cast(loss)), *types)
+    assert not [k.type for k in roofline.kernels(text) if f"[256,{WIDTH},32]" in k.type]

@@ -14,14 +14,16 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from jaxform import Fused
 from jaxform._analysis import families
 from jaxform._fuse.terms import build, graphs
 from jaxform._fuse.terms.model import Function, Matmul, Operand, Slice, Term
 from jaxform._fuse.terms.named_axes import Axes, Axis
 from jaxform._fuse.terms.plans import Plan
 
-from .in_tiles import HalfMultiply
+from .in_tiles import HalfMultiply, Some
 
 # Matmuls are fastest with a multiple of this many classes, and a multiple of 8 features.
 _CLASSES, _FEATURES = 128, 8
@@ -63,6 +65,8 @@ def prepared(
         }
         swap = lambda axes: tuple(longer.get(axis, axis) for axis in axes)
         features, weights = (arrays[y].astype(multiply.dtype) for y in (x, w))
+        if not is_shared:
+            (features,) = _RowMajor()(features)
         if is_shifted and is_shared:
             features, weights = lax.stop_gradient((features, weights))
         widths = [
@@ -95,6 +99,31 @@ def prepared(
     columns = (*plan.columns, *(_longer(axis, -axis.size % _CLASSES) for axis in plan.columns))
     plan = dataclasses.replace(plan, results=tuple(results), columns=tuple(dict.fromkeys(columns)))
     return plan.with_operands(used), tuple(arrays[x] for x in used)
+
+
+class _RowMajor(Fused):
+    """The identity. On a GPU, the array and its cotangent keep their last axis fastest in memory.
+
+    The gradient of a position embedding is a sum over the batch, so XLA would otherwise make the
+    batch the fastest axis of the whole residual stream, and transpose it around every matmul.
+    """
+
+    def formula(self, *args: Array) -> Sequence[Array]:
+        return args
+
+    def lower(self, platform: str, *args: Array) -> Sequence[Array]:
+        if platform != "cuda":
+            return args
+        (x,) = args
+        return [with_layout_constraint(x, Layout(tuple(range(x.ndim))))]
+
+    def jvp(self, primals: Some, tangents: Some) -> tuple[Sequence[Array], Some]:
+        return self(*primals), self(*tangents)
+
+    def transpose(
+        self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]
+    ) -> Some:
+        return self(*cotangents)
 
 
 def _is_head(plan: Plan, x: Matmul) -> bool:
