@@ -4,6 +4,7 @@ theme:
 nav:
   - Home: index.md
   - Using it:
+      - choosing.md
       - autocast.md
       - fusion.md
       - padding.md

@@ -94,7 +94,9 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert relative_error(actual, expected) <= tolerance
 
 
-_PRODUCT = re.compile(
+_FUNCTION = re.compile(r"func\.func \w+ @(\"[^\"]*\"|[\w.]+)")
+_CALL = re.compile(r"(?<!custom_)call @(\"[^\"]*\"|[\w.]+)")
+_MATMUL = re.compile(
     r"(?:stablehlo\.dot_general|stablehlo\.convolution|chlo\.ragged_dot).*"
     r": \(tensor<([^>]*)>, tensor<([^>]*)>"
 )
@@ -102,10 +104,18 @@ _PRODUCT = re.compile(
 
 def lowered_matmuls(fn, *args):
     """The operand dtype of each matmul that `fn` lowers to, such as "bf16", or "bf16/f32"."""
-    return [
-        "/".join(dict.fromkeys(operand.rpartition("x")[2] for operand in operands))
-        for operands in _PRODUCT.findall(jax.jit(fn).lower(*args).as_text())
-    ]
+    _, *named = _FUNCTION.split(jax.jit(fn).lower(*args).as_text())
+    functions = dict(zip(named[::2], named[1::2], strict=True))
+
+    def in_function(name):
+        """A function that is called twice counts twice."""
+        for line in functions[name].splitlines():
+            if call := _CALL.search(line):
+                yield from in_function(call[1])
+            elif matmul := _MATMUL.search(line):
+                yield "/".join(dict.fromkeys(x.rpartition("x")[2] for x in matmul.groups()))
+
+    return [*in_function("main")]
 
 
 def primitives(fn, *args):

@@ -14,7 +14,7 @@ from ._engine.model.program import Body, Op
 from ._engine.model.rules import any_primitive, named, rule
 from ._engine.model.site import Source
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if typing.TYPE_CHECKING:
     from . import amp

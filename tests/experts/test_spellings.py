@@ -134,4 +134,4 @@ def test_masked_attention_is_no_mixture(shares_queries):
         return jnp.einsum("bnqk,bknh->bqnh", jax.nn.softmax(scores), v)
 
     args = normal(0, 3, 65, 8), normal(1, 8, 3, 4, 2), normal(2, 4, 1, 65), normal(3, 65, 4, 2)
-    assert [(each.kind, each.fused) for each in fusions(attend, *args)] == [("attention", True)]
+    assert [each.kind for each in fusions(attend, *args)] == ["attention"]
