@@ -16,11 +16,13 @@ from ..fusion import fused_ops
 from ..residuals import storage
 
 # The matmul FLOPs that an accelerator does in the time of one element of other work.
-_PER_ELEMENT, _PER_RANDOM_NUMBER = 100, 2000
+_PER_ELEMENT = 100
+_PER_RANDOM_NUMBER = 2000
 
 
 def nbytes(var: Var) -> int:
-    return size(var.aval) * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)
+    dtype = getattr(var.aval, "dtype", None)  # A token has none.
+    return size(var.aval) * getattr(dtype, "itemsize", 0)
 
 
 def variables(atoms: Iterable[Var | Literal]) -> list[Var]:
@@ -36,12 +38,14 @@ def work(op: Op) -> int:
     if bodies := [body for body in op.bodies if body.role != "combiner"]:
         return max(sum(counted(op, body) * total_work(body) for body in bodies), 1)
     name = op.primitive.name
-    rate = (
-        _PER_RANDOM_NUMBER
-        if name in families.DRAWS
-        else _PER_ELEMENT * (name not in families.MOVES)
-    )
-    return max(rate * max(map(size, (*op.in_types, *op.out_types)), default=0), 1)
+    if name in families.DRAWS:
+        rate = _PER_RANDOM_NUMBER
+    elif name in families.MOVES:
+        rate = 0
+    else:
+        rate = _PER_ELEMENT
+    elements = max(map(size, (*op.in_types, *op.out_types)), default=0)
+    return max(rate * elements, 1)
 
 
 def total_work(body: Body) -> int:
@@ -58,9 +62,10 @@ def with_nested(op: Op) -> Iterator[Op]:
 
 def is_repeatable(op: Op) -> bool:
     """Whether running it twice is harmless, and overrules no checkpoint policy of the user's."""
-    return not any(
-        each.has_side_effects
-        or each.primitive.name == "rng_uniform"  # It takes no key.
-        or (each.kind == "checkpoint" and each.params["policy"] not in storage.POLICIES)
-        for each in with_nested(op)
-    ) and all(hasattr(type_, "dtype") for type_ in (*op.in_types, *op.out_types))
+    for each in with_nested(op):
+        # `rng_uniform` takes no key, so it would draw other numbers the second time.
+        if each.has_side_effects or each.primitive.name == "rng_uniform":
+            return False
+        if each.kind == "checkpoint" and each.params["policy"] not in storage.POLICIES:
+            return False
+    return all(hasattr(type_, "dtype") for type_ in (*op.in_types, *op.out_types))

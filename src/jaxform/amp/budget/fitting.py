@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 from jax import Array
+from jax.extend.core import Var
 
 from jaxform import Body, stage
 from jaxform._common.functions import Flat, of_some
@@ -41,28 +42,36 @@ def run_within(total: int, device_count: int, program: Body, *args: Array) -> Se
         return program(*args)
     if not all(isinstance(n, int) for v in program.inputs for n in getattr(v.aval, "shape", ())):
         raise ValueError("A memory budget adds up sizes, so it needs numbers, not symbolic shapes.")
+
     whole = program.part(range(len(program.ops)))  # Traced values that it closes over are inputs.
     values = {**program.constants, **dict(zip(program.inputs, args, strict=True))}
     arrays = [values[v] for v in whole.inputs]
     is_input = [v not in program.constants or _is_traced(values[v]) for v in whole.inputs]
     varied = tuple(i for i, x in enumerate(arrays) if is_input[i] and is_inexact(x))
-    kept_by_default = functools.partial(_kept_bytes, functools.partial(_shared, whole), arrays)
+
+    def kept_by_default(varied: Sequence[int]) -> int | None:
+        return _kept_bytes(functools.partial(_shared, whole), arrays, varied)
+
     size = kept_by_default(varied)
-    if size is None:
+    if size is None:  # Some input has no derivative, so the caller cannot be asking for that one.
         varied = tuple(largest_subset(varied, lambda some: kept_by_default(some) is not None))
         size = kept_by_default(varied)
     if size is None or size <= budget:
         return _shared(program, *args)
+
     chain = LayerPlanner().chain(whole, varied)
     option = chain.options[0]
     while size > budget:
         if option.size <= chain.options[-1].size:
-            raise BudgetError(_refusal(total, device_count * size, program), device_count * size)
-        option = chain.within(min(option.size * budget / size, option.size - 1))
+            least = device_count * size
+            raise BudgetError(_refusal(total, least, program), least)
+        # Allow for how far off the last estimate was, and always ask for less than it.
+        corrected_budget = option.size * budget / size
+        option = chain.within(min(corrected_budget, option.size - 1))
         measured = _kept_bytes(option.run, arrays, varied)
         size = option.size if measured is None else measured
     values.update(zip(whole.outputs, option.run(*arrays), strict=True))
-    return [values[v] if costs.variables([v]) else v.val for v in program.outputs]
+    return [values[v] if isinstance(v, Var) else v.val for v in program.outputs]
 
 
 def _shared(program: Body, *args: Array) -> Sequence[Array]:
@@ -80,8 +89,12 @@ def _kept_bytes(fn: Flat, args: Sequence[Array], varied: Sequence[int]) -> int |
     """As `explain` counts them. None if `fn` has no derivative in one of the varied inputs."""
 
     def residuals(*xs: Array) -> list[Array]:
-        floats = lambda *some: [*filter(is_inexact, of_some(fn, xs, varied)(*some))]
-        return jax.tree.leaves(jax.vjp(floats, *(xs[i] for i in varied))[1])
+        def float_outputs(*varied_args: Array) -> list[Array]:
+            outputs = of_some(fn, xs, varied)(*varied_args)
+            return [y for y in outputs if is_inexact(y)]
+
+        _, pullback = jax.vjp(float_outputs, *(xs[i] for i in varied))
+        return jax.tree.leaves(pullback)
 
     try:
         forward = stage(residuals, *args)
@@ -98,9 +111,8 @@ def _refusal(budget: int, least: int, program: Body) -> str:
     )
     nested = (each for op in program.ops for each in costs.with_nested(op))
     for op in nested:
-        is_checkpoint = op.kind == "checkpoint"
-        if (is_checkpoint or not op.bodies) and not costs.is_repeatable(op):
-            why = "keeps its own policy" if is_checkpoint else "must not run twice"
-            name = "jax.checkpoint" if is_checkpoint else op.primitive.name
-            return f"{text} The {name} at {place(op.source)} {why}."
+        if op.kind == "checkpoint" and not costs.is_repeatable(op):
+            return f"{text} The jax.checkpoint at {place(op.source)} keeps its own policy."
+        if not op.bodies and not costs.is_repeatable(op):
+            return f"{text} The {op.primitive.name} at {place(op.source)} must not run twice."
     return f"{text} A smaller batch, or microbatches, would need less."

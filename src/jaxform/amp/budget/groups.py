@@ -1,7 +1,12 @@
 """Putting several layers under one checkpoint, when even their inputs do not fit.
 
 While the backward pass is in a group, it holds that group's inner inputs and the inputs of the
-groups before it. So the peak is lowest if earlier groups are longer.
+groups before it. So the peak is lowest if earlier groups are longer. With six layers whose inputs
+take one unit each:
+
+    groups              kept    held in each group's backward pass
+    [0 1] [2 3] [4 5]   3       0 + 2, 1 + 2, 2 + 2, so the peak is 4
+    [0 1 2] [3 4] [5]   3       0 + 3, 1 + 2, 2 + 1, so the peak is 3
 """
 
 from __future__ import annotations
@@ -28,7 +33,19 @@ class Link(NamedTuple):
 
 
 def kept(links: Sequence[Link], groups: Sequence[range]) -> int:
-    return sum(links[x.start].entry + links[x.start].least * (len(x) == 1) for x in groups)
+    """The bytes that these groups keep from the forward pass."""
+    total = 0
+    for group in groups:
+        first = links[group.start]
+        total += first.entry
+        if len(group) == 1:  # A layer on its own gets no checkpoint around it.
+            total += first.least
+    return total
+
+
+def ungrouped_bytes(links: Sequence[Link]) -> int:
+    """The fewest bytes that the layers can keep without any groups."""
+    return sum(link.entry + link.least for link in links)
 
 
 def arrange(links: Sequence[Link], budget: int) -> list[range]:
@@ -36,37 +53,59 @@ def arrange(links: Sequence[Link], budget: int) -> list[range]:
 
     One group is never the whole chain, since that would not lower the peak at all.
     """
-    peaks = range(max(sum(x.entry + x.least for x in links), 1))
-    peak = bisect.bisect(peaks, False, key=lambda p: kept(links, _below(links, p)) <= budget)
-    groups = _below(links, min(peak, peaks[-1]))
-    starts, spare = {x.start for x in groups} | {len(links)}, budget - kept(links, groups)
-    # Keeping one more input spares the layer before it from running again.
-    gain = lambda i: (links[i - 1].work / max(links[i].entry, 1), i)
-    for i in sorted(set(range(len(links))) - starts, key=gain, reverse=True):
-        alone = (links[j].least for j, other in ((i - 1, i - 1), (i, i + 1)) if other in starts)
-        if (cost := links[i].entry + sum(alone)) <= spare:
-            starts.add(i)
+
+    def fits(peak: int) -> bool:
+        return kept(links, _longest_groups(links, peak)) <= budget
+
+    peaks = range(max(ungrouped_bytes(links), 1))
+    first_that_fits = bisect.bisect(peaks, False, key=fits)
+    groups = _longest_groups(links, min(first_that_fits, peaks[-1]))
+    return _split_further(links, groups, spare=budget - kept(links, groups))
+
+
+def _split_further(links: Sequence[Link], groups: Sequence[range], spare: int) -> list[range]:
+    """Spend spare bytes on more inputs. Each spares the layer before it from running again."""
+
+    def work_saved_per_byte(i: int) -> float:
+        return links[i - 1].work / max(links[i].entry, 1)
+
+    edges = {group.start for group in groups} | {len(links)}
+    candidates = [i for i in range(len(links)) if i not in edges]
+    candidates.sort(key=lambda i: (work_saved_per_byte(i), i), reverse=True)
+    for i in candidates:
+        cost = links[i].entry
+        # The split may leave a layer on its own, on either side.
+        if i - 1 in edges:
+            cost += links[i - 1].least
+        if i + 1 in edges:
+            cost += links[i].least
+        if cost <= spare:
+            edges.add(i)
             spare -= cost
-    edges = sorted(starts)
-    return [range(a, b) for a, b in itertools.pairwise(edges)]
+    return [range(start, stop) for start, stop in itertools.pairwise(sorted(edges))]
 
 
 def lowest_peak(links: Sequence[Link]) -> int:
     """The fewest bytes that one level of groups needs at any time."""
-    peaks = range(sum(x.entry + x.least for x in links) + 1)
-    return bisect.bisect(peaks, False, key=lambda p: kept(links, _below(links, p)) <= p)
+
+    def is_enough(peak: int) -> bool:
+        return kept(links, _longest_groups(links, peak)) <= peak
+
+    return bisect.bisect(range(ungrouped_bytes(links) + 1), False, key=is_enough)
 
 
-def _below(links: Sequence[Link], peak: int) -> list[range]:
+def _longest_groups(links: Sequence[Link], peak: int) -> list[range]:
     """From the first on, each group is as long as the peak allows."""
     groups: list[range] = []
-    before = live = 0
+    kept_before = 0
+    live = 0
     for i, link in enumerate(links):
         live += link.entry + link.least
-        if i and live <= peak and link.is_repeatable and links[i - 1].is_repeatable:
+        may_join = i > 0 and link.is_repeatable and links[i - 1].is_repeatable
+        if may_join and live <= peak:
             groups[-1] = range(groups[-1].start, i + 1)
         else:
-            before += kept(links, groups[-1:])
-            live = before + link.entry + link.least
+            kept_before += kept(links, groups[-1:])
+            live = kept_before + link.entry + link.least
             groups.append(range(i, i + 1))
     return groups

@@ -1,4 +1,13 @@
-"""Cutting a body into layers, at the points where the fewest bytes are live."""
+"""Cutting a body into layers, at the points where the fewest bytes are live.
+
+The body is first cut into *blocks*, wherever the live bytes dip between two matmuls. Neighbouring
+blocks are then joined into layers. In a transformer, only the residual stream is live at a dip:
+
+    blocks:  | attention | MLP | attention | MLP | loss |
+    layers:  | attention   MLP | attention   MLP | loss |
+
+A cut at index `i` lies just before operation `i`.
+"""
 
 from __future__ import annotations
 
@@ -16,47 +25,87 @@ from . import costs
 
 # The backward pass rebuilds a layer's residuals all at once, so this bounds its working memory.
 _MOST_MATMULS = 12
+# A layer sees into a call, but would keep or repeat any other construct whole. So a branch or a
+# `shard_map` may have only this many before it gets layers of its own.
+_MOST_MATMULS_IN_A_CONSTRUCT = 2
 
 
 def spans(body: Body) -> list[range]:
     """The range of operations in each layer. Together they cover the body."""
-    ops, live = body.ops, _live_bytes(body)
-    counts = [each.matmuls for each in summary.of_ops(body)[:-1]]
-    alone = {i for i, op in enumerate(ops) if stands_alone(op)}
-    edges = {0, len(ops), *alone, *(i + 1 for i in alone)}
-    cuts = set(edges)
-    for start, stop in itertools.pairwise(sorted(edges)):
-        matmuls = [i for i in range(start, stop) if counts[i]]
-        gaps = [_gap(live, a, b, _is_loss(ops[b])) for a, b in itertools.pairwise(matmuls)]
-        levels = [math.inf, *(live[i] for i in gaps), math.inf]
-        troughs = {i for k, i in enumerate(gaps) if levels[k] >= live[i] <= levels[k + 2]}
-        count = 0
-        for matmul, gap in zip(matmuls, gaps, strict=False):
-            count += counts[matmul]
-            if gap in troughs or count >= _MOST_MATMULS:
-                cuts.add(gap)
-                count = 0
-    blocks = [range(*pair) for pair in itertools.pairwise(sorted(cuts))]
+    ops = body.ops
+    live = _live_bytes(body)
+    matmul_counts = [each.matmuls for each in summary.of_ops(body)[:-1]]
 
-    # Blocks are joined in pairs, such as attention and an MLP, so that a layer need not keep the
-    # stream between them. Rebuilding it repeats the matmul before it, so the cheapest go first.
-    def price(k: int) -> float:
-        last = max(i for i in blocks[k] if counts[i])
-        return costs.work(ops[last]) / max(live[blocks[k].stop], 1)
+    fixed_cuts = {0, len(ops)}
+    for i, op in enumerate(ops):
+        if stands_alone(op):
+            fixed_cuts |= {i, i + 1}
 
-    edges.update(x.start for x in blocks if any(_is_loss(ops[i]) for i in x))
-    inner = sorted((k for k, x in enumerate(blocks) if x.stop not in edges), key=price)
-    matmuls_in = [sum(counts[x.start : x.stop]) for x in blocks]
-    joined: set[int] = set()
-    for allowed in (0, 1):  # A block that is left over then joins a pair.
-        for k in inner:
-            total = matmuls_in[k] + matmuls_in[k + 1]
-            if len(joined & {k, k + 1}) <= allowed and total <= _MOST_MATMULS:
-                joined |= {k, k + 1}
-                matmuls_in[k] = matmuls_in[k + 1] = total
-                cuts.remove(blocks[k].stop)
+    cuts = set(fixed_cuts)
+    for span in _between(fixed_cuts):
+        cuts |= _block_cuts(ops, span, matmul_counts, live)
+    blocks = _between(cuts)
+
+    fixed_cuts.update(block.start for block in blocks if any(_is_loss(ops[i]) for i in block))
+    cuts -= _joins(ops, blocks, fixed_cuts, matmul_counts, live)
     cuts |= _costly_joins(ops, blocks, cuts, live, body.trips or 1)
-    return [range(*pair) for pair in itertools.pairwise(sorted(cuts))]
+    return _between(cuts)
+
+
+def _between(cuts: set[int]) -> list[range]:
+    return [range(start, stop) for start, stop in itertools.pairwise(sorted(cuts))]
+
+
+def _block_cuts(
+    ops: Sequence[Op], span: range, matmul_counts: Sequence[int], live: Sequence[int]
+) -> set[int]:
+    """The cuts in a span: at each dip in the live bytes, and wherever a block grows too long."""
+    matmuls = [i for i in span if matmul_counts[i]]
+    gaps = [_gap(live, a, b, _is_loss(ops[b])) for a, b in itertools.pairwise(matmuls)]
+    levels = [math.inf, *(live[gap] for gap in gaps), math.inf]
+    cuts = set()
+    count = 0
+    for k, gap in enumerate(gaps):
+        count += matmul_counts[matmuls[k]]
+        before, here, after = levels[k : k + 3]
+        if here <= min(before, after) or count >= _MOST_MATMULS:
+            cuts.add(gap)
+            count = 0
+    return cuts
+
+
+def _joins(
+    ops: Sequence[Op],
+    blocks: Sequence[range],
+    fixed_cuts: set[int],
+    matmul_counts: Sequence[int],
+    live: Sequence[int],
+) -> set[int]:
+    """The cuts to remove, so that blocks are joined in pairs, such as attention and an MLP.
+
+    A layer then need not keep the stream between them. Rebuilding the stream repeats the matmul
+    before it, so the cheapest joins go first.
+    """
+
+    def work_per_byte_saved(k: int) -> float:
+        last_matmul = max(i for i in blocks[k] if matmul_counts[i])
+        return costs.work(ops[last_matmul]) / max(live[blocks[k].stop], 1)
+
+    candidates = [k for k, block in enumerate(blocks) if block.stop not in fixed_cuts]
+    candidates.sort(key=work_per_byte_saved)
+    matmuls_in = [sum(matmul_counts[block.start : block.stop]) for block in blocks]
+    joined: set[int] = set()
+    removed = set()
+    # The first pass makes pairs. In the second, a block that is left over joins a pair.
+    for most_already_joined in (0, 1):
+        for k in candidates:
+            pair = {k, k + 1}
+            total = matmuls_in[k] + matmuls_in[k + 1]
+            if len(joined & pair) <= most_already_joined and total <= _MOST_MATMULS:
+                joined |= pair
+                matmuls_in[k] = matmuls_in[k + 1] = total
+                removed.add(blocks[k].stop)
+    return removed
 
 
 def _costly_joins(
@@ -69,7 +118,8 @@ def _costly_joins(
     that the backward pass has released by then: the inputs of the later layers, and of the later
     trips of a loop. Near the end of a network, they do not.
     """
-    costly, released = set(), 0
+    costly = set()
+    released = 0
     for end in reversed(blocks[:-1]):
         stream = live[end.stop]
         if end.stop not in cuts:
@@ -115,8 +165,7 @@ def is_planned_inside(op: Op) -> bool:
     """Whether its bodies have layers of their own."""
     if op.kind not in primitives.OPEN - {"checkpoint"} or op.bodies[0].trips is None:
         return False
-    # A layer sees into a call, but would keep or repeat any other construct whole.
-    most = _MOST_MATMULS if op.kind == "call" else 2
+    most = _MOST_MATMULS if op.kind == "call" else _MOST_MATMULS_IN_A_CONSTRUCT
     return (
         sum(summary.of_body(body).matmuls for body in op.bodies) > most
         or any(each.kind == "loop" for each in costs.with_nested(op))
@@ -131,10 +180,11 @@ def _live_bytes(body: Body) -> list[int]:
     """
     readers = enumerate([*(op.inputs for op in body.ops), body.outputs])
     last_use = {v: i for i, atoms in readers for v in costs.variables(atoms)}
-    changes = [0] * (len(body.ops) + 2)
     sums = (op.outputs[0] for op in body.ops if op.primitive.name == "add")
-    streams = {v.aval for v in (*sums, *body.outputs)}
-    inputs = [v for v in body.inputs if v.aval in streams]
+    stream_types = {v.aval for v in (*sums, *body.outputs)}
+    inputs = [v for v in body.inputs if v.aval in stream_types]
+
+    changes = [0] * (len(body.ops) + 2)
     for i, made in enumerate([inputs, *(op.outputs for op in body.ops)]):
         for var in filter(last_use.__contains__, made):
             changes[i] += costs.nbytes(var)

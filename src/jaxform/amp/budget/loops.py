@@ -1,4 +1,8 @@
-"""Keeping a scan's carry only at every few steps."""
+"""Keeping a scan's carry only at every few steps.
+
+A scan of 12 steps keeps 12 carries. As a scan over 3 checkpoints of 4 steps each, it keeps 3, and
+rebuilds 4 at a time in the backward pass.
+"""
 
 from __future__ import annotations
 
@@ -24,16 +28,19 @@ ScanBody = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 def group_lengths(trips: int) -> list[int]:
     """The numbers of steps that are worth putting under one checkpoint.
 
-    Divisors are preferred, because a remainder makes XLA copy the scanned weights.
+    Divisors are preferred, because a remainder makes XLA copy the scanned weights. Powers of two
+    fill the gaps between them.
     """
     divisors = [n for n in range(2, trips // 2 + 1) if trips % n == 0]
-    doubling = [2**k for k in range(1, trips.bit_length()) if 2**k < trips]
-    return sorted({*divisors, *(n for n in doubling if not any(n <= d < 2 * n for d in divisors))})
+    powers = [2**k for k in range(1, trips.bit_length()) if 2**k < trips]
+    fillers = [n for n in powers if not any(n <= divisor < 2 * n for divisor in divisors)]
+    return sorted({*divisors, *fillers})
 
 
 def _best_length(trips: int) -> int:
     """The longest groups with the lowest peak: a carry for each group, and for each step of one."""
-    return min(reversed(group_lengths(trips)), key=lambda length: -(-trips // length) + length)
+    longest_first = reversed(group_lengths(trips))
+    return min(longest_first, key=lambda length: math.ceil(trips / length) + length)
 
 
 def carries(op: Op) -> list[int]:
@@ -43,23 +50,28 @@ def carries(op: Op) -> list[int]:
 
 def in_groups(op: Op, body: Flat, length: int) -> Flat:
     """The scan with this body, as a scan over checkpoints that each take `length` steps."""
-    trips, reverse, carried = op.params["length"], op.params["reverse"], carries(op)
+    trips, reverse = op.params["length"], op.params["reverse"]
+    carried = carries(op)
 
     def run(*args: Array) -> Arrays:
         start, stop = carried[0], carried[-1] + 1
+        constants, first_carry, scanned = args[:start], args[start:stop], args[stop:]
 
         def step(carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-            outputs = list(body(*args[:start], *carry, *xs))
+            outputs = list(body(*constants, *carry, *xs))
             return outputs[: len(carry)], outputs[len(carry) :]
+
+        def plain_scan(carry: Arrays, xs: Arrays, count: int) -> tuple[Arrays, Arrays]:
+            return lax.scan(step, carry, xs, count, reverse)
 
         def group(carry: Arrays, xs: Arrays, count: int) -> tuple[Arrays, Arrays]:
             # In a longer group, the carries of its steps would raise the peak again.
             inner = math.isqrt(count) if count > _best_length(trips) else 1
-            plain = lambda carry, xs, count: lax.scan(step, carry, xs, count, reverse)
-            scan = functools.partial(_grouped, plain, inner, reverse) if inner > 1 else plain
-            return scan(carry, xs, count)
+            if inner > 1:
+                return _grouped(plain_scan, inner, reverse, carry, xs, count)
+            return plain_scan(carry, xs, count)
 
-        carry, ys = _grouped(group, length, reverse, [*args[start:stop]], [*args[stop:]], trips)
+        carry, ys = _grouped(group, length, reverse, list(first_carry), list(scanned), trips)
         return [*carry, *ys]
 
     @functools.cache
@@ -82,11 +94,19 @@ def _grouped(
 ) -> tuple[Arrays, Arrays]:
     """`group(carry, xs, count)` takes `count` steps. Any steps left over come last."""
     count, extra = divmod(trips, length)
-    main, rest = slice(0, trips - extra), slice(trips - extra, trips)
     if reverse:
         main, rest = slice(extra, trips), slice(0, extra)
-    rows = lambda part: [lax.slice_in_dim(x, part.start, part.stop) if extra else x for x in xs]
-    checkpointed = lambda steps: jax.checkpoint(lambda carry, xs: group(carry, xs, steps))
+    else:
+        main, rest = slice(0, trips - extra), slice(trips - extra, trips)
+
+    def rows(part: slice) -> Arrays:
+        if not extra:
+            return xs
+        return [lax.slice_in_dim(x, part.start, part.stop) for x in xs]
+
+    def checkpointed(steps: int) -> ScanBody:
+        return jax.checkpoint(lambda carry, xs: group(carry, xs, steps))
+
     grouped = [x.reshape(count, length, *x.shape[1:]) for x in rows(main)]
     carry, ys = lax.scan(checkpointed(length), carry, grouped, count, reverse)
     ys = [y.reshape(count * length, *y.shape[2:]) for y in ys]

@@ -1,16 +1,21 @@
 """Choosing the values to keep, so that all the residuals can be computed from them.
 
 Give a byte a price in FLOPs. The cheapest choice at that price is a minimum cut of the forward
-pass's dataflow graph, and other prices give the rest of the trade-off.
+pass's dataflow graph, and other prices give the rest of the trade-off. For example, if the backward
+pass needs both `h = x @ w` and `y = tanh(h)`:
+
+    price of a byte     kept        repeated
+    low                 h and y     nothing
+    middling            h           the tanh
+    high                nothing     the matmul and the tanh
 """
 
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from jax.extend.core import Var
 
@@ -20,6 +25,12 @@ from . import costs
 
 # Two choices that differ by less than this share of the residuals' size need none between them.
 _RESOLUTION = 1 / 64
+
+Node: TypeAlias = Var | Op
+# The spare capacity of each edge of a flow network, by its start and then its end.
+Capacities = dict[Node, dict[Node, float]]
+# The node before each one on a path from a source. A source has None.
+Parents = dict[Node, Node | None]
 
 
 class MinCut(NamedTuple):
@@ -42,7 +53,8 @@ class ForwardGraph:
 
     def cuts(self) -> list[MinCut]:
         """From the one that keeps every residual to the one that keeps nothing."""
-        first, last = self.keeping(self._makers), self.keeping(())
+        first = self.keeping(self._makers)
+        last = self.keeping(())
         return [first, *self._between(first, last, _RESOLUTION * first.size), last]
 
     def keeping(self, allowed: Container[Var]) -> MinCut:
@@ -54,15 +66,17 @@ class ForwardGraph:
             var = pending.pop()
             if var in allowed:
                 kept[var] = None
-            elif (op := self._makers[var]) not in repeated:
+                continue
+            op = self._makers[var]
+            if op not in repeated:
                 repeated.add(op)
                 pending += self._made(op.inputs)
         needed = tuple(v for v in kept if self._makers[v] not in repeated)
         return MinCut(
-            sum(map(costs.nbytes, needed)),
-            sum(map(self._work.__getitem__, repeated)),
-            needed,
-            tuple(sorted(repeated, key=self._order.__getitem__)),
+            size=sum(map(costs.nbytes, needed)),
+            work=sum(self._work[op] for op in repeated),
+            kept=needed,
+            repeated=tuple(sorted(repeated, key=self._order.__getitem__)),
         )
 
     def _made(self, atoms: Iterable[Var]) -> list[Var]:
@@ -70,31 +84,56 @@ class ForwardGraph:
 
     def _between(self, larger: MinCut, smaller: MinCut, resolution: float) -> list[MinCut]:
         """At the price where two cuts cost the same, any cheaper one lies between them."""
-        saving, work = larger.size - smaller.size, smaller.work - larger.work
-        if saving <= resolution or work <= 0:
+        saving = larger.size - smaller.size
+        extra_work = smaller.work - larger.work
+        if saving <= resolution or extra_work <= 0:
             return []
-        middle = self._cheapest(per_byte=work, per_flop=saving)
-        if (larger.size - middle.size) * work > (middle.work - larger.work) * saving:
+
+        # A byte is worth `extra_work / saving` FLOPs. Two whole prices keep the arithmetic exact.
+        def cost(cut: MinCut) -> int:
+            return extra_work * cut.size + saving * cut.work
+
+        middle = self._cheapest(per_byte=extra_work, per_flop=saving)
+        if cost(middle) < cost(larger):
             before = self._between(larger, middle, resolution)
-            return [*before, middle, *self._between(middle, smaller, resolution)]
-        # Values with one price, such as the results of matmuls that share an operand, go together.
+            after = self._between(middle, smaller, resolution)
+            return [*before, middle, *after]
+        return self._ties(larger, smaller, resolution)
+
+    def _ties(self, larger: MinCut, smaller: MinCut, resolution: float) -> list[MinCut]:
+        """Cuts that keep only some of the values which `larger` keeps and `smaller` does not.
+
+        No price separates values that cost the same, such as the results of matmuls that share an
+        operand.
+        """
         extra = sorted((v for v in larger.kept if v not in smaller.kept), key=costs.nbytes)
         large = [v for v in extra if costs.nbytes(v) > resolution]
-        subsets = itertools.chain(*((large[:i], large[i:]) for i in range(1, len(large))))
         small = extra[: len(extra) - len(large)]
-        return [self.keeping({*smaller.kept, *small, *subset}) for subset in subsets]
+        cuts = []
+        for i in range(1, len(large)):
+            for subset in (large[:i], large[i:]):
+                cuts.append(self.keeping({*smaller.kept, *small, *subset}))
+        return cuts
 
     def _cheapest(self, per_byte: int, per_flop: int) -> MinCut:
-        """Flow enters at the residuals, passes backwards through each variable at up to its price,
+        """The minimum cut at these prices, from a maximum flow along shortest augmenting paths.
+
+        Flow enters at the residuals, passes backwards through each variable at up to its price,
         and leaves at each operation at up to its price. What it still reaches runs again.
         """
-        spare: dict[Var | Op, dict[Var | Op, float]] = collections.defaultdict(dict)
+        spare: Capacities = collections.defaultdict(dict)
+
+        def connect(start: Node, end: Node, capacity: float) -> None:
+            spare[start][end] = capacity
+            spare[end][start] = 0
+
         for var, op in self._makers.items():
-            spare[var][op], spare[op][var] = per_byte * costs.nbytes(var), 0
+            connect(var, op, per_byte * costs.nbytes(var))
         for op in self._work:
             for var in self._made(op.inputs):
-                spare[op][var], spare[var][op] = math.inf, 0
+                connect(op, var, math.inf)
         outlets = {op: per_flop * work for op, work in self._work.items()}
+
         while True:
             parents = _search(spare, self._residuals)
             open_outlets = [node for node in parents if isinstance(node, Op) and outlets[node]]
@@ -104,12 +143,12 @@ class ForwardGraph:
                 outlets[op] -= _augment(spare, parents, op, outlets[op])
 
 
-def _search(
-    spare: dict[Var | Op, dict[Var | Op, float]], sources: Sequence[Var]
-) -> dict[Var | Op, Var | Op | None]:
+def _search(spare: Capacities, sources: Sequence[Var]) -> Parents:
     """Breadth first: each node that spare capacity leads to, with the node before it."""
-    parents: dict[Var | Op, Var | Op | None] = dict.fromkeys(sources)
-    for node in (queue := list(parents)):
+    parents: Parents = dict.fromkeys(sources)
+    queue = collections.deque(parents)
+    while queue:
+        node = queue.popleft()
         for other, capacity in spare[node].items():
             if capacity and other not in parents:
                 parents[other] = node
@@ -117,15 +156,13 @@ def _search(
     return parents
 
 
-def _augment(
-    spare: dict[Var | Op, dict[Var | Op, float]],
-    parents: dict[Var | Op, Var | Op | None],
-    node: Var | Op,
-    flow: int,
-) -> int:
+def _augment(spare: Capacities, parents: Parents, node: Node, flow: int) -> int:
     """Send up to `flow` along the path to a node, and say how much that was."""
     edges = []
-    while flow and (parent := parents[node]) is not None:
+    while flow:
+        parent = parents[node]
+        if parent is None:
+            break
         flow = int(min(flow, spare[parent][node]))
         edges.append((parent, node))
         node = parent

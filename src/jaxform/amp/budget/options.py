@@ -52,20 +52,28 @@ def steps(choices: Sequence[Sequence[Option]]) -> list[tuple[int, int]]:
     This is the greedy solution of a multiple-choice knapsack. Of equal steps the earlier piece's
     comes first, since its memory would be held for longest.
     """
-    ranked = (
-        (price, piece, k)
-        for piece, options in enumerate(choices)
-        for k, price in enumerate(_prices(options), 1)
-    )
-    return [(piece, k) for _, piece, k in sorted(ranked)]
+    priced = []
+    for piece, options in enumerate(choices):
+        for option, price in enumerate(_prices(options), start=1):
+            priced.append((price, piece, option))
+    return [(piece, option) for _, piece, option in sorted(priced)]
 
 
 def _prices(options: Sequence[Option]) -> list[float]:
     """For each step, the slope of the options' lower convex hull. So prices never fall."""
-    slope = lambda i, j: (options[j].work - options[i].work) / (options[i].size - options[j].size)
+
+    def slope(i: int, j: int) -> float:
+        extra_work = options[j].work - options[i].work
+        saved_bytes = options[i].size - options[j].size
+        return extra_work / saved_bytes
+
     hull = [0]
     for k in range(1, len(options)):
         while len(hull) > 1 and slope(hull[-2], hull[-1]) >= slope(hull[-1], k):
             hull.pop()
         hull.append(k)
-    return [slope(i, j) for i, j in itertools.pairwise(hull) for _ in range(i, j)]
+
+    prices = []
+    for i, j in itertools.pairwise(hull):
+        prices += [slope(i, j)] * (j - i)
+    return prices

@@ -38,7 +38,8 @@ class LayerPlanner:
             is_construct = layers.is_planned_inside(part.ops[0])
             piece = NestedLayers(part, varied, self) if is_construct else Layer(part, varied)
             self._pieces[key] = part, piece
-        return self._pieces[key][1]
+        _, planned = self._pieces[key]
+        return planned
 
 
 class Layer:
@@ -49,43 +50,52 @@ class Layer:
         self._linearized = functools.cache(functools.partial(Linearized, part, types))
         self.options = [Option(0, 0, frozenset(), part)]
         self.varied_outputs = _inexact(part.outputs) if varied else ()
-        is_repeatable = all(map(costs.is_repeatable, part.ops))
-        if not (varied and all(hasattr(v.aval, "dtype") for v in (*part.inputs, *part.outputs))):
+        has_only_arrays = all(hasattr(v.aval, "dtype") for v in (*part.inputs, *part.outputs))
+        if not (varied and has_only_arrays):
             return
         try:
             linearized = self._linearized(varied)
         except (ValueError, TypeError, NotImplementedError):
             return  # It has no derivative in some input, which the caller may never ask for.
         self.varied_outputs = linearized.varied_outputs
+
         default, *others = linearized.cuts
         # Equal layers share these options, so with `jit` JAX differentiates each only once.
         options = [Option(default.size, 0, linearized.kept_inputs, _jitted(part))]
-        for cut in others if is_repeatable else ():
-            run = _jitted(with_cut(part, functools.partial(self._cheapest, cut.size)))
-            options.append(Option(cut.size, cut.work, frozenset(range(len(types))), run))
+        if all(map(costs.is_repeatable, part.ops)):
+            all_inputs = frozenset(range(len(types)))
+            for cut in others:
+                run = _jitted(with_cut(part, functools.partial(self._cheapest, cut.size)))
+                options.append(Option(cut.size, cut.work, all_inputs, run))
         self.options = frontier(options)
 
     def _cheapest(self, size: int, varied: Indices) -> tuple[Linearized, MinCut]:
         """With frozen weights, fewer inputs are varied than were planned for."""
         linearized = self._linearized(varied)
-        return linearized, min((x for x in linearized.cuts if x.size <= size), key=lambda x: x.work)
+        fitting = [cut for cut in linearized.cuts if cut.size <= size]
+        return linearized, min(fitting, key=lambda cut: cut.work)
 
 
 class NestedLayers:
     """A scan, branch, `shard_map` or long call. `part` is that one operation."""
 
     def __init__(self, part: Body, varied: Indices, planner: LayerPlanner) -> None:
-        (self._op,), self._part = part.ops, part
-        op, reached = self._op, {part.inputs[i] for i in varied}
-        operands = {i for i, v in enumerate(op.inputs) if type(v) is Var and v in reached}
-        if op.kind == "loop" and operands:
-            operands |= {*loops.carries(op)} & {*_inexact(op.inputs)}
+        (op,) = part.ops
+        self._op = op
+        self._part = part
+        has_tangent = {part.inputs[i] for i in varied}
+        operands = {i for i, v in enumerate(op.inputs) if type(v) is Var and v in has_tangent}
+        if op.kind == "loop" and operands:  # Any float carry may gain a tangent at a later step.
+            operands |= set(loops.carries(op)) & set(_inexact(op.inputs))
 
         def plan(body: Body) -> Chain:
             inputs = tuple(i for i, operand in enumerate(body.operands) if operand in operands)
             return planner.chain(body, inputs)
 
-        self._chains = [*map(plan, op.bodies)] if op.kind != "shard" else _in_shard_map(op, plan)
+        if op.kind == "shard":
+            self._chains = _in_shard_map(op, plan)
+        else:
+            self._chains = [plan(body) for body in op.bodies]
         results = {
             op.outputs[result]
             for body, chain in zip(op.bodies, self._chains, strict=True)
@@ -103,8 +113,11 @@ class NestedLayers:
             yield self._with(chosen)
 
     def _with(self, chosen: Sequence[Option]) -> Option:
-        op, size, work, kept = self._op, 0, 0, set[int | None]()
+        """The construct's option that runs each of its bodies in the chosen way."""
+        op = self._op
         carries = loops.carries(op)
+        size = work = 0
+        kept: set[int | None] = set()
         for body, option in zip(op.bodies, chosen, strict=True):
             carried = sum(costs.nbytes(body.inputs[i]) for i in carries if i in option.kept_inputs)
             size += self._copies * (option.size + carried)
@@ -116,21 +129,27 @@ class NestedLayers:
         return Option(size, work, kept_inputs, self._applying(op.using(_Replace(runs))))
 
     def _in_groups(self) -> Iterator[Option]:
-        op, (body, *_), least = self._op, self._op.bodies, self._chains[0].options[-1]
-        if not (loops.carries(op) and costs.is_repeatable(op)):
+        """For a scan, the options that keep its carry only at every few steps."""
+        op = self._op
+        carries = loops.carries(op)
+        if not (carries and costs.is_repeatable(op)):
             return
-        carried = sum(costs.nbytes(body.inputs[i]) for i in loops.carries(op))
-        inputs = frozenset(range(len(self._part.inputs)))
-        rows = sum(map(costs.nbytes, body.inputs[loops.carries(op)[-1] + 1 :]))
-        for length in loops.group_lengths(self._copies):
-            count = -(-self._copies // length)
+        body = op.bodies[0]
+        trips = self._copies
+        least = self._chains[0].options[-1]
+        all_inputs = frozenset(range(len(self._part.inputs)))
+        carry_bytes = sum(costs.nbytes(body.inputs[i]) for i in carries)
+        row_bytes = sum(map(costs.nbytes, body.inputs[carries[-1] + 1 :]))
+        for length in loops.group_lengths(trips):
+            size = math.ceil(trips / length) * carry_bytes
             # XLA copies a group's rows of the scanned inputs, and those of their gradient.
-            if count * carried + 2 * length * rows >= self._copies * carried:
+            copied = 2 * length * row_bytes
+            if size + copied >= trips * carry_bytes:
                 continue
-            # The work hardly differs, so the shortest groups that fit come first.
-            work = self._copies * (least.work + costs.total_work(body)) + length
+            # The work hardly differs, so adding `length` puts the shortest groups that fit first.
+            work = trips * (least.work + costs.total_work(body)) + length
             run = self._applying(loops.in_groups(op, least.run, length))
-            yield Option(count * carried, work, inputs, run)
+            yield Option(size, work, all_inputs, run)
 
     @property
     def _copies(self) -> int:
@@ -164,7 +183,8 @@ def _jitted(run: Flat) -> Flat:
 
 def _in_shard_map(op: Op, plan: Callable[[Body], Chain]) -> list[Chain]:
     """Planning traces the body, which needs the mesh's axes to be bound."""
-    (body,), chains = op.bodies, []
+    (body,) = op.bodies
+    chains = []
 
     def run(*args: Array) -> Sequence[Array]:
         chains.append(plan(body))
