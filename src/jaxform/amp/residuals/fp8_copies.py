@@ -72,9 +72,14 @@ def kept(copy: fp8.Quantised) -> fp8.Quantised:
 def marks(
     decisions: Decisions, others: Mapping[Var, Mark]
 ) -> dict[Var, Callable[[Array | Box], WithFp8Copy]]:
-    """For the activations that are quantised where they are computed."""
-    pairs = _activations(decisions)
-    return {var: functools.partial(_with_copy, axes, others.get(var)) for var, axes in pairs}
+    """What makes the FP8 copy of each activation that is quantised where it is computed.
+
+    Each function also applies the variable's mark in `others`, if it has one.
+    """
+    return {
+        var: functools.partial(_with_copy, axes, others.get(var))
+        for var, axes in _activations(decisions)
+    }
 
 
 def norms(decisions: Decisions) -> dict[Op, Callable[..., Array | Box]]:
@@ -84,18 +89,30 @@ def norms(decisions: Decisions) -> dict[Op, Callable[..., Array | Box]]:
         last = decisions.uses.maker(var)
         if last is None or last.primitive.name != "mul" or var.aval.dtype != jnp.float32:
             continue
-        for op in (last, *filter(None, map(decisions.uses.maker, last.inputs))):
-            is_row = [
-                t.ndim == var.aval.ndim and all(t.shape[d] == 1 for d in axes)
-                for t in op.in_types[:2]
-            ]
-            if op.primitive.name == "mul" and op.outputs[0].aval == var.aval and any(is_row):
-                rules |= {last: _weighted, op: functools.partial(_normed, int(bool(is_row[1])))}
+        earlier = filter(None, map(decisions.uses.maker, last.inputs))
+        for op in (last, *earlier):
+            side = _row_factor(op, var, axes)
+            if side is not None:
+                rules[last] = _weighted
+                # A norm with no weights has one multiplication, and then this rule holds.
+                rules[op] = functools.partial(_normed, side)
                 break
     return rules
 
 
+def _row_factor(op: Op, activation: Var, axes: Dims) -> int | None:
+    """If `op` multiplies each row of the activation by one number, the position of that operand."""
+    if op.primitive.name != "mul" or op.outputs[0].aval != activation.aval:
+        return None
+    for side in (1, 0):
+        type_ = op.in_types[side]
+        if type_.ndim == activation.aval.ndim and all(type_.shape[d] == 1 for d in axes):
+            return side
+    return None
+
+
 def _activations(decisions: Decisions) -> Iterator[tuple[Var, Dims]]:
+    """The activations of FP8 matmuls that the body computes in float32, with their summed axes."""
     for i, decision in decisions.matmuls.items():
         if form := decision.fp8:
             var = decisions.body.ops[i].inputs[form.activation]
@@ -105,15 +122,17 @@ def _activations(decisions: Decisions) -> Iterator[tuple[Var, Dims]]:
 
 def _normed(side: int, op: Op, *args: Array | Box) -> Normed:
     arrays = op.unbox(*args)
-    return Normed(op(*arrays), *lax.stop_gradient((arrays[1 - side], arrays[side])))
+    value = op(*arrays)
+    base, factor = lax.stop_gradient((arrays[1 - side], arrays[side]))
+    return Normed(value, base, factor)
 
 
 def _weighted(op: Op, *args: Array | Box) -> Array | Box:
     for normed, other in (args, args[::-1]):
         if isinstance(normed, Normed):
-            return Normed(
-                op(*args), normed.base * lax.stop_gradient(materialize(other)), normed.factor
-            )
+            value = op(*args)
+            weights = lax.stop_gradient(materialize(other))
+            return Normed(value, normed.base * weights, normed.factor)
     return op(*args)
 
 

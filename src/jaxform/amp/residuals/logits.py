@@ -2,6 +2,16 @@
 
 A rebuilt logit is close to the real one only near its row's maximum. That is enough for a softmax,
 and for smooth functions of it. If anything else reads the logits, they are kept in float32.
+
+To tell, each value that depends on the logits is given a stage:
+
+    z = x @ w               LOGITS
+    s = z - z.max(-1)       SHIFTED
+    e = exp(s)              EXPONENTIAL
+    p = e / e.sum(-1)       PROBABILITY
+    log(p)                  LOGARITHM
+    z * 2                   RAW
+    tanh(z)                 Its derivative would be wrong, so z is kept in float32.
 """
 
 from __future__ import annotations
@@ -39,23 +49,24 @@ class _LogitReaders:
 
     def __init__(self) -> None:
         self.axes: set[tuple[int, ...]] = set()
-        self.is_softmax, self.is_smooth = False, True
+        self.is_softmax = False
+        self.is_smooth = True
 
-    def follow(self, ops: Sequence[Op], steps: dict[Var, _Stage]) -> dict[Var, _Stage]:
+    def follow(self, ops: Sequence[Op], stages: dict[Var, _Stage]) -> None:
+        """Add to `stages` the results of these operations that depend on the logits."""
         for op in ops:
-            operands = [None if type(v) is Literal else steps.get(v) for v in op.inputs]
+            operands = _read(stages, op.inputs)
             if any(operands) and self.is_smooth:
                 results = zip(op.outputs, self._through(op, operands), strict=False)
-                steps.update((v, step) for v, step in results if step)
-        return steps
+                stages.update((v, stage) for v, stage in results if stage)
 
     def _through(self, op: Op, operands: list[_Stage | None]) -> Sequence[_Stage | None]:
         name, first = op.primitive.name, operands[0]
         if op.kind in ("call", "custom_jvp"):
             (body,) = op.bodies
-            inputs = {v: s for v, s in zip(body.inputs, operands, strict=True) if s}
-            steps = self.follow(body.ops, inputs)
-            return [None if type(v) is Literal else steps.get(v) for v in body.outputs]
+            stages = {v: stage for v, stage in zip(body.inputs, operands, strict=True) if stage}
+            self.follow(body.ops, stages)
+            return _read(stages, body.outputs)
         if first is _Stage.LOGITS and name in ("reduce_max", "argmax"):  # The peak is exact.
             self.axes.add(tuple(op.params["axes"]))
             return ()
@@ -69,9 +80,14 @@ class _LogitReaders:
             return [_Stage.EXPONENTIAL]
         if name == "reduce_sum" and storage.is_long_sum(op.in_types[0], op.params["axes"]):
             return ()
-        step = _after(op, max(filter(None, operands)))
-        self.is_smooth &= step is not None
-        return () if is_matmul(op) else [step] * len(op.outputs)
+        stage = _after(op, worst=max(filter(None, operands)))
+        if stage is None:
+            self.is_smooth = False
+        return () if is_matmul(op) else [stage] * len(op.outputs)
+
+
+def _read(stages: dict[Var, _Stage], atoms: Sequence[Var | Literal]) -> list[_Stage | None]:
+    return [None if type(v) is Literal else stages.get(v) for v in atoms]
 
 
 def _after(op: Op, worst: _Stage) -> _Stage | None:
@@ -93,24 +109,43 @@ def _after(op: Op, worst: _Stage) -> _Stage | None:
 
 def find(decisions: Decisions, span: range) -> dict[Var, tuple[int, ...]]:
     """The logits in a checkpoint that may be stored so, each with the axes of its softmax."""
+    ops = decisions.body.ops
     logits: dict[Var, tuple[int, ...]] = {}
-    ops, pending = decisions.body.ops, set()  # What has come of half logits so far.
+    # The logits from half matmuls that have not reached a softmax yet.
+    candidates: set[Var] = set()
     for i in span:
-        op, decision = ops[i], decisions.matmuls.get(i)
-        mine = [v for v in op.inputs if type(v) is not Literal and v in pending]
+        op = ops[i]
+        read_candidates = [v for v in op.inputs if type(v) is not Literal and v in candidates]
         if op.primitive.name == "reduce_max" or decisions.summaries[i].has_exponential:
-            for v in mine:
-                pending.discard(v)
-                uses = _LogitReaders()
-                uses.follow(ops[span.start : span.stop], {v: _Stage.LOGITS})
-                if uses.is_softmax and uses.is_smooth and len(uses.axes) == 1:
-                    (logits[v],) = uses.axes
-        elif (decision.reason is None and not decision.is_tangent) if decision else mine:
-            pending.update(
-                v
-                for v in op.outputs
-                if decisions.is_logit(v)
-                and decisions.facts[v] & LINEAR_SINCE_MATMUL
-                and v.aval.dtype == jnp.float32
-            )
+            for var in read_candidates:
+                candidates.discard(var)
+                axes = _softmax_axes(ops[span.start : span.stop], var)
+                if axes is not None:
+                    logits[var] = axes
+            continue
+        decision = decisions.matmuls.get(i)
+        if decision:
+            is_from_half = decision.reason is None and not decision.is_tangent
+        else:
+            is_from_half = bool(read_candidates)
+        if is_from_half:
+            candidates.update(v for v in op.outputs if _is_candidate(decisions, v))
     return logits
+
+
+def _is_candidate(decisions: Decisions, var: Var) -> bool:
+    return (
+        decisions.is_logit(var)
+        and bool(decisions.facts[var] & LINEAR_SINCE_MATMUL)
+        and var.aval.dtype == jnp.float32
+    )
+
+
+def _softmax_axes(ops: Sequence[Op], logits: Var) -> tuple[int, ...] | None:
+    """The axes of the softmax that reads the logits, or None if rebuilding them is not safe."""
+    readers = _LogitReaders()
+    readers.follow(ops, {logits: _Stage.LOGITS})
+    if not (readers.is_softmax and readers.is_smooth and len(readers.axes) == 1):
+        return None
+    (axes,) = readers.axes
+    return axes

@@ -1,9 +1,9 @@
-"""Everything that this pass decides about one body."""
+"""What the backward pass of one body keeps, and in which dtype."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jax.extend.core import Var
 
@@ -31,46 +31,62 @@ class ResidualPlan:
     """
 
     def __init__(self, decisions: Decisions) -> None:
-        new_spans, ops = regions.find(decisions), decisions.body.ops
-        spans = [range(len(ops))] if decisions.context.checkpointed else new_spans
-        self.regions: dict[range, Callable[[Flat], Flat]] = {
-            span: storage.checkpoint_signs
-            if regions.needs_only_signs(decisions, span)
-            else storage.checkpoint
-            for span in new_spans
-        }
-        # As regions, equal mixtures are differentiated once. They have checkpoints of their own.
-        mixtures = (i for i, op in enumerate(ops) if summary.is_mixture(op))
-        self.regions |= {range(i, i + 1): storage.as_it_is for i in mixtures}
+        new_spans = regions.find(decisions)
+        # A checkpoint further out covers the whole body.
+        spans = [range(len(decisions.body.ops))] if decisions.context.checkpointed else new_spans
+        self.regions = _regions(decisions, new_spans)
         self.checkpointed = {i for span in spans for i in span}
-        self.cast_first, self.residual_adds = (
-            rounding.cast_first(decisions),
-            rounding.residual_adds(decisions),
-        )
-        self.upcasts = (
-            rounding.upcasts(decisions, new_spans) if decisions.policy.recompute else set()
-        )
+        self.stored_operands = _stored_operands(decisions, new_spans)
         self.marks: dict[Var, Mark] = {}
-        self.stored_operands: dict[int, list[int]] = {}
         for span in spans:
-            self._mark(decisions, span, is_new=bool(new_spans))
-        self.copies, self.norms = (
-            fp8_copies.marks(decisions, self.marks),
-            fp8_copies.norms(decisions),
-        )
-        for span in new_spans:
-            inputs = regions.half_inputs(decisions, span)
-            for i in filter(decisions.matmuls.__contains__, span if inputs else ()):
-                operands = enumerate(ops[i].inputs)
-                self.stored_operands[i] = [k for k, v in operands if type(v) is Var and v in inputs]
+            self.marks |= _marks(decisions, span, is_new=bool(new_spans))
 
-    def _mark(self, decisions: Decisions, span: range, *, is_new: bool) -> None:
-        """Fill in `marks` for one checkpoint. Of two marks for a variable, the later holds."""
-        dtype, marks = decisions.policy.dtype, self.marks
-        for var in rounding.leaving(decisions, span) if is_new else ():
+        self.cast_first = rounding.cast_first(decisions)
+        self.residual_adds = rounding.residual_adds(decisions)
+        self.upcasts: set[int] = set()
+        if decisions.policy.recompute:
+            self.upcasts = rounding.upcasts(decisions, new_spans)
+
+        self.copies = fp8_copies.marks(decisions, self.marks)
+        self.norms = fp8_copies.norms(decisions)
+
+
+def _regions(decisions: Decisions, spans: Sequence[range]) -> dict[range, Callable[[Flat], Flat]]:
+    wrappers: dict[range, Callable[[Flat], Flat]] = {}
+    for span in spans:
+        needs_only_signs = regions.needs_only_signs(decisions, span)
+        wrappers[span] = storage.checkpoint_signs if needs_only_signs else storage.checkpoint
+    # As regions, equal mixtures are differentiated once. They have checkpoints of their own.
+    for i, op in enumerate(decisions.body.ops):
+        if summary.is_mixture(op):
+            wrappers[range(i, i + 1)] = storage.as_it_is
+    return wrappers
+
+
+def _stored_operands(decisions: Decisions, spans: Sequence[range]) -> dict[int, list[int]]:
+    positions = {}
+    for span in spans:
+        inputs = regions.half_inputs(decisions, span)
+        if not inputs:
+            continue
+        for i in span:
+            if i in decisions.matmuls:
+                operands = enumerate(decisions.body.ops[i].inputs)
+                positions[i] = [k for k, v in operands if type(v) is Var and v in inputs]
+    return positions
+
+
+def _marks(decisions: Decisions, span: range, *, is_new: bool) -> dict[Var, Mark]:
+    """The marks in one checkpoint. Of two marks for a variable, the later holds."""
+    dtype = decisions.policy.dtype
+    marks: dict[Var, Mark] = {}
+    if is_new:
+        for var in rounding.leaving(decisions, span):
             marks[var] = functools.partial(storage.held_in_half, dtype)
-        for var in rounding.biased(decisions, span):
-            marks[var] = functools.partial(storage.with_half_cotangent, dtype)
-        marks |= dict.fromkeys(regions.always_saved(decisions, span), storage.stored)
-        for var, axes in logits.find(decisions, span).items():
-            marks[var] = functools.partial(storage.softmax_logits, axes, dtype)
+    for var in rounding.biased(decisions, span):
+        marks[var] = functools.partial(storage.with_half_cotangent, dtype)
+    for var in regions.always_saved(decisions, span):
+        marks[var] = storage.stored
+    for var, axes in logits.find(decisions, span).items():
+        marks[var] = functools.partial(storage.softmax_logits, axes, dtype)
+    return marks

@@ -3,14 +3,15 @@
 One checkpoint around everything would store least, but would then recompute it all at once. So
 a body is cut after a matmul wherever that stores nothing more, and wherever little is live,
 which in a residual network is the stream between two blocks.
+
+A cut at index `i` lies just before operation `i`.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Literal, Var
@@ -26,30 +27,39 @@ from ..analysis.origins import ACTIVATION, LINEAR_SINCE_MATMUL, has_kind
 _MATMULS_IN_A_LAYER = 8
 # A cut is free if what else it stores is this much smaller than the matmul's result.
 _NEGLIGIBLE = 8
+_HALF_ITEMSIZE = 2
 
 
 def find(decisions: Decisions) -> list[range]:
     """The ranges of operations to checkpoint."""
-    op_summaries = decisions.summaries[:-1]
-    has_half = any(
-        decisions.matmuls[i].reason is None
-        if i in decisions.matmuls
-        else inner.has_undecided_matmul
-        for i, inner in enumerate(op_summaries)
-    )
     policy = decisions.policy
-    if policy.dtype == jnp.float32 or not (
-        has_half and policy.recompute and decisions.context.may_checkpoint
-    ):
+    is_allowed = policy.recompute and decisions.context.may_checkpoint
+    if policy.dtype == jnp.float32 or not is_allowed or not _may_have_half_matmul(decisions):
         return []
+    op_summaries = decisions.summaries[:-1]
     barriers = {
-        i for i, c in enumerate(op_summaries) if c.is_barrier or c.matmuls > _MATMULS_IN_A_LAYER
+        i
+        for i, contents in enumerate(op_summaries)
+        if contents.is_barrier or contents.matmuls > _MATMULS_IN_A_LAYER
     }
     edges = {0, len(op_summaries), *barriers, *(i + 1 for i in barriers)}
-    spans = itertools.pairwise(
-        sorted(_split_long_spans(decisions, edges | _cuts(decisions, barriers)))
+    edges |= _cuts(decisions, barriers)
+    edges = _split_long_spans(decisions, edges)
+    return [
+        _trim_span(decisions, range(start, stop))
+        for start, stop in itertools.pairwise(sorted(edges))
+        if start not in barriers
+    ]
+
+
+def _may_have_half_matmul(decisions: Decisions) -> bool:
+    """Whether one of the body's own matmuls is half, or one further in is yet to be decided."""
+    if any(decision.reason is None for decision in decisions.matmuls.values()):
+        return True
+    return any(
+        contents.has_undecided_matmul and i not in decisions.matmuls
+        for i, contents in enumerate(decisions.summaries[:-1])
     )
-    return [_trim_span(decisions, range(a, b)) for a, b in spans if a not in barriers]
 
 
 def _trim_span(decisions: Decisions, span: range) -> range:
@@ -75,55 +85,89 @@ def _is_weight_move_or_index(decisions: Decisions, index: int) -> bool:
     op = decisions.body.ops[index]
     if decisions.summaries[index].matmuls or union(decisions.facts_of(op.inputs)) & ACTIVATION:
         return False
-    return op.primitive.name in families.MOVES or not any(
-        has_kind(t, jnp.inexact) for t in op.out_types
-    )
+    if op.primitive.name in families.MOVES:
+        return True
+    return not any(has_kind(type_, jnp.inexact) for type_ in op.out_types)
+
+
+class _Liveness:
+    """How long each result in a body is needed, and what it would take to store.
+
+    Attributes:
+        last_use: The index of the last reader of each variable that has one.
+        live: For each index, the bytes that the operations before it pass to the others.
+        dying: For each index, the variables that are last read there, with their makers' indices.
+    """
+
+    def __init__(self, decisions: Decisions) -> None:
+        ops = decisions.body.ops
+        self._in_half = decisions.in_half
+        readers = enumerate([*(op.inputs for op in ops), decisions.body.outputs])
+        self.last_use = {v: i for i, atoms in readers for v in atoms if type(v) is not Literal}
+
+        self.dying: list[list[tuple[Var, int]]] = [[] for _ in range(len(ops) + 1)]
+        changes = [0] * (len(ops) + 2)
+        for i, op in enumerate(ops):
+            for var in op.outputs:
+                if var in self.last_use:
+                    nbytes = self.stored_bytes(var)
+                    changes[i + 1] += nbytes
+                    changes[self.last_use[var] + 1] -= nbytes
+                    self.dying[self.last_use[var]].append((var, i))
+        self.live = list(itertools.accumulate(changes))
+
+    def stored_bytes(self, var: Var) -> int:
+        if var in self._in_half:
+            return size(var.aval) * _HALF_ITEMSIZE
+        dtype = getattr(var.aval, "dtype", None)  # A token has none.
+        return size(var.aval) * getattr(dtype, "itemsize", 0)
 
 
 def _cuts(decisions: Decisions, barriers: set[int]) -> set[int]:
     """The indices at which one checkpoint should end and the next begin."""
-    ops = decisions.body.ops
-    in_half = decisions.in_half
-    readers = enumerate([*(op.inputs for op in ops), decisions.body.outputs])
-    last_use = {v: i for i, atoms in readers for v in atoms if type(v) is not Literal}
+    liveness = _Liveness(decisions)
+    result_bytes = _candidate_cuts(decisions, barriers, liveness)
+    dips = _local_minima(list(result_bytes), liveness.live)
 
-    def stored_bytes(v: Var) -> int:
-        width = 2 if v in in_half else getattr(getattr(v.aval, "dtype", None), "itemsize", 0)
-        return size(v.aval) * width
-
-    # `live[i]` is the bytes that the operations before `i` pass to the others.
-    changes = [0] * (len(ops) + 2)
-    dying: list[list[tuple[Any, int]]] = [[] for _ in range(len(ops) + 1)]
-    for i, op in enumerate(ops):
-        for v in filter(last_use.__contains__, op.outputs):
-            changes[i + 1] += stored_bytes(v)
-            changes[last_use[v] + 1] -= stored_bytes(v)
-            dying[last_use[v]].append((v, i))
-    live = list(itertools.accumulate(changes))
-
-    result_bytes_by_cut = {
-        min(_linear_run(decisions, i, barriers), key=live.__getitem__): sum(
-            map(stored_bytes, op.outputs)
-        )
-        for i, op in enumerate(ops)
-        if decisions.summaries[i].matmuls
-        and i not in barriers
-        and not any(map(decisions.is_logit, op.outputs))
-    }
-    levels = [0, *(live[i] for i in result_bytes_by_cut), math.inf]
-    local_minima = {
-        i for k, i in enumerate(result_bytes_by_cut) if levels[k] >= live[i] <= levels[k + 2]
-    }
-
-    cuts, start, extra = set(), 0, 0  # `extra` is what a cut would add to the stored values.
-    for i, op in enumerate(ops):
-        extra += sum(stored_bytes(v) for v in op.outputs if v in last_use and v not in in_half)
-        extra -= sum(stored_bytes(v) for v, born in dying[i] if born >= start and v not in in_half)
-        is_free = extra * _NEGLIGIBLE <= result_bytes_by_cut.get(i + 1, -1)
-        if is_free or i + 1 in local_minima or i in barriers:
-            cuts.add(i + 1)
-            start, extra = i + 1, 0
+    cuts = set()
+    start = 0
+    # What a cut would add to the stored values. Half results are stored in any case.
+    extra = 0
+    for i, op in enumerate(decisions.body.ops):
+        for var in op.outputs:
+            if var in liveness.last_use and var not in decisions.in_half:
+                extra += liveness.stored_bytes(var)
+        for var, made_at in liveness.dying[i]:
+            if made_at >= start and var not in decisions.in_half:
+                extra -= liveness.stored_bytes(var)
+        cut = i + 1
+        is_free = extra * _NEGLIGIBLE <= result_bytes.get(cut, -1)
+        if is_free or cut in dips or i in barriers:
+            cuts.add(cut)
+            start = cut
+            extra = 0
     return cuts
+
+
+def _candidate_cuts(
+    decisions: Decisions, barriers: set[int], liveness: _Liveness
+) -> dict[int, int]:
+    """The best place for a cut after each matmul, with the bytes of that matmul's results."""
+    result_bytes = {}
+    for i, op in enumerate(decisions.body.ops):
+        if not decisions.summaries[i].matmuls or i in barriers:
+            continue
+        if any(map(decisions.is_logit, op.outputs)):
+            continue
+        cut = min(_linear_run(decisions, i, barriers), key=liveness.live.__getitem__)
+        result_bytes[cut] = sum(map(liveness.stored_bytes, op.outputs))
+    return result_bytes
+
+
+def _local_minima(cuts: Sequence[int], live: Sequence[int]) -> set[int]:
+    """The cuts at which no more is live than at the one before and the one after."""
+    levels = [0, *(live[cut] for cut in cuts), math.inf]
+    return {cut for k, cut in enumerate(cuts) if live[cut] <= min(levels[k], levels[k + 2])}
 
 
 def _split_long_spans(decisions: Decisions, edges: set[int]) -> set[int]:
@@ -131,9 +175,11 @@ def _split_long_spans(decisions: Decisions, edges: set[int]) -> set[int]:
 
     A chain of matmuls that all give logits offers no other place for a cut.
     """
-    count, cuts = 0, set(edges)
+    cuts = set(edges)
+    count = 0
     for i, inner_summary in enumerate(decisions.summaries[:-1]):
-        count = 0 if i in edges else count
+        if i in edges:
+            count = 0
         if inner_summary.matmuls and count >= _MATMULS_IN_A_LAYER:
             cuts.add(i)
             count = 0
@@ -158,21 +204,20 @@ def _is_linear(decisions: Decisions, index: int) -> bool:
     return bool(is_shallow) and not decisions.summaries[index].matmuls
 
 
-def always_saved(decisions: Decisions, span: range) -> list[Any]:
+def always_saved(decisions: Decisions, span: range) -> list[Var]:
     """The variables in a checkpoint that are saved, although they are cheap to recompute.
 
     Random numbers, or a mask made straight from them, are smaller than the raw random bits. A
     comparison of two activations could come out differently if one of them were recomputed.
     """
     drawn: set[Var] = set()
-    kept: list[Any] = []
+    kept: list[Var] = []
     for i in span:
         op, inner_summary = decisions.body.ops[i], decisions.summaries[i]
-        name, inputs = op.primitive.name, [v for v in op.inputs if type(v) is not Literal]
-        compares = name in families.COMPARISONS
-        if (inner_summary.has_random_draws and not inner_summary.matmuls) or (
-            compares and drawn.intersection(inputs)
-        ):
+        draws = inner_summary.has_random_draws and not inner_summary.matmuls
+        compares = op.primitive.name in families.COMPARISONS
+        masks = compares and any(type(v) is not Literal and v in drawn for v in op.inputs)
+        if draws or masks:
             drawn.update(op.outputs)
             kept += op.outputs
         elif compares and all(bits & ACTIVATION for bits in read(decisions.facts, op.inputs)):
@@ -187,17 +232,17 @@ def half_inputs(decisions: Decisions, span: range) -> set[Var]:
     """
     ops = decisions.body.ops
     made = {v for i in span for v in ops[i].outputs}
-    wanted: set[Var] = set()
-    needed: set[Var] = set()
+    multiplied: set[Var] = set()
+    needed: set[Var] = set()  # The backward pass reads these in float32, or recomputes from them.
     for i in reversed(span):
         decision, op = decisions.matmuls.get(i), ops[i]
         inputs = {v for v in op.inputs if type(v) is not Literal}
         if decision and decision.reason is None:
-            wanted |= {v for v in inputs - made if decisions.facts[v] & ACTIVATION}
+            multiplied |= {v for v in inputs - made if decisions.facts[v] & ACTIVATION}
             needed |= inputs & made
         elif op.primitive.name not in families.ADDITIONS or needed.intersection(op.outputs):
             needed |= inputs
-    return wanted - needed - decisions.in_half
+    return multiplied - needed - decisions.in_half
 
 
 def needs_only_signs(decisions: Decisions, span: range) -> bool:

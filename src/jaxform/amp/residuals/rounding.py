@@ -25,20 +25,25 @@ _CHOICES = names("copy pvary reshape rev slice squeeze transpose")
 _COSTLY_CHOICES = families.TRANSFERS | families.POOLS
 _PARTS = names("dynamic_slice reshape slice squeeze transpose")
 _VIEWS = names("reshape squeeze transpose")
-_NEARBY = 6
-_KINDS = ACTIVATION | TANGENT
+_ANY_CHOICES = _CHOICES | _COSTLY_CHOICES
+_CHEAP_STEPS = families.CHEAP - REDUCTIONS
+# How many cheap steps may lie between an activation function's input and its costly operation.
+_STEPS_IN_AN_ACTIVATION = 6
 
 
 def cast_first(decisions: Decisions) -> set[int]:
     """The pools and transfers that can run in half, because their results will be rounded."""
-    ops, choices = decisions.body.ops, set()
+    ops = decisions.body.ops
+    rounded_later: set[int] = set()
     for i, op in reversed(list(enumerate(ops))):
-        if op.primitive.name in _CHOICES | _COSTLY_CHOICES and len(op.inputs) == 1:
-            readers = decisions.uses.readers(var := op.outputs[0])
-            is_rounded = readers and all(r in choices or decisions.rounds(r, var) for r in readers)
-            if is_rounded or i in decisions.activations:
-                choices.add(i)
-    costly = (i for i in choices if ops[i].primitive.name in _COSTLY_CHOICES)
+        if op.primitive.name not in _ANY_CHOICES or len(op.inputs) != 1:
+            continue
+        var = op.outputs[0]
+        readers = decisions.uses.readers(var)
+        all_round = all(r in rounded_later or decisions.rounds(r, var) for r in readers)
+        if (readers and all_round) or i in decisions.activations:
+            rounded_later.add(i)
+    costly = (i for i in rounded_later if ops[i].primitive.name in _COSTLY_CHOICES)
     return {i for i in costly if ops[i].in_types[0].dtype == "float32"}
 
 
@@ -47,16 +52,26 @@ def residual_adds(decisions: Decisions) -> dict[int, int]:
 
     Left alone, XLA keeps the stream's last two terms in place of their sum, which takes more room.
     """
-    positions, ops = {}, decisions.body.ops
-    for i, op in enumerate(ops if decisions.in_half else ()):
+    if not decisions.in_half:
+        return {}
+    positions = {}
+    for i, op in enumerate(decisions.body.ops):
         if op.primitive.name == "add" and _are_alike_in_float32(op):
-            for k, var in enumerate(op.inputs):
-                maker = decisions.uses.maker(var)
-                is_sum = maker is not None and maker.primitive.name == "add"
-                is_plain = is_sum and decisions.facts[var] & _KINDS == ACTIVATION
-                if is_plain and structure.of(decisions.body).has_fed_a_matmul(var, i):
-                    positions[i] = k
+            for position, var in enumerate(op.inputs):
+                if _is_stream(decisions, var, i):
+                    positions[i] = position
     return positions
+
+
+def _is_stream(decisions: Decisions, var: Var, index: int) -> bool:
+    """Whether it is a sum of activations that has fed a matmul before the operation at `index`."""
+    maker = decisions.uses.maker(var)
+    if maker is None or maker.primitive.name != "add":
+        return False
+    facts = decisions.facts[var]
+    if not facts & ACTIVATION or facts & TANGENT:
+        return False
+    return structure.of(decisions.body).has_fed_a_matmul(var, index)
 
 
 def leaving(decisions: Decisions, span: range) -> list[Var]:
@@ -101,33 +116,47 @@ def biased(decisions: Decisions, span: range) -> list[Var]:
             facts = read(decisions.facts, op.inputs)
             is_bias = [bits & (VARIES | ACTIVATION) == VARIES for bits in facts]
             if any(v in decisions.in_half and is_bias[1 - k] for k, v in enumerate(op.inputs)):
-                sums += [v for v in op.outputs if _is_activated(decisions, v, _NEARBY)]
+                (total,) = op.outputs
+                if _is_activated(decisions, total, _STEPS_IN_AN_ACTIVATION):
+                    sums.append(total)
     return sums
 
 
 def upcasts(decisions: Decisions, spans: Sequence[range]) -> set[int]:
     """The casts from half to float32, and slices of them, that would be stored as float32."""
-    ops, span_of = decisions.body.ops, {i: span for span in spans for i in span}
+    ops = decisions.body.ops
+    span_of = {i: span for span in spans for i in span}
 
-    def chain(index: int) -> set[int]:
-        indices, is_stored = set(), False
+    def steps_to_storage(index: int) -> set[int]:
+        """This operation and the slices after it, as far as they lead to a stored value."""
+        steps: set[int] = set()
+        is_stored = False
         for reader in decisions.uses.readers(ops[index].outputs[0]):
-            if reader < len(ops) and ops[reader].primitive.name in _PARTS:
-                indices |= chain(reader)
-            is_call = reader < len(ops) and summary.code_of(ops[reader])
-            is_stored |= bool(is_call) or (reader in span_of and index not in span_of[reader])
-        return indices | {index} if indices or is_stored else set()
+            if reader == len(ops):  # It is a result of the body.
+                continue
+            if ops[reader].primitive.name in _PARTS:
+                steps |= steps_to_storage(reader)
+            enters_checkpoint = reader in span_of and index not in span_of[reader]
+            if enters_checkpoint or summary.code_of(ops[reader]):
+                is_stored = True
+        if steps or is_stored:
+            steps.add(index)
+        return steps
 
-    casts = (
-        i
-        for i, op in enumerate(ops)
-        if op.primitive.name == "convert_element_type"
+    indices: set[int] = set()
+    for i, op in enumerate(ops):
+        if _widens_a_matrix(op) and not decisions.facts[op.outputs[0]] & TANGENT:
+            indices |= steps_to_storage(i)
+    return indices
+
+
+def _widens_a_matrix(op: Op) -> bool:
+    return (
+        op.primitive.name == "convert_element_type"
         and op.in_types[0].dtype in HALVES
         and op.out_types[0].dtype == "float32"
         and op.out_types[0].ndim > 1
-        and not decisions.facts[op.outputs[0]] & TANGENT
     )
-    return set().union(*map(chain, casts))
 
 
 def _is_float32_of_variables(op: Op) -> bool:
@@ -139,15 +168,15 @@ def _are_alike_in_float32(op: Op) -> bool:
 
 
 def _is_activated(decisions: Decisions, var: Var, steps: int) -> bool:
+    """Whether it reaches a transcendental function within this many cheap steps."""
     ops = decisions.body.ops
     for i in decisions.uses.readers(var):
         if i == len(ops) or decisions.summaries[i].matmuls:
             continue
         if _is_costly(ops[i]):
             return True
-        name = ops[i].primitive.name
-        onward = ops[i].outputs if steps and name in families.CHEAP - REDUCTIONS else ()
-        if any(_is_activated(decisions, v, steps - 1) for v in onward):
+        may_go_on = steps > 0 and ops[i].primitive.name in _CHEAP_STEPS
+        if may_go_on and any(_is_activated(decisions, v, steps - 1) for v in ops[i].outputs):
             return True
     return False
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import typing
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.typing import DTypeLike
 
 from jaxform import Box, markers
@@ -21,6 +21,7 @@ from jaxform._analysis.matmuls import MATMULS
 from jaxform._common.functions import Flat
 
 _STORED = "autocast"
+# The totals of rows this long take little room beside their terms.
 _LONG_ROW = 16
 
 
@@ -39,7 +40,8 @@ def is_long_sum(operand: jax.core.ShapedArray, axes: Sequence[int]) -> bool:
     return not isinstance(terms, int) or terms >= _LONG_ROW
 
 
-def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
+def _is_saved(primitive: Primitive, *types: ShapedArray, **params: object) -> bool:
+    """The checkpoint policy: whether the backward pass keeps an operation's results."""
     if any(jnp.issubdtype(type_.dtype, jnp.complexfloating) for type_ in types):
         return False  # JAX fails where a checkpoint stores a complex result.
     if primitive.name == "name":
@@ -47,13 +49,14 @@ def _is_saved(primitive: Primitive, *types: Any, **params: Any) -> bool:
     if primitive.name == "reduce_sum":
         # A row's total takes little room, and with it the rest fuses into its readers. Not so a
         # maximum: its derivative needs it to equal an element that may have been recomputed.
-        return is_long_sum(types[0], params["axes"])
+        return is_long_sum(types[0], typing.cast(Sequence[int], params["axes"]))
     if primitive.name == "stop_gradient":  # The peak of a softmax, which has no such derivative.
         return types[0].shape[-1:] == (1,)
     if primitive.name == "copy":
         return types[0].dtype in (jnp.bfloat16, jnp.float16)
     if primitive.name == "custom_jvp_call":  # In a checkpoint, it is cheap or a half matmul.
-        return any(eqn.primitive.name in MATMULS for eqn in params["call_jaxpr"].eqns)
+        function = typing.cast(ClosedJaxpr, params["call_jaxpr"])
+        return any(eqn.primitive.name in MATMULS for eqn in function.eqns)
     return primitive.name not in families.CHEAP
 
 
@@ -92,7 +95,7 @@ class HeldInHalf(Box):
     half: jax.Array
 
     @property
-    def type(self) -> Any:
+    def type(self) -> ShapedArray:
         return jax.typeof(self.half).update(dtype=jnp.dtype(jnp.float32))
 
     @functools.cached_property
@@ -152,7 +155,8 @@ def half_relu(dtype: DTypeLike, x: jax.Array) -> jax.Array:
 def _half_relu_jvp(
     dtype: DTypeLike, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    half, tangent = stored(half_relu(dtype, *primals)), tangents[0].astype(dtype)
+    half = stored(half_relu(dtype, *primals))
+    tangent = tangents[0].astype(dtype)
     return half, lax.select(half > 0, tangent, jnp.zeros_like(tangent))
 
 
@@ -182,9 +186,11 @@ def softmax_logits(axes: tuple[int, ...], dtype: DTypeLike, logits: jax.Array) -
 @softmax_logits.defjvp
 def _softmax_logits_jvp(
     axes: tuple[int, ...], dtype: DTypeLike, primals: Sequence[Array], tangents: Sequence[Array]
-) -> Any:
+) -> tuple[Array, Array]:
     (logits,), (tangent,) = primals, tangents
     peak = jnp.max(lax.stop_gradient(logits), axes, keepdims=True, initial=-jnp.inf)
     peak = stored(jnp.where(jnp.isfinite(peak), peak, 0.0))
-    offsets = stored(jnp.maximum(logits - peak, float(jnp.finfo(dtype).min)).astype(dtype))
-    return markers.stand_in(logits, peak + offsets.astype(logits.dtype)), tangent
+    lowest = float(jnp.finfo(dtype).min)  # An offset must stay finite in half, even under a mask.
+    offsets = stored(jnp.maximum(logits - peak, lowest).astype(dtype))
+    rebuilt = peak + offsets.astype(logits.dtype)
+    return markers.stand_in(logits, rebuilt), tangent
