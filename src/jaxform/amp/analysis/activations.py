@@ -31,10 +31,9 @@ def find(
     uses = Uses(body)
 
     def may_round(var: Var) -> bool:
-        is_activation = (
-            var.aval.dtype == "float32" and facts[var] & (ACTIVATION | TANGENT) == ACTIVATION
-        )
-        return is_activation and not demands.get(var, 0) & (LOGIT | NEEDS_FLOAT32)
+        if var.aval.dtype != "float32" or not facts[var] & ACTIVATION or facts[var] & TANGENT:
+            return False
+        return not demands.get(var, 0) & (LOGIT | NEEDS_FLOAT32)
 
     return {
         i

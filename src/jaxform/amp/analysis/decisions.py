@@ -30,7 +30,8 @@ from .origins import PATTERNS_SHIFT, TANGENT, VARIES
 from .precision import NEEDS, ORIGINS
 from .uses import Uses
 
-_TOTAL = 1024
+# A result this many times smaller than both operands is a total. Rounding it would save nothing.
+_TOTAL_RATIO = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +77,15 @@ class Decisions:
         self, body: Body, policy: CastPolicy, context: Context | None, paths: Sequence[str] = ()
     ) -> None:
         if context is None:
-            inputs = tuple(VARIES | m << PATTERNS_SHIFT for m in map(policy.matching_path, paths))
+            matches = map(policy.matching_path, paths)
+            inputs = tuple(VARIES | (patterns << PATTERNS_SHIFT) for patterns in matches)
             outputs = (LOGIT,) * len(body.outputs)
         else:
             inputs = ORIGINS.of_inputs(body, context.facts)
             outputs = NEEDS.of_outputs(body, context.demands)
-        self.body, self.policy, self.context = body, policy, context or Context((), ())
+        self.body = body
+        self.policy = policy
+        self.context = context or Context((), ())
         self.summaries = summary.of_ops(body)
         self.facts = ORIGINS.solve(body, inputs)
         self.demands = NEEDS.solve(body, outputs, inputs)
@@ -89,9 +93,10 @@ class Decisions:
     @functools.cached_property
     def matmuls(self) -> dict[int, Decision]:
         """The decision for each of the body's own matmuls, by its index."""
-        ops = enumerate(self.body.ops)
         return {
-            i: self._with_fp8(op, self._decide(op)) for i, op in ops if summary.is_undecided(op)
+            i: self._with_fp8(op, self._decide(op))
+            for i, op in enumerate(self.body.ops)
+            if summary.is_undecided(op)
         }
 
     @functools.cached_property
@@ -135,19 +140,23 @@ class Decisions:
         # Experts' weights may be rounded inside their operation, and then are no factors.
         operands = op.inputs if summary.is_mixture(op) else op.inputs[: summary.factors(op)]
         by_path = union(self.facts_of(operands)) >> PATTERNS_SHIFT
-        return by_path | self.policy.matching_op(op) if is_matmul(op) else by_path
+        by_op = self.policy.matching_op(op) if is_matmul(op) else 0
+        return by_path | by_op
 
     def context_of(self, op: Op, *, checkpointed: bool = False) -> Context:
         facts = ORIGINS.at_any_step(op, self.facts_of(op.inputs))
         demands = NEEDS.at_any_step(op, read(self.demands, op.outputs), facts)
         # JAX differentiates these bodies itself, and they have no checkpoint policy of their own.
         is_plain = op.kind in ("branch", "call", "loop", "shard") and op.bodies[0].trips is not None
-        may_checkpoint = self.context.may_checkpoint and not checkpointed and is_plain
-        reason, is_call = self._inherited(op), op.kind == "call"
         is_custom = op.kind in ("custom_jvp", "custom_vjp")
-        is_custom_rule = is_custom and summary.of_body(op.bodies[0]).matmuls > 0
         return Context(
-            facts, demands, reason, may_checkpoint, checkpointed, is_call, is_custom_rule
+            facts,
+            demands,
+            reason=self._inherited(op),
+            may_checkpoint=self.context.may_checkpoint and not checkpointed and is_plain,
+            checkpointed=checkpointed,
+            is_call=op.kind == "call",
+            is_custom_rule=is_custom and summary.of_body(op.bodies[0]).matmuls > 0,
         )
 
     def inside(self, op: Op) -> Iterator[Decisions]:
@@ -161,40 +170,44 @@ class Decisions:
             return reason
         if op.kind == "solver":
             return Reason.SOLVER
-        return Reason.KERNEL if op.kind == "kernel" else self.context.reason
+        if op.kind == "kernel":
+            return Reason.KERNEL
+        return self.context.reason
 
     def _with_fp8(self, op: Op, half: Decision) -> Decision:
         """A decision for bfloat16, changed to FP8 if that was asked for and would pay."""
         if not (self.policy.fp8 and is_matmul(op)) or half.reason or half.is_tangent:
             return half
-        facts, is_forced = self.facts_of(op.inputs), bool(self.matches(op))
-        if why := fp8_choice.objection(
-            op, facts, self.uses, is_logit=half.is_logit, is_forced=is_forced
-        ):
-            return half._replace(why_not_fp8=why)
+        facts = self.facts_of(op.inputs)
+        objection = fp8_choice.objection(
+            op, facts, self.uses, is_logit=half.is_logit, is_forced=bool(self.matches(op))
+        )
+        if objection:
+            return half._replace(why_not_fp8=objection)
         side, is_unsure = fp8_choice.activation(op, facts, self.uses)
         dtype = fp8.HALF if half.is_stored_in_half else np.float32
         return half._replace(fp8=fp8.Fp8Matmul(EinsumSpec.of(op), side, dtype, is_unsure=is_unsure))
 
     def _decide(self, op: Op) -> Decision:
-        facts, demand = union(self.facts_of(op.inputs)), union(read(self.demands, op.outputs))
-        reason, is_written_in_half = self._inherited(op), summary.is_half(op)
-        if is_written_in_half:
-            reason = reason if reason in REQUESTS else None
-        else:
-            reason = reason or reasons.of(op, self.facts_of(op.inputs), demand)
+        facts = self.facts_of(op.inputs)
+        demand = union(read(self.demands, op.outputs))
+        is_written_in_half = summary.is_half(op)
+        reason = self._inherited(op)
+        if not is_written_in_half:
+            reason = reason or reasons.of(op, facts, demand)
+        elif reason not in REQUESTS:
+            reason = None
         reason = self.policy.overrule(reason, self.matches(op))
+
         # A solver may transpose its operator, as JAX does the tangents of a derivative rule.
-        is_tangent = self.context.reason is Reason.SOLVER or bool(facts & TANGENT)
-        is_logit, dtype = bool(demand & LOGIT), op.in_types[0].dtype
+        is_tangent = self.context.reason is Reason.SOLVER or bool(union(facts) & TANGENT)
+        is_logit = bool(demand & LOGIT)
         if is_written_in_half:
-            is_stored_in_half = reason is None and op.out_types[0].dtype == dtype
-            return Decision(
-                dtype, reason, is_logit, is_tangent, is_stored_in_half, is_written_in_half
-            )
-        # Rounding a result that is so small beside its operands would save nothing.
-        is_total = _TOTAL * size(op.out_types[0]) <= min(map(size, op.in_types[:2]))
-        is_stored_in_half = reason is None and not (is_logit or is_tangent or is_total)
-        return Decision(
-            self.policy.dtype, reason, is_logit, is_tangent, is_stored_in_half, is_written_in_half
-        )
+            dtype = op.in_types[0].dtype
+            may_round_result = op.out_types[0].dtype == dtype
+        else:
+            dtype = self.policy.dtype
+            is_total = _TOTAL_RATIO * size(op.out_types[0]) <= min(map(size, op.in_types[:2]))
+            may_round_result = not (is_logit or is_tangent or is_total)
+        is_stored_in_half = reason is None and may_round_result
+        return Decision(dtype, reason, is_logit, is_tangent, is_stored_in_half, is_written_in_half)

@@ -26,10 +26,12 @@ def objection(op: Op, facts: Bits, uses: Uses, *, is_logit: bool, is_forced: boo
         return Half.LOGITS
     if all(bits & ACTIVATION for bits in facts):
         return Half.NO_WEIGHT
-    terms, result = contracted_size(op), size(op.out_types[0])
-    operands = (size(v.aval) / max(uses.matmuls(v), 1) for v in op.inputs)
-    work = result * (terms if isinstance(terms, int) else 1)
-    return None if work > _BALANCE * (result + sum(operands)) else Half.SMALL
+    terms = contracted_size(op)
+    result_size = size(op.out_types[0])
+    work = result_size * (terms if isinstance(terms, int) else 1)
+    # Matmuls that share an operand share the cost of quantising it.
+    operand_size = sum(size(v.aval) / max(uses.matmuls(v), 1) for v in op.inputs)
+    return None if work > _BALANCE * (result_size + operand_size) else Half.SMALL
 
 
 def activation(op: Op, facts: Bits, uses: Uses) -> tuple[int, bool]:
@@ -38,8 +40,9 @@ def activation(op: Op, facts: Bits, uses: Uses) -> tuple[int, bool]:
     Before the first matmul, it is known if it has the higher rank and is not just an argument.
     """
     side = max((0, 1), key=lambda k: (facts[k] & ACTIVATION, op.in_types[k].ndim))
-    if (facts[0] ^ facts[1]) & ACTIVATION:
+    if not facts[1 - side] & ACTIVATION and facts[side] & ACTIVATION:
         return side, False
     maker = uses.maker(op.inputs[side])
     is_made = maker is not None and maker.primitive.name not in REARRANGEMENTS - {"gather"}
-    return side, not (is_made and op.in_types[side].ndim > op.in_types[1 - side].ndim)
+    has_higher_rank = op.in_types[side].ndim > op.in_types[1 - side].ndim
+    return side, not (is_made and has_higher_rank)

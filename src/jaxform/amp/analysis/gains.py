@@ -45,7 +45,8 @@ class Sides(NamedTuple):
 
 def sides(op: Op) -> Sides:
     lhs, rhs = op.in_types[:2]
-    terms, result = _count(contracted_size(op)), op.out_types[0]
+    result = op.out_types[0]
+    terms = _count(contracted_size(op))
     if op.primitive.name == "conv_general_dilated":
         channels = _count(rhs.shape[op.params["dimension_numbers"].rhs_spec[0]])
         positions = size(result) // max(channels, 1)
@@ -53,10 +54,8 @@ def sides(op: Op) -> Sides:
     if op.primitive.name == "ragged_dot_general":
         return Sides((size(lhs) // max(terms, 1), _count(result.shape[-1])), terms)
     summed, batch = op.params["dimension_numbers"]
-    rows, columns = (
-        _count(*(n for axis, n in enumerate(type_.shape) if axis not in (*summed[k], *batch[k])))
-        for k, type_ in enumerate((lhs, rhs))
-    )
+    rows = _count_without(lhs.shape, (*summed[0], *batch[0]))
+    columns = _count_without(rhs.shape, (*summed[1], *batch[1]))
     return Sides((rows, columns), terms)
 
 
@@ -95,6 +94,10 @@ def _is_filter(op: Op, shape: Sides) -> bool:
 
 def _groups(op: Op) -> int:
     return _count(op.params["feature_group_count"], op.params["batch_group_count"])
+
+
+def _count_without(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
+    return _count(*(n for axis, n in enumerate(shape) if axis not in axes))
 
 
 def _count(*lengths: object) -> int:

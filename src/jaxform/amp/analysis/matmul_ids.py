@@ -28,8 +28,10 @@ _NAME = re.compile(r".+:.+#\d+", re.S)
 
 def has_id(op: Op) -> bool:
     """Whether `op` is a matmul, or holds matmuls that cannot be named separately."""
-    if is_matmul(op) or op.kind in primitives.OPEN | {"solver", "kernel"}:
-        return is_matmul(op)
+    if is_matmul(op):
+        return True
+    if op.kind in primitives.OPEN or op.kind in ("solver", "kernel"):
+        return False
     return any(summary.of_body(body).matmuls for body in summary.code_of(op))
 
 
@@ -52,23 +54,29 @@ def by_name(program: Body) -> dict[str, list[Op]]:
 
 
 def _named(body: Body, counts: collections.Counter[str]) -> Iterator[tuple[str, Op]]:
+    """Each operation with its id. `counts` says how many ids each function has had so far."""
     for op in body.ops:
         if has_id(op):
             function = f"{os.path.basename(op.source.file)}:{op.source.function}"
             function = function.replace("<locals>.", "")
             yield f"{function}#{counts[function]}", op
             counts[function] += 1
+        # A branch that repeats an earlier one's code counts from where that one started.
         starts: dict[object, collections.Counter[str]] = {}
         for inner in bodies(op):
-            is_new = inner.jaxpr not in starts
-            start = starts.setdefault(inner.jaxpr, counts.copy())
-            yield from _named(inner, counts if is_new else start.copy())
+            if inner.jaxpr in starts:
+                yield from _named(inner, starts[inner.jaxpr].copy())
+            else:
+                starts[inner.jaxpr] = counts.copy()
+                yield from _named(inner, counts)
 
 
 def named(program: Body, patterns: Sequence[object]) -> dict[str, list[Op]]:
     """The operations with each id that is among the patterns."""
     wanted = {p for p in patterns if isinstance(p, str) and _NAME.fullmatch(p)}
-    return {name: ops for name, ops in by_name(program).items() if name in wanted} if wanted else {}
+    if not wanted:
+        return {}
+    return {name: ops for name, ops in by_name(program).items() if name in wanted}
 
 
 def in_scope(program: Body, keys: Collection[str], scope: str, args: Sequence[Array | Box]) -> Body:

@@ -3,6 +3,12 @@
 A demand passes from a result to the operands through every primitive, unless this module says that
 the primitive stops it. So if the analysis cannot tell whether a value needs float32, it keeps
 float32. A matmul stops most demands, and `_through_matmul` has the exceptions.
+
+For example, read this from the bottom up. The matmul's result gets `PHASE`, and stays in float32:
+
+    h = x @ w
+    a = 30 * h      A large factor turns the ANGLE of `a` into a demand for PHASE on `h`.
+    y = sin(a)      A sine demands ANGLE of `a`.
 """
 
 from __future__ import annotations
@@ -56,32 +62,47 @@ def of_operands(body: Body, index: int, facts: Bits, demand: int) -> Sequence[in
     if summary.is_mixture(op):  # Like any layer, it rounds what it reads.
         return ()
     if factors := summary.factors(op):  # Fused attention's other floats are biases.
-        return [0] * factors + [
-            (LOGIT | EXPONENT) * has_kind(t, jnp.floating) for t in op.in_types[factors:]
-        ]
+        others = op.in_types[factors:]
+        of_others = [LOGIT | EXPONENT if has_kind(type_, jnp.floating) else 0 for type_ in others]
+        return [0] * factors + of_others
+    logit = demand & LOGIT
     if exact := _exact_operands(op):
-        return [EXACT * (i in exact) | demand & LOGIT for i in range(len(facts))]
+        return [logit | EXACT if i in exact else logit for i in range(len(facts))]
     if _makes_integer(body, op):
-        return [INTEGER * (i == 0) | demand & LOGIT for i in range(len(facts))]
-    if (
-        name in families.BOUNDED and demand & INTEGER
-    ):  # Rounding a tanh or the like is quantisation.
-        demand = demand & ~INTEGER | _LOGITS
-    if (
-        name in families.STOPS_DEMANDS
-        or not (demand or name in families.CREATES_DEMANDS)
-        or _passes_operands_to_bodies(op)
-    ):
+        return [logit | INTEGER] + [logit] * (len(facts) - 1)
+
+    if name in families.BOUNDED and demand & INTEGER:
+        # Rounding a tanh or the like to an integer is quantisation.
+        demand = (demand & ~INTEGER) | _LOGITS
+    if name in families.STOPS_DEMANDS or not (demand or name in families.CREATES_DEMANDS):
+        return ()
+    if _passes_operands_to_bodies(op):
         return ()
     if _tests_sign(op, facts):
         return ()  # Rounding changes no sign, and makes no NaN.
-    common = demand & NEEDS_FLOAT32 | _of_any_operand(body, op, demand) | _exponent(op, demand)
-    common |= _up_to_a_layer(body, index, facts, demand) | _distance(op, facts, demand)
+    return _through_arithmetic(body, index, facts, demand)
+
+
+def _through_arithmetic(body: Body, index: int, facts: Bits, demand: int) -> list[int]:
+    """The demands on the operands of an ordinary operation, which passes them on."""
+    op = body.ops[index]
+    name = op.primitive.name
+    common = (
+        (demand & NEEDS_FLOAT32)
+        | _of_any_operand(body, op, demand)
+        | _exponent(op, demand)
+        | _up_to_a_layer(body, index, facts, demand)
+        | _distance(op, facts, demand)
+    )
     logits = _logits(body, index, facts, demand) if demand & LOGIT else ()
-    demands = [
-        0 if has_kind(type_, jnp.integer) else common | (logits[i] if logits else 0)
-        for i, type_ in enumerate(op.in_types)
-    ]
+    demands = []
+    for i, type_ in enumerate(op.in_types):
+        if has_kind(type_, jnp.integer):
+            demands.append(0)
+        elif logits:
+            demands.append(common | logits[i])
+        else:
+            demands.append(common)
     if name == "select_n" and facts[0] & IS_NAN:  # As in softplus, the last is taken only for NaN.
         demands[2] &= ~(LOGARITHM | UPSTREAM)
     if name == "div":  # A sum that normalises an angle does not make it grow.
@@ -117,8 +138,9 @@ def _up_to_a_layer(body: Body, index: int, facts: Bits, demand: int) -> int:
 
     These cross matmuls, so they would reach a whole network if its nonlinearities did not end them.
     """
-    op, passed = body.ops[index], demand & (LOGARITHM | UPSTREAM)
+    op = body.ops[index]
     name = op.primitive.name
+    passed = demand & (LOGARITHM | UPSTREAM)
     if name in families.LOGARITHMS:
         return passed | LOGARITHM
     if not passed or name in _NONLINEARITIES or is_activation(op, facts):
@@ -185,11 +207,15 @@ def _of_any_operand(body: Body, op: Op, demand: int) -> int:
     if name in families.WAVES or (name == "exp" and has_kind(op.in_types[0], jnp.complexfloating)):
         return ANGLE
     if name in families.SUMS:
-        return SUMMED | PHASE * bool(demand & ANGLE)
+        return SUMMED | PHASE if demand & ANGLE else SUMMED
     if name not in families.LINEAR_WITHOUT_SUMS:
         return 0
-    grows = demand & ANGLE and (_magnifies(op) or _accumulates(body, op))
-    return demand & (ANGLE if name == "div" else ANGLE | SUMMED) | PHASE * bool(grows)
+    passed = demand & ANGLE
+    if name != "div":
+        passed |= demand & SUMMED
+    if demand & ANGLE and (_magnifies(op) or _accumulates(body, op)):
+        passed |= PHASE
+    return passed
 
 
 def _exponent(op: Op, demand: int) -> int:
@@ -199,8 +225,14 @@ def _exponent(op: Op, demand: int) -> int:
         return EXPONENT
     if not demand & EXPONENT or name not in _KEEPS_AN_EXPONENT:
         return 0
-    is_pairwise = name == "sub" and size(op.out_types[0]) > max(map(size, op.in_types))
-    return demand & (EXPONENT | DIFFERENCED) | DIFFERENCED * is_pairwise
+    if name == "sub" and _is_outer(op):
+        return EXPONENT | DIFFERENCED
+    return demand & (EXPONENT | DIFFERENCED)
+
+
+def _is_outer(op: Op) -> bool:
+    """Whether it broadcasts its operands against each other, as `t[:, None] - t` does."""
+    return size(op.out_types[0]) > max(map(size, op.in_types))
 
 
 def _magnifies(op: Op) -> bool:
@@ -210,22 +242,23 @@ def _magnifies(op: Op) -> bool:
     is_large = any(
         type(v) is Literal and not v.aval.shape and abs(v.val) >= _TURN for v in op.inputs
     )
-    return is_large or size(op.out_types[0]) > max(map(size, op.in_types))
+    return is_large or _is_outer(op)
 
 
 def _accumulates(body: Body, op: Op) -> bool:
     """Whether it adds to a loop's carry."""
+    if op.primitive.name not in families.ADDITIONS:
+        return False
     pairs = zip(body.outputs, body.carries, strict=True)
     carries = [body.inputs[i] for v, i in pairs if i is not None and v is op.outputs[0]]
-    return op.primitive.name in families.ADDITIONS and any(
-        v is c for v in op.inputs for c in carries
-    )
+    return any(v is carry for v in op.inputs for carry in carries)
 
 
 def _logits(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
     """The `LOGIT` and `AMPLIFIED` demands on each operand, given that the result is a logit."""
-    op, passed = body.ops[index], demand & _LOGITS
+    op = body.ops[index]
     name = op.primitive.name
+    passed = demand & _LOGITS
     if name == "select_n" and facts[0] & IS_NAN:
         return [0, passed, 0]
     if is_activation(op, facts) or (name in families.SATURATIONS and not demand & AMPLIFIED):
@@ -233,15 +266,17 @@ def _logits(body: Body, index: int, facts: Bits, demand: int) -> Sequence[int]:
     if name in families.ADDITIONS and structure.of(body).is_residual(op, index):
         return ()
     if name in families.SCALINGS:
-        sizes = [*map(size, op.in_types)]
-        # A norm or a temperature that is computed from the logits needs no more than they do.
-        return [
-            0
-            if sizes[i] < sizes[1 - i] and facts[1 - i] & ACTIVATION
-            else passed | AMPLIFIED * _may_amplify(op, i)
-            for i in (0, 1)
-        ]
+        return [_scaled_logit(op, position, facts, passed) for position in (0, 1)]
     return [passed] * len(facts)
+
+
+def _scaled_logit(op: Op, position: int, facts: Bits, passed: int) -> int:
+    """The demands on one operand of a multiplication or a division whose result is a logit."""
+    other = 1 - position
+    # A norm or a temperature that is computed from the logits needs no more than they do.
+    if size(op.in_types[position]) < size(op.in_types[other]) and facts[other] & ACTIVATION:
+        return 0
+    return passed | AMPLIFIED if _may_amplify(op, position) else passed
 
 
 def _may_amplify(op: Op, position: int) -> bool:
@@ -249,4 +284,5 @@ def _may_amplify(op: Op, position: int) -> bool:
     other = op.inputs[1 - position]
     if type(other) is not Literal or other.aval.shape:
         return True
-    return abs(other.val) > 1 if op.primitive.name == "mul" or position else abs(other.val) < 1
+    is_numerator = op.primitive.name != "mul" and position == 0
+    return abs(other.val) < 1 if is_numerator else abs(other.val) > 1

@@ -1,4 +1,12 @@
-"""The forward analysis: bits that say what each value of a program is made from."""
+"""The forward analysis: *facts*, which are bits that say what each value is made from.
+
+    x                   VARIES
+    h = x @ w + b       VARIES, ACTIVATION, LAYER, LINEAR_SINCE_MATMUL
+    g = sigmoid(h)      VARIES, ACTIVATION, LAYER, GATE
+    y = g * h           VARIES, ACTIVATION, LAYER
+
+From the facts of `g` and `h`, `is_activation` can tell that the last line ends a gated unit.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +65,10 @@ def of_literal(atom: Literal) -> int:
 
 
 def of_constant(x: Array) -> int:
-    return _triangular(x) | SPARSE * _is_mostly_zeros(x)
+    facts = TRIANGULAR if _is_triangular(x) else 0
+    if _is_mostly_zeros(x):
+        facts |= SPARSE
+    return facts
 
 
 def _is_mostly_zeros(x: Array) -> bool:
@@ -70,31 +81,35 @@ def _is_mostly_zeros(x: Array) -> bool:
     return 0 < int(np.count_nonzero(jax.device_get(x))) <= _SPARSE_SHARE * x.size
 
 
-def _triangular(x: Array) -> int:
-    """`TRIANGULAR` for a constant that is a triangular matrix, and otherwise 0."""
+def _is_triangular(x: Array) -> bool:
     shape: tuple[int, ...] = getattr(x, "shape", ())
     if isinstance(x, Tracer) or len(shape) != 2 or shape[0] != shape[1] or shape[0] < 2:
-        return 0
-    if not has_kind(x, jnp.number) and x.dtype != bool:
-        return 0
+        return False
+    is_numeric = has_kind(x, jnp.number) or x.dtype == bool
+    if not (is_numeric and getattr(x, "is_fully_addressable", True)):
+        return False
     with jax.ensure_compile_time_eval():  # Two corners rule out a weight, without copying it.
-        if not getattr(x, "is_fully_addressable", True) or (x[0, -1] != 0) == (x[-1, 0] != 0):
-            return 0
-    matrix = np.asarray(x) != 0
-    return TRIANGULAR * (not np.triu(matrix, 1).any() or not np.tril(matrix, -1).any())
+        if (x[0, -1] != 0) == (x[-1, 0] != 0):
+            return False
+    is_nonzero = np.asarray(x) != 0
+    return not np.triu(is_nonzero, 1).any() or not np.tril(is_nonzero, -1).any()
 
 
 def of_results(op: Op, operands: Bits) -> Sequence[int]:
     """The facts of a first-order operation's results."""
-    name, inherited = op.primitive.name, union(operands)
+    inherited = union(operands)
     if summary.factors(op):
-        facts = VARIES | ACTIVATION | LINEAR_SINCE_MATMUL | inherited & TANGENT
+        facts = VARIES | ACTIVATION | LINEAR_SINCE_MATMUL | (inherited & TANGENT)
         facts |= _of_matmul(op, inherited) if is_matmul(op) else LAYER
     else:
-        facts = inherited & (VARIES | ACTIVATION | LAYER | TANGENT) | _roles(op, operands)
-        facts |= _solved(op, operands) | _magnified(op, inherited) | _squares(op, operands)
-        facts |= SPARSE * _is_sparse(op, operands)
-        if inherited & LINEAR_SINCE_MATMUL and _stays_linear(name, operands):
+        facts = inherited & (VARIES | ACTIVATION | LAYER | TANGENT)
+        facts |= _roles(op, operands)
+        facts |= _solved(op, operands)
+        facts |= _magnified(op, inherited)
+        facts |= _squares(op, operands)
+        if _is_sparse(op, operands):
+            facts |= SPARSE
+        if inherited & LINEAR_SINCE_MATMUL and _stays_linear(op.primitive.name, operands):
             facts |= LINEAR_SINCE_MATMUL
         if inherited & PATTERNS:
             facts |= _patterns_passed(op, operands)
@@ -150,7 +165,7 @@ def _squares(op: Op, operands: Bits) -> int:
     name, inherited = op.primitive.name, union(operands)
     is_power = name == "square" or (name == "integer_pow" and op.params["y"] == 2)
     if is_power or (name == "mul" and op.inputs[0] is op.inputs[1]):
-        return SQUARE | inherited & NORM
+        return SQUARE | (inherited & NORM)
     if name == "reduce_sum":
         return NORM if inherited & SQUARE else 0
     if name in families.SCALINGS:
@@ -195,12 +210,13 @@ def _roles(op: Op, operands: Bits) -> int:
     if name in families.LINEAR_ALGEBRA:
         return FACTORED
     if name in families.COMPARISONS:
-        return (
-            IS_NAN if op.inputs[0] is op.inputs[1] and name == "ne" else SIGN * (ZERO in operands)
-        )
+        if name == "ne" and op.inputs[0] is op.inputs[1]:
+            return IS_NAN
+        return SIGN if ZERO in operands else 0
     if name in families.MOVES and len(operands) == 1:
         return inherited & (ZERO | GATE | SIGN | IS_NAN | FACTORED | TRIANGULAR)
-    if sum(bool(bits & ACTIVATION) for bits in operands) > 1 and name != "select_n":
+    activations = [bits for bits in operands if bits & ACTIVATION]
+    if len(activations) > 1 and name != "select_n":
         return 0
     if name in families.SCALINGS or name in families.MOVES or name == "select_n":
         return inherited & (GATE | FACTORED | TRIANGULAR)
@@ -225,11 +241,12 @@ def _patterns_passed(op: Op, operands: Bits) -> int:
         return 0  # Rows looked up in a table are activations.
     if not inherited & ACTIVATION:
         return inherited & PATTERNS
+    if name in families.MOVES:
+        return inherited & PATTERNS
     # A matrix may have a matmul added to it, as a low-rank update.
     shape = op.out_types[0].shape
-    matrices = (
-        facts
-        for facts, type_ in zip(operands, op.in_types, strict=True)
-        if name in families.MOVES or (type_.shape == shape and sum(d != 1 for d in shape) > 1)
-    )
-    return union(matrices) & PATTERNS
+    is_matrix = sum(length != 1 for length in shape) > 1
+    if not is_matrix:
+        return 0
+    pairs = zip(operands, op.in_types, strict=True)
+    return union(facts for facts, type_ in pairs if type_.shape == shape) & PATTERNS

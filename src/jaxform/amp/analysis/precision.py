@@ -22,7 +22,7 @@ class _Origins(Facts):
 
     def of_unwired(self, body: Body, operands: Bits) -> int:
         # A rule's residuals are taken to come from the same arguments as the call's operands.
-        facts = origins.VARIES | union(operands) & (origins.PATTERNS | origins.TANGENT)
+        facts = origins.VARIES | (union(operands) & (origins.PATTERNS | origins.TANGENT))
         if operands and body.role == "jvp":
             facts |= origins.TANGENT
         return facts

@@ -45,7 +45,9 @@ def _gains_nothing(op: Op, operands: Bits) -> Reason | None:
     reason = gains.why_none(op, follows_a_layer=bool(union(operands) & LAYER))
     if reason is Reason.FEW_TERMS and _ends_an_adapter(op, operands):
         return None
-    return reason or (Reason.THIN if _ends_at_coordinates(op, operands) else None)
+    if reason is None and _ends_at_coordinates(op, operands):
+        return Reason.THIN
+    return reason
 
 
 def _ends_an_adapter(op: Op, operands: Bits) -> bool:
@@ -54,13 +56,15 @@ def _ends_an_adapter(op: Op, operands: Bits) -> bool:
     Its operand has been rounded already, and its result is as large as a layer's, so storing that
     in half matters.
     """
-    shape, projected = gains.sides(op), LAYER | LINEAR_SINCE_MATMUL
-    return shape.terms > 1 and any(
-        operands[1 - weight] & projected == projected
-        and not operands[weight] & ACTIVATION
-        and shape.free[weight] >= gains.TILE
-        for weight in (0, 1)
-    )
+    shape = gains.sides(op)
+    if shape.terms <= 1:
+        return False
+    for weight, activation in ((0, 1), (1, 0)):
+        is_projected = operands[activation] & LAYER and operands[activation] & LINEAR_SINCE_MATMUL
+        is_wide_weight = not operands[weight] & ACTIVATION and shape.free[weight] >= gains.TILE
+        if is_projected and is_wide_weight:
+            return True
+    return False
 
 
 def _ends_at_coordinates(op: Op, operands: Bits) -> bool:
@@ -69,11 +73,11 @@ def _ends_at_coordinates(op: Op, operands: Bits) -> bool:
     That is how forces come of a function of all pairs of points.
     """
     free = gains.sides(op).free
-    return any(
-        operands[wide] & (ACTIVATION | LAYER) == ACTIVATION
-        and free[1 - wide] < gains.TILE <= free[wide]
-        for wide in (0, 1)
-    )
+    for wide, narrow in ((0, 1), (1, 0)):
+        is_from_float32 = operands[wide] & ACTIVATION and not operands[wide] & LAYER
+        if is_from_float32 and free[narrow] < gains.TILE <= free[wide]:
+            return True
+    return False
 
 
 def _needs_precision(op: Op, operands: Bits, demand: int) -> Reason | None:

@@ -23,20 +23,11 @@ class Structure:
         chosen = (op.inputs[0] for op in body.ops if op.kind == "branch")
         self.branch_indices = {v for v in chosen if type(v) is not Literal}
         self.grams = _grams(body)
-        # For each variable, the first matmul that it reaches other than through a softmax.
-        self._feeds: dict[Var, int] = {}
-        inner_summary = summary.of_ops(body)
-        for index, op in reversed(list(enumerate(body.ops))):
-            later = [self._feeds[v] for v in op.outputs if v in self._feeds]
-            if inner_summary[index].matmuls or (later and not inner_summary[index].has_exponential):
-                first = index if inner_summary[index].matmuls else min(later)
-                for v in op.inputs:
-                    if type(v) is not Literal:
-                        self._feeds[v] = min(first, self._feeds.get(v, first))
+        self._first_matmul = _first_matmuls(body)
 
     def has_fed_a_matmul(self, var: Var, index: int) -> bool:
         """Whether a variable has gone into a matmul before the operation at `index`."""
-        return self._feeds.get(var, index) < index
+        return self._first_matmul.get(var, index) < index
 
     def is_residual(self, op: Op, index: int) -> bool:
         """Whether an addition updates a stream: a value that has already fed a matmul."""
@@ -46,6 +37,24 @@ class Structure:
             and self.has_fed_a_matmul(v, index)
             for v in op.inputs
         )
+
+
+def _first_matmuls(body: Body) -> dict[Var, int]:
+    """For each variable, the index of the first matmul that it reaches, but not by a softmax."""
+    first_matmul: dict[Var, int] = {}
+    summaries = summary.of_ops(body)
+    for index, op in reversed(list(enumerate(body.ops))):
+        reached = [first_matmul[v] for v in op.outputs if v in first_matmul]
+        if summaries[index].matmuls:
+            first = index
+        elif reached and not summaries[index].has_exponential:
+            first = min(reached)
+        else:
+            continue
+        for v in op.inputs:
+            if type(v) is not Literal:
+                first_matmul[v] = min(first, first_matmul.get(v, first))
+    return first_matmul
 
 
 def _grams(body: Body) -> set[Var]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
@@ -46,15 +46,17 @@ class Summary(NamedTuple):
 
 def code_of(op: Op) -> Sequence[Body]:
     """The bodies that work on arrays. A combiner or a formula is part of its operation."""
-    return (
-        [] if fused_ops.is_opaque(op) else [body for body in op.bodies if body.role != "combiner"]
-    )
+    if fused_ops.is_opaque(op):
+        return []
+    return [body for body in op.bodies if body.role != "combiner"]
 
 
 def factors(op: Op) -> int:
     """How many leading operands are multiplied: 2 for a matmul, and 0 for most operations."""
     signature = fused_ops.signature(op)
-    return signature.factors if signature else 2 * is_matmul(op)
+    if signature:
+        return signature.factors
+    return 2 if is_matmul(op) else 0
 
 
 def is_mixture(op: Op) -> bool:
@@ -65,7 +67,8 @@ def is_mixture(op: Op) -> bool:
 def is_relu(op: Op) -> bool:
     """Whether it is `jax.nn.relu(x)` or `jnp.maximum(x, 0)`."""
     if op.primitive.name == "max":
-        return type(bound := op.inputs[1]) is Literal and not bound.aval.shape and bound.val == 0
+        bound = op.inputs[1]
+        return type(bound) is Literal and not bound.aval.shape and bound.val == 0
     return op.name == "relu" and is_jaxs(op)
 
 
@@ -94,6 +97,7 @@ def is_complex(type_: ShapedArray) -> bool:
 
 
 def _total(parts: Iterable[Summary]) -> Summary:
+    """The sum of the counts of matmuls, with each flag that any part has."""
     counts, *flags = zip(Summary(), *parts, strict=True)
     return Summary(sum(counts), *map(any, flags))
 
@@ -109,7 +113,8 @@ def _is_barrier(op: Op, inner: Summary) -> bool:
         return not all(map(_is_cheap, op.bodies))
     if op.kind == "call":
         return inner.is_barrier
-    if (signature := fused_ops.signature(op)) and signature.kind != ATTENTION:
+    signature = fused_ops.signature(op)
+    if signature and signature.kind != ATTENTION:
         # A loss makes its gradient in the forward pass, and experts have a checkpoint of their own.
         return True
     if op.primitive.name not in families.CHEAP and any(map(is_complex, op.out_types)):
@@ -118,15 +123,16 @@ def _is_barrier(op: Op, inner: Summary) -> bool:
 
 
 def _is_cheap(body: Body) -> bool:
-    return all(
-        all(map(_is_cheap, op.bodies))
-        if op.kind in ("call", "custom_jvp")
-        else op.primitive.name in families.CHEAP
-        for op in body.ops
-    )
+    for op in body.ops:
+        if op.kind in ("call", "custom_jvp"):
+            if not all(map(_is_cheap, op.bodies)):
+                return False
+        elif op.primitive.name not in families.CHEAP:
+            return False
+    return True
 
 
-_CACHE: weakref.WeakKeyDictionary[Any, list[Summary]] = weakref.WeakKeyDictionary()
+_CACHE: weakref.WeakKeyDictionary[object, list[Summary]] = weakref.WeakKeyDictionary()
 
 
 def of_ops(body: Body) -> list[Summary]:
@@ -145,22 +151,28 @@ def _of_op(op: Op) -> Summary:
     name = op.primitive.name
     if op.kind == "custom_jvp" and op.name in half_matmul.NAMES:  # Another autocast has made it.
         return Summary(matmuls=1, is_barrier=True)
-    has_undecided_matmul, inner = is_undecided(op), _total(map(of_body, code_of(op)))
+    inner = _total(map(of_body, code_of(op)))
     signature = fused_ops.signature(op)
+    if signature:
+        matmuls = signature.matmuls
+    elif is_matmul(op):
+        matmuls = 1
+    else:
+        matmuls = inner.matmuls
+    is_undecided_matmul = is_undecided(op)
+    has_undecided_matmul = inner.has_undecided_matmul or is_undecided_matmul
+    asks_for_float32 = has_undecided_matmul and bool(policy.requested(op.local_scope))
+    ranks = name in _ORDERINGS and jnp.issubdtype(op.in_types[0].dtype, jnp.floating)
+    is_loop_with_matmul = op.kind == "loop" and inner.has_undecided_matmul
     return Summary(
-        signature.matmuls if signature else inner.matmuls + is_matmul(op),
-        inner.has_undecided_matmul or has_undecided_matmul,
-        inner.has_lazy_rules or op.has_lazy_rules,
-        inner.has_random_draws or name in families.DRAWS,
-        inner.has_exponential or name in families.EXPONENTIALS,
-        _is_barrier(op, inner),
-        inner.has_half_matmul or (has_undecided_matmul and is_half(op)),
-        inner.asks_for_float32
-        or bool(
-            (has_undecided_matmul or inner.has_undecided_matmul)
-            and policy.requested(op.local_scope)
-        ),
-        inner.has_ranking
-        or (name in _ORDERINGS and jnp.issubdtype(op.in_types[0].dtype, jnp.floating)),
-        inner.has_matmul_in_loop or (op.kind == "loop" and inner.has_undecided_matmul),
+        matmuls=matmuls,
+        has_undecided_matmul=has_undecided_matmul,
+        has_lazy_rules=inner.has_lazy_rules or op.has_lazy_rules,
+        has_random_draws=inner.has_random_draws or name in families.DRAWS,
+        has_exponential=inner.has_exponential or name in families.EXPONENTIALS,
+        is_barrier=_is_barrier(op, inner),
+        has_half_matmul=inner.has_half_matmul or (is_undecided_matmul and is_half(op)),
+        asks_for_float32=inner.asks_for_float32 or asks_for_float32,
+        has_ranking=inner.has_ranking or ranks,
+        has_matmul_in_loop=inner.has_matmul_in_loop or is_loop_with_matmul,
     )

@@ -42,9 +42,11 @@ def _first_reason(decisions: Decisions, seen: set[tuple[object, Context]]) -> Re
     if key in seen:
         return None
     seen.add(key)
-    indices = range(len(decisions.body.ops))
-    reasons = (_own_reason(decisions, i) or _reason_inside(decisions, i, seen) for i in indices)
-    return next(filter(None, reasons), None)
+    for index in range(len(decisions.body.ops)):
+        reason = _own_reason(decisions, index) or _reason_inside(decisions, index, seen)
+        if reason:
+            return reason
+    return None
 
 
 def _reason_inside(
@@ -52,8 +54,11 @@ def _reason_inside(
 ) -> Reason | None:
     if not decisions.summaries[index].has_undecided_matmul or index in decisions.matmuls:
         return None
-    bodies = decisions.inside(decisions.body.ops[index])
-    return next(filter(None, (_first_reason(inner, seen) for inner in bodies)), None)
+    for inner in decisions.inside(decisions.body.ops[index]):
+        reason = _first_reason(inner, seen)
+        if reason:
+            return reason
+    return None
 
 
 class _Tag(Transform):
@@ -69,8 +74,10 @@ class _Tag(Transform):
         rules: dict[Op, Callable[..., Array | Sequence[Array]]] = {}
         for index, op in enumerate(body.ops):
             inside = _reason_inside(decisions, index, set())
+            reason = _own_reason(decisions, index)
             # What `jaxform.fuse` has tiled already is decided about as a whole.
-            reason = _own_reason(decisions, index) or (inside if is_tiled(op) else None)
+            if reason is None and is_tiled(op):
+                reason = inside
             if reason:
                 rules[op] = functools.partial(_tagged, reason)
             elif inside:
