@@ -39,6 +39,8 @@ from .residuals.plan import ResidualPlan
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_FIRST_CAPABILITY_WITH_FP8 = (8, 9)
+
 
 class Autocast(Transform):
     """The transform behind `autocast`.
@@ -63,30 +65,34 @@ class Autocast(Transform):
         has_loops = policy.dtype != jnp.float32 and summary.of_body(body).has_matmul_in_loop
         if self.context is not None or not (has_loops or policy.memory is not None):
             return self._cast(body, args)
-        program = stage(lambda *xs: self._cast(body, xs), *args).pruned()
-        run = functools.partial(RoundOnce(policy.dtype).evaluate, program) if has_loops else program
+
+        # The last two passes work on the whole program, once it has its casts.
+        with_casts = stage(lambda *xs: self._cast(body, xs), *args).pruned()
+
+        def run(*xs: Array | Box) -> list[Array]:
+            if has_loops:
+                results = RoundOnce(policy.dtype).evaluate(with_casts, *xs)
+            else:
+                results = with_casts(*xs)
+            return [materialize(x) for x in results]
+
         if policy.memory is None:
-            return [*map(materialize, run(*args))]
-        program = stage(lambda *xs: [*map(materialize, run(*xs))], *args).pruned()
+            return run(*args)
+        program = stage(run, *args).pruned()
         return run_within(policy.memory, self.device_count, program, *map(materialize, args))
 
     def _cast(self, body: Body, args: Sequence[Array | Box]) -> Sequence[Array | Box]:
         """Analyse one body, and run it with its casts and checkpoints."""
-        paths = (self.paths or body.paths) if self.context is None else ()
-        body = self._tag_and_fuse(body, args, paths) if self.context is None else body
+        paths: Sequence[str] = ()
+        if self.context is None:
+            paths = self.paths or body.paths
+            body = self._tag_and_fuse(body, args, paths)
         decisions = Decisions(body, self.policy, self.context, paths)
-        plan, inner_summary = ResidualPlan(decisions), summary.of_body(body)
-        wants_float32 = bool(
-            self.policy.keep or inner_summary.asks_for_float32 or decisions.context.reason
-        )
-        # Only a request for float32 changes a matmul that was written in half.
-        may_promote = (inner_summary.has_half_matmul and wants_float32) or any(
-            isinstance(x, HeldInFloat32) for x in args
-        )
-        rules = CastRules(
-            decisions, plan, functools.partial(Autocast, self.policy), may_promote
-        ).all()
+        plan = ResidualPlan(decisions)
+        nested = functools.partial(Autocast, self.policy)
+        rules = CastRules(decisions, plan, nested, _may_promote(decisions, args)).all()
         results = body.run(*args, rules=rules, regions=plan.regions, share=True)
+
         if decisions.context.is_custom_rule:  # Under `vmap`, its rules must agree on the axes.
             pairs = zip(map(materialize, results), body.results, strict=True)
             return [x if index is None else axis_first(x) for x, index in pairs]
@@ -130,9 +136,19 @@ class Autocast(Transform):
         return body
 
 
+def _may_promote(decisions: Decisions, args: Sequence[Array | Box]) -> bool:
+    """Whether some values that the body declares as half may be held in float32."""
+    if any(isinstance(x, HeldInFloat32) for x in args):
+        return True
+    # Only a request for float32 changes a matmul that was written in half.
+    contents = summary.of_body(decisions.body)
+    is_requested = decisions.policy.keep or contents.asks_for_float32 or decisions.context.reason
+    return contents.has_half_matmul and bool(is_requested)
+
+
 def _warn_of_an_older_gpu() -> None:
     device = jax.local_devices()[0]
-    if hardware.compute_capability() < (8, 9):
+    if hardware.compute_capability() < _FIRST_CAPABILITY_WITH_FP8:
         warn(
             f"{device.device_kind} has no FP8 units, so FP8 will be slower and less precise than "
             "jnp.bfloat16. They came with compute capability 8.9."

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from jaxform import stage
+from jaxform import Program, stage
 from jaxform._common.subsets import largest_subset
 from jaxform._common.trees import PyTree
 
@@ -15,6 +15,7 @@ from ..policy import HALVES
 from . import reads
 from .numbering import Numbering
 
+# A dtype for some of the arguments' leaves, by index.
 Dtypes = dict[int, np.dtype]
 
 
@@ -40,14 +41,9 @@ def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, .
         >>> params["w"].dtype.name, params["b"].dtype.name
         ('bfloat16', 'float32')
     """
-    (leaves, structure), program = jax.tree.flatten(args), stage(fn, *args)
-    only_half: dict[int, set[np.dtype | None]] = {}
-    tables = {dtype: reads.of_body(program.pruned(), dtype) for dtype in HALVES}
-    for var, array in zip(program.inputs, program.arguments, strict=True):
-        fits = (dtype for dtype in HALVES if tables[dtype].get(var, reads.Reads()).only_rounded)
-        only_half.setdefault(id(array), set()).add(next(fits, None))
-    choices = {i: only_half.get(id(x), {None}) for i, x in enumerate(leaves)}
-    candidates = {i: d for i, each in choices.items() for d in HALVES if each == {d}}
+    leaves, structure = jax.tree.flatten(args)
+    program = stage(fn, *args)
+    candidates = _read_only_in_half(program, leaves)
 
     def rounded(dtypes: Dtypes, cast: Callable[..., PyTree]) -> tuple[PyTree, ...]:
         return structure.unflatten(
@@ -66,6 +62,23 @@ def round_arguments(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, .
     before = numbering.results(program, program)
     chosen = largest_subset([*candidates.items()], lambda some: is_harmless(dict(some)))
     return rounded(dict(chosen), _cast)
+
+
+def _read_only_in_half(program: Program, leaves: Sequence[object]) -> Dtypes:
+    """The indices of the leaves that are read only in one half dtype, each with that dtype."""
+    tables = {dtype: reads.of_body(program.pruned(), dtype) for dtype in HALVES}
+    # One array may be several inputs, and all must agree. None stands for any other way to read it.
+    read_as: dict[int, set[np.dtype | None]] = {}
+    for var, array in zip(program.inputs, program.arguments, strict=True):
+        fits = (dtype for dtype in HALVES if tables[dtype].get(var, reads.Reads()).only_rounded)
+        read_as.setdefault(id(array), set()).add(next(fits, None))
+
+    dtypes = {}
+    for i, leaf in enumerate(leaves):
+        for dtype in HALVES:
+            if read_as.get(id(leaf)) == {dtype}:
+                dtypes[i] = dtype
+    return dtypes
 
 
 def _retyped(x: jax.Array, dtype: np.dtype) -> jax.ShapeDtypeStruct:

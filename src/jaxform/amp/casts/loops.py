@@ -1,11 +1,19 @@
-"""Rounding a loop's weights before it starts, and holding its caches in half. No value changes."""
+"""Rounding a loop's weights before it starts, and holding its caches in half. No value changes.
+
+    before:  for x in xs: y = x @ w.astype(half)
+    after:   w_half = w.astype(half)
+             for x in xs: y = x @ w_half
+
+The weight enters the loop in a `Rounded` box, and the cast inside takes the half copy out of it. A
+*cache* is a carry that is only ever read rounded, such as a decoder's keys and values.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +77,7 @@ class RoundOnce(Transform):
         rules: dict[Op, Callable[..., Results]] = {}
         for op in body.ops:
             if reads.is_cast(op, self.dtype):
-                rules[op] = lambda op, x: _half(x) if isinstance(x, Rounded) else op(x)
+                rules[op] = _cast
             elif reads.is_selection(op):
                 rules[op] = self._select
             elif op.kind == "loop" and _has_cast(op, self.dtype):
@@ -79,6 +87,7 @@ class RoundOnce(Transform):
         return body.run(*args, rules=rules)
 
     def _select(self, op: Op, *args: Operand) -> Results:
+        """Apply a slice, a transpose or the like to each copy that the boxes hold."""
         boxes = [x for x in args if isinstance(x, Rounded)]
         if not boxes:
             return op(*args)
@@ -91,7 +100,9 @@ class RoundOnce(Transform):
 
         if any(x.exact is None for x in boxes):
             return [Rounded(half, None) for half in on_each(_half)]
-        return [*map(Rounded, on_each(lambda x: x.half), on_each(materialize))]
+        halves = on_each(lambda x: x.half)
+        exacts = on_each(materialize)
+        return [Rounded(half, exact) for half, exact in zip(halves, exacts, strict=True)]
 
     def _enter(self, op: Op, *args: Operand) -> Results:
         has_work = any(isinstance(x, Box) for x in args) or _has_loop_with_cast(op, self.dtype)
@@ -99,57 +110,87 @@ class RoundOnce(Transform):
         return op.using(self)(*args) if is_entered else unchanged(op, *args)
 
     def _loop(self, around: Body, op: Op, *args: Operand) -> Results:
-        operands, step = reads.of_operands(around, op, self.dtype), op.bodies[-1]
-        carries = {step.operands[i] for i in step.carries if i is not None}
-        plain = [i for i, x in enumerate(args) if not isinstance(x, Box) and size(x) > 1]
-        pairs = zip(step.operands, step.inputs, strict=True)
-        sliced = {i for i, v in pairs if i in plain and v.aval.ndim < op.in_types[i or 0].ndim}
-        fixed = (i for i in plain if i not in carries and i not in sliced)
-        weights = [i for i in fixed if operands[i].rounded > size(args[i])]
-        caches = [i for i in plain if i in carries and operands[i].only_rounded]
+        weights, caches = _weights_and_caches(around, op, args, self.dtype)
         leaves, structure = jax.tree.flatten(
             [_rounded(self.dtype, x) if i in weights else x for i, x in enumerate(args)]
         )
 
-        def run(halves: Sequence[int], *leaves: Array) -> list[Operand]:
-            operands = enumerate(structure.unflatten(leaves))
-            each = (Rounded(x.astype(self.dtype), None) if i in halves else x for i, x in operands)
-            return [*listed(op.using(self)(*each))]
+        def run(in_half: Sequence[int], *leaves: Array) -> list[Operand]:
+            """Run the loop, with the carries at these indices held in half."""
+            operands = structure.unflatten(leaves)
+            for i in in_half:
+                operands[i] = Rounded(operands[i].astype(self.dtype), None)
+            return list(listed(op.using(self)(*operands)))
 
-        if not caches or step.trips is None:
+        if not caches or op.bodies[-1].trips is None:
             return run(caches, *leaves)
         if op.has_side_effects:  # A custom derivative could not hold it.
             return run((), *leaves)
+
+        def on_arrays(in_half: Sequence[int]) -> Flat:
+            return lambda *leaves: [materialize(x) for x in run(in_half, *leaves)]
+
         # In a half carry, the backward pass would add up each step's cotangent in half.
-        arrays = lambda halves: lambda *leaves: [*map(materialize, run(halves, *leaves))]
-        in_half: Flat = with_derivative_of(arrays(()), arrays(caches))
-        return in_half(*leaves)
+        return with_derivative_of(on_arrays(()), on_arrays(caches))(*leaves)
+
+
+def _weights_and_caches(
+    around: Body, loop: Op, args: Sequence[Operand], dtype: np.dtype
+) -> tuple[list[int], list[int]]:
+    """The indices of the operands to round before a loop, and of the carries to hold in half."""
+    how_read = reads.of_operands(around, loop, dtype)
+    step = loop.bodies[-1]
+    carries = {step.operands[i] for i in step.carries if i is not None}
+    step_inputs = dict(zip(step.operands, step.inputs, strict=True))
+    weights, caches = [], []
+    for i, x in enumerate(args):
+        if isinstance(x, Box) or size(x) <= 1:
+            continue
+        is_sliced = i in step_inputs and step_inputs[i].aval.ndim < loop.in_types[i].ndim
+        if i in carries:
+            if how_read[i].only_rounded:
+                caches.append(i)
+        elif not is_sliced and how_read[i].rounded > size(x):  # The loop rounds it more than once.
+            weights.append(i)
+    return weights, caches
+
+
+def _cast(op: Op, x: Operand) -> Results:
+    return _half(x) if isinstance(x, Rounded) else op(x)
 
 
 def _as_box(dtype: np.dtype, x: Operand, type_: jax.core.ShapedArray) -> Operand:
     return x if isinstance(x, Rounded) or type_.dtype != jnp.float32 else _rounded(dtype, x)
 
 
-_FLAGS: weakref.WeakKeyDictionary[object, dict[np.dtype, tuple[bool, bool]]]
-_FLAGS = weakref.WeakKeyDictionary()
+class _Contents(NamedTuple):
+    """What a body has at any depth, for one dtype."""
+
+    has_cast: bool
+    has_loop_with_cast: bool
 
 
-def _flags(body: Body, dtype: np.dtype) -> tuple[bool, bool]:
-    """Whether it has a cast, and whether it has a loop with one."""
-    flags = _FLAGS.setdefault(body.jaxpr, {})
-    if dtype not in flags:
-        flags[dtype] = (
-            any(_has_cast(op, dtype) for op in body.ops),
-            any(_has_loop_with_cast(op, dtype) for op in body.ops),
+_CONTENTS: weakref.WeakKeyDictionary[object, dict[np.dtype, _Contents]]
+_CONTENTS = weakref.WeakKeyDictionary()
+
+
+def _contents(body: Body, dtype: np.dtype) -> _Contents:
+    known = _CONTENTS.setdefault(body.jaxpr, {})
+    if dtype not in known:
+        known[dtype] = _Contents(
+            has_cast=any(_has_cast(op, dtype) for op in body.ops),
+            has_loop_with_cast=any(_has_loop_with_cast(op, dtype) for op in body.ops),
         )
-    return flags[dtype]
+    return known[dtype]
 
 
 def _has_cast(op: Op, dtype: np.dtype) -> bool:
     bodies = op.bodies if op.kind in primitives.OPEN else ()
-    return reads.is_cast(op, dtype) or any(_flags(body, dtype)[0] for body in bodies)
+    return reads.is_cast(op, dtype) or any(_contents(body, dtype).has_cast for body in bodies)
 
 
 def _has_loop_with_cast(op: Op, dtype: np.dtype) -> bool:
+    if op.kind == "loop":
+        return _has_cast(op, dtype)
     bodies = op.bodies if op.kind in primitives.OPEN else ()
-    return any(_flags(body, dtype)[op.kind != "loop"] for body in bodies)
+    return any(_contents(body, dtype).has_loop_with_cast for body in bodies)

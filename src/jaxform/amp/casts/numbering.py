@@ -39,7 +39,8 @@ class Numbering:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._identified: list[ArrayLike] = []  # Holding them keeps their `id`s apart.
-        self._effects = self._depth = 0
+        self._effects = 0  # The number of the sequence of side effects so far.
+        self._depth = 0  # How many constructs are around the current operation.
 
     def results(self, program: Body, original: Body) -> Hashable:
         """What a program returns and does, given the inputs of `original` cast to its own types."""
@@ -59,8 +60,11 @@ class Numbering:
         return self._with_roundings(self._number(key), dtype)
 
     def _with_roundings(self, exact: int, dtype: np.dtype | None) -> Numbers:
-        is_same = lambda half: dtype == half or dtype not in _FLOATS
-        return exact, *(exact if is_same(x) else self._number((x, exact)) for x in HALVES)
+        numbers = [exact]
+        for half in HALVES:
+            is_changed = dtype != half and dtype in _FLOATS
+            numbers.append(self._number((half, exact)) if is_changed else exact)
+        return tuple(numbers)
 
     def _rounded(self, numbers: Numbers, dtype: np.dtype) -> Numbers:
         return self._with_roundings(numbers[1 + HALVES.index(dtype)], dtype)
@@ -107,13 +111,15 @@ class Numbering:
         if name in reads.SELECTIONS and dtypes <= {*_FLOATS} and not op.bodies:
             return self._selection(op, operands)
         if op.kind in primitives.RUN_ONCE and None not in op.bodies[0].operands:
-            return self._body(op.bodies[0], [operands[i or 0] for i in op.bodies[0].operands])
+            body = op.bodies[0]
+            return self._body(body, [operands[i] for i in body.operands if i is not None])
         if op.bodies:
             return self._construct(op, operands)
         key: Hashable = op.primitive, tuple(op.params.items()), _exact(operands), _types(op.inputs)
         # What a callback is shown comes back only through its results.
         if op.has_side_effects and (op.outputs or name not in primitives.CALLBACKS):
-            key = self._effects = self._number((key, self._effects))
+            self._effects = self._number((key, self._effects))
+            key = self._effects
         return self._results(op, key)
 
     def _results(self, op: Op, key: Hashable) -> list[Numbers]:
@@ -122,13 +128,14 @@ class Numbering:
 
     def _selection(self, op: Op, operands: list[Numbers]) -> list[Numbers]:
         """It only chooses among its operands' elements, in whichever dtype they are."""
-        params, dtype = dict(op.params), _dtype(op.outputs[0])
+        params = dict(op.params)
         fill = params.pop("fill_value", None)
         if fill is not None:
-            operands = [*operands, self._constant(fill, dtype)]
+            operands = [*operands, self._constant(fill, _dtype(op.outputs[0]))]
         key = op.primitive, tuple(params.items())
-        each = [self._number((key, numbers)) for numbers in zip(*operands, strict=True)]
-        return [tuple(self._number((n, i)) for n in each) for i in range(len(op.outputs))]
+        # Each rounding of a result comes from the same rounding of the operands.
+        by_dtype = [self._number((key, numbers)) for numbers in zip(*operands, strict=True)]
+        return [tuple(self._number((n, i)) for n in by_dtype) for i in range(len(op.outputs))]
 
     def _construct(self, op: Op, operands: list[Numbers]) -> list[Numbers]:
         """A loop, a branch or another holder of code."""
@@ -149,6 +156,7 @@ class Numbering:
         ]
 
     def _inputs(self, op: Op, body: Body, operands: list[Numbers]) -> list[Numbers]:
+        """The numbers of a body's inputs, in the construct `op`."""
         step = op.bodies[-1]
         carried = [step.operands[i] for i in step.carries if i is not None]
         inputs = []

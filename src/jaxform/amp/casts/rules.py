@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Var
 from jax.typing import DTypeLike
 
 from jaxform import Box, Op, Transform, materialize
@@ -60,48 +61,36 @@ class CastRules:
         nested: Callable[[Context], Transform],
         may_promote: bool,
     ) -> None:
-        self._decisions, self._plan, self._nested, self._may_promote = (
-            decisions,
-            plan,
-            nested,
-            may_promote,
-        )
+        self._decisions = decisions
+        self._plan = plan
+        self._nested = nested
+        self._may_promote = may_promote
 
     def all(self) -> dict[Op, Rule]:
-        rules, plan = {}, self._plan
-        marks = {
-            v: functools.partial(_on_array, mark) for v, mark in plan.marks.items()
-        } | plan.copies
+        """The rule of each operation that needs one."""
+        marks: dict[Var, Callable[[Operand], Operand]] = {
+            var: functools.partial(_on_array, mark) for var, mark in self._plan.marks.items()
+        }
+        marks |= self._plan.copies
+        rules = {}
         for i, op in enumerate(self._decisions.body.ops):
             rule = self._rule(i, op)
             if self._may_promote and i not in self._decisions.matmuls:
                 rule = functools.partial(self._perhaps_in_float32, rule, i)
             if marks and any(v in marks for v in op.outputs):
-                rule = functools.partial(_with_marks, rule, [*map(marks.get, op.outputs)])
+                rule = functools.partial(_with_marks, rule, [marks.get(v) for v in op.outputs])
             if rule is not None:
                 rules[op] = rule
         return rules
 
     def _rule(self, index: int, op: Op) -> Rule | None:
-        decisions, plan, dtype = self._decisions, self._plan, self._decisions.policy.dtype
-        inner_summary, decision = decisions.summaries[index], decisions.matmuls.get(index)
-        checkpointed = index in plan.checkpointed
-        if decision and decision.reason is not None:
-            return functools.partial(float32_matmul, decision)
-        if decision and summary.is_mixture(op):
-            return functools.partial(self._mixture, decision, checkpointed)
-        if decision and fused_ops.is_opaque(op):
-            return functools.partial(_fused_in_half, decision, checkpointed)
-        if decision and decision.fp8:
-            return functools.partial(_in_fp8, decision.fp8)
-        if decision and not decision.is_written_in_half:
-            stored = plan.stored_operands.get(index, ())
-            rule = functools.partial(_matmul, decision, checkpointed, stored)
-            return (
-                functools.partial(_in_scope, why.mark, rule)
-                if (why := decision.why_not_fp8)
-                else rule
-            )
+        decisions, plan = self._decisions, self._plan
+        decision = decisions.matmuls.get(index)
+        if decision:
+            rule = self._matmul_rule(index, op, decision)
+            if rule is not None:
+                return rule
+        dtype = decisions.policy.dtype
         if index in plan.cast_first:
             return functools.partial(_run_on_half_input, dtype)
         if index in decisions.activations:
@@ -112,10 +101,30 @@ class CastRules:
             return plan.norms[op]
         if index in plan.upcasts:
             return _upcast
+        inner_summary = decisions.summaries[index]
         if not decision and (inner_summary.has_undecided_matmul or inner_summary.has_lazy_rules):
             return functools.partial(self._enter, index)
         # With no rule at all, the engine would apply this transform to the bodies again.
         return unchanged if op.bodies or op.has_lazy_rules else None
+
+    def _matmul_rule(self, index: int, op: Op, decision: Decision) -> Rule | None:
+        """None for a matmul that was written in half, and stays as it is."""
+        checkpointed = index in self._plan.checkpointed
+        if decision.reason is not None:
+            return functools.partial(float32_matmul, decision)
+        if summary.is_mixture(op):
+            return functools.partial(self._mixture, decision, checkpointed)
+        if fused_ops.is_opaque(op):
+            return functools.partial(_fused_in_half, decision, checkpointed)
+        if decision.fp8:
+            return functools.partial(_in_fp8, decision.fp8)
+        if decision.is_written_in_half:
+            return None
+        stored = self._plan.stored_operands.get(index, ())
+        rule = functools.partial(_matmul, decision, checkpointed, stored)
+        if decision.why_not_fp8:
+            return functools.partial(_in_scope, decision.why_not_fp8.mark, rule)
+        return rule
 
     def _mixture(self, decision: Decision, checkpointed: bool, op: Op, *args: Operand) -> Results:
         """Its first round is cast as any other layer is."""
@@ -124,44 +133,60 @@ class CastRules:
         return _fused_in_half(decision, checkpointed, with_autocast, *args)
 
     def _inside(self, index: int, op: Op) -> Op:
+        """The operation, with autocast applied to its bodies."""
         checkpointed = index in self._plan.checkpointed and op.kind == "call"
-        return op.using(self._nested(self._decisions.context_of(op, checkpointed=checkpointed)))
+        context = self._decisions.context_of(op, checkpointed=checkpointed)
+        return op.using(self._nested(context))
 
     def _enter(self, index: int, op: Op, *args: Operand) -> Results:
-        return self._inside(index, op)(*(_operand_for_body(op, k, x) for k, x in enumerate(args)))
+        operands = [_operand_for_body(op, position, x) for position, x in enumerate(args)]
+        return self._inside(index, op)(*operands)
 
     def _perhaps_in_float32(self, rule: Rule | None, index: int, op: Op, *args: Operand) -> Results:
-        name = op.primitive.name
-        if any(isinstance(x, HeldInFloat32) for x in args):
-            if name in _RUN_IN_FLOAT32:
-                return widening.in_float32(op, *args)
-            if op.kind == "call":
-                return self._enter(index, op, *args)
-            if op.kind == "custom_jvp" and is_jaxs(op):
-                if op.name == "relu":
-                    return widening.boxed(op, [jax.nn.relu(*map(widening.widened, args))])
-                if is_jaxs_softmax(op):
-                    context = dataclasses.replace(self._decisions.context_of(op), is_call=True)
-                    return op.using(self._nested(context)).bodies[0](*args)
-        return rule(op, *args) if rule else op(*args)
+        """Cheap work on a promoted value stays in float32. Anything else follows `rule`."""
+        if not any(isinstance(x, HeldInFloat32) for x in args):
+            return _apply(rule, op, args)
+        if op.primitive.name in _RUN_IN_FLOAT32:
+            return widening.in_float32(op, *args)
+        if op.kind == "call":
+            return self._enter(index, op, *args)
+        if op.kind == "custom_jvp" and is_jaxs(op):
+            if op.name == "relu":
+                return widening.boxed(op, [jax.nn.relu(*map(widening.widened, args))])
+            if is_jaxs_softmax(op):
+                context = dataclasses.replace(self._decisions.context_of(op), is_call=True)
+                return op.using(self._nested(context)).bodies[0](*args)
+        return _apply(rule, op, args)
+
+
+def _apply(rule: Rule | None, op: Op, args: Sequence[Operand]) -> Results:
+    return rule(op, *args) if rule else op(*args)
 
 
 def _operand_for_body(op: Op, position: int, x: Operand) -> Operand:
     """An operand for a construct. A box is materialised unless it still saves work inside."""
-    if isinstance(x, storage.Upcast) and op.kind == "loop" and op.bodies[0].trips is not None:
-        (body,) = op.bodies
-        is_sliced = body.inputs[body.operands.index(position)].aval.ndim < x.half.ndim
-        return storage.HeldInHalf(x.half) if is_sliced else x
-    if isinstance(x, storage.Upcast) and op.kind in ("branch", "call", "checkpoint"):
+    if isinstance(x, storage.Upcast):
+        if op.kind == "loop" and op.bodies[0].trips is not None:
+            (body,) = op.bodies
+            step_input = body.inputs[body.operands.index(position)]
+            is_sliced = step_input.aval.ndim < x.half.ndim
+            return storage.HeldInHalf(x.half) if is_sliced else x
+        if op.kind in ("branch", "call", "checkpoint"):
+            return x
+    if isinstance(x, HeldInFloat32) and op.kind == "call":
         return x
-    return x if isinstance(x, HeldInFloat32) and op.kind == "call" else materialize(x)
+    return materialize(x)
 
 
 def _with_marks(
     rule: Rule | None, marks: Sequence[Callable[[Operand], Operand] | None], op: Op, *args: Operand
 ) -> list[Operand]:
-    pairs = zip(marks, listed(rule(op, *args) if rule else op(*args)), strict=True)
-    return [mark(x) if mark and not isinstance(x, HeldInFloat32) else x for mark, x in pairs]
+    """Run an operation, and apply to each result its mark, if it has one."""
+    results = listed(_apply(rule, op, args))
+    return [
+        mark(x) if mark and not isinstance(x, HeldInFloat32) else x
+        for mark, x in zip(marks, results, strict=True)
+    ]
 
 
 def _on_array(mark: Mark, x: Operand) -> Operand:
@@ -181,7 +206,9 @@ def float32_matmul(decision: Decision, op: Op, *args: Operand) -> Results:
 def _matmul(
     decision: Decision, checkpointed: bool, stored: Sequence[int], op: Op, *args: Operand
 ) -> Operand:
-    dtype, arrays = decision.dtype, op.unbox(*args)
+    """Run a matmul in half. `stored` has the positions of the operands to keep in half."""
+    dtype = decision.dtype
+    arrays = op.unbox(*args)
     if decision.is_tangent:
         return half_matmul.transposable(op, dtype, *arrays)
     for k in stored:
@@ -199,9 +226,9 @@ def _in_scope(name: str, rule: Rule, op: Op, *args: Operand) -> Results:
 
 
 def _in_fp8(form: fp8.Fp8Matmul, op: Op, *args: Operand) -> Operand:
-    arrays, (type_,) = op.unbox(*args), op.out_types
-
-    form = form._replace(is_gathered=isinstance(args[1 - form.activation], storage.HeldInHalf))
+    arrays = op.unbox(*args)
+    weight = args[1 - form.activation]
+    form = form._replace(is_gathered=isinstance(weight, storage.HeldInHalf))
 
     def copy(side: int) -> fp8.Quantised:
         x, axes = args[side], form.rows(side)
@@ -211,6 +238,7 @@ def _in_fp8(form: fp8.Fp8Matmul, op: Op, *args: Operand) -> Operand:
         return quantised if axes is None and form.is_gathered else fp8_copies.kept(quantised)
 
     result = fp8_copies.Scaled(*fp8.matmul(form, arrays, [copy(0), copy(1)]))
+    (type_,) = op.out_types
     is_boxed = type_.dtype == jnp.float32 and not type_.weak_type
     return result if is_boxed else materialize(result).astype(type_.dtype)
 

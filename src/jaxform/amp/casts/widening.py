@@ -29,11 +29,13 @@ class HeldInFloat32(Box):
 
 
 def widened(x: Array | Box) -> Array:
+    """The value as an array, in float32 if it is half."""
     array = x.exact if isinstance(x, HeldInFloat32) else materialize(x)
     return array.astype(jnp.float32) if array.dtype in HALVES else array
 
 
 def boxed(op: Op, results: Sequence[Array]) -> list[Array | Box]:
+    """The results of `op`, each in a box if it is wider than the program declares."""
     pairs = zip(results, op.out_types, strict=True)
     return [x if x.dtype == t.dtype else HeldInFloat32(x, t.dtype) for x, t in pairs]
 
