@@ -64,16 +64,18 @@ class MixedTiled(Tiled):
         if self.plan.shares:
             spread = Spread(self.plan)
             return spread.run(self._on_one_device(spread.local), args)
-        dtype = args[0].dtype
-        is_cast = self.factors and (dtype in HALVES or dtype != self.plan.operands[0].dtype)
+        dtype = args[0].dtype  # If it has factors, this is theirs.
+        is_cast = self.factors > 0 and (dtype in HALVES or dtype != self.plan.operands[0].dtype)
+        is_half = is_cast and dtype in HALVES
         plan = plans.in_precision(self.plan, dtype) if is_cast else self.plan
         if isinstance(plan, RoutedPlan):
-            as_written = plan if is_cast and dtype not in HALVES else self.plan
+            as_written = self.plan if is_half else plan
             return Mixture(cast(RoutedPlan, as_written), plan, self.inside)(*args)
         if parts := softmax.split(plan):
-            return online_softmax.run(parts, args, dtype if is_cast and dtype in HALVES else None)
+            return online_softmax.run(parts, args, dtype if is_half else None)
         if prepares and self.kind == CROSS_ENTROPY:
-            plan, args = logits.prepared(plan, args, is_shared=TiledRows.of(plan, args).devices > 1)
+            is_shared = TiledRows.of(plan, args).devices > 1
+            plan, args = logits.prepared(plan, args, is_shared=is_shared)
         return TiledRows.of(plan, args)(*args)
 
     def _on_one_device(self, plan: Plan) -> Runner:
@@ -85,7 +87,8 @@ class MixedTiled(Tiled):
     def describe(self) -> str:
         vendor = routes.kernel_for(hardware.platform())
         path = f"not in {vendor.name}" if vendor else "in tiles"
-        return super().describe() + (f"; {path}: {self.no_kernel}" if self.no_kernel else "")
+        text = super().describe()
+        return f"{text}; {path}: {self.no_kernel}" if self.no_kernel else text
 
 
 class RegionSignature(NamedTuple):
@@ -99,7 +102,7 @@ class RegionSignature(NamedTuple):
 def signature(op: Op) -> RegionSignature | None:
     operation = op.params.get("operation")
     if isinstance(operation, Attention):
-        return RegionSignature(ATTENTION, 3, 2)
+        return RegionSignature(ATTENTION, factors=3, matmuls=2)
     if isinstance(operation, Tiled):
         factors = operation.factors if isinstance(operation, MixedTiled) else 0
         return RegionSignature(operation.kind, factors, len(operation.plan.matmuls))
@@ -111,8 +114,12 @@ def attention_flops(op: Op) -> int:
     operation = op.params.get("operation")
     if not isinstance(operation, Attention):
         return 0
-    problem, (q, k, v) = operation.problem, op.in_types[:3]
-    keys = min(problem.grid[1].size, problem.call.masks.window or problem.grid[1].size)
+    q, k, v = op.in_types[:3]
+    keys = operation.problem.grid[1].size
+    window = operation.problem.call.masks.window
+    if window:
+        keys = min(keys, window)
+    # The matmul by the values differs from that by the keys only in its number of features.
     return 2 * keys * size(q) * (size(k) + size(v)) // max(size(k), 1)
 
 
@@ -121,7 +128,8 @@ def describe(op: Op) -> str:
     if isinstance(operation, MixedTiled) and operation.plan.shares:
         (shard_map,) = (x for x in op.bodies[0].ops if x.kind == "shard")
         (inner,) = filter(signature, shard_map.bodies[0].ops)
-        return f"{operation.describe()}; {describe(inner).partition('; ')[2]}"
+        _, _, route = describe(inner).partition("; ")
+        return f"{operation.describe()}; {route}"
     if not isinstance(operation, Attention):
         return operation.describe()
     problem = operation.problem

@@ -13,13 +13,13 @@ from jaxform._fuse.operation import Tiled
 from jaxform._fuse.regions.choices import CannotTile
 from jaxform._fuse.regions.seeds import ATTENTION
 from jaxform._fuse.terms import graphs
-from jaxform._fuse.terms.model import Dot, Matmul
+from jaxform._fuse.terms.model import Dot, Matmul, Term
 from jaxform._fuse.terms.plans import Plan, RoutedPlan, Runner
 from jaxform._fuse.transform import Fuse
 
 from ..attention.call import NoKernel
 from ..matmul import plans
-from ..policy import HALVES, REQUESTS, CastPolicy
+from ..policy import HALVES, REQUESTS, CastPolicy, Reason
 from .fused_ops import MixedTiled
 from .kernels import in_kernel, reordered
 
@@ -39,13 +39,14 @@ class MixedFuse(Fuse):
 
     def runner(self, kind: str, plan: Plan) -> Runner:
         plan = dataclasses.replace(plan, is_frugal=self.policy.memory is not None)
-        factors, no_kernel = plans.factors(plan), ""
+        factors = plans.factors(plan)
         if isinstance(plan, RoutedPlan):
             # Tokens are rounded once gathered, so that their gradients add up in float32. With no
             # first round, only the chosen experts' weights are to be read, and so to be rounded.
             factors = [
                 x for x in factors if not x.axes or (plan.capacity and plan.row not in x.axes)
             ]
+        no_kernel = ""
         if kind == ATTENTION and not plan.shares:  # Otherwise each device has a plan of its own.
             try:
                 return in_kernel(plan, factors)
@@ -61,13 +62,20 @@ class MixedFuse(Fuse):
         if type(tiled) is not Tiled:
             return super().enter(op, *args)
         reasons = (self.policy.written_reason(x, is_half=False) for x in _matmuls(op))
-        plan, reason = tiled.plan, next(filter(None, reasons), None)
-        if reason is not None:
-            mark = lambda _, x: (
-                x.but(dot=plans.marked(x.dot, reason)) if isinstance(x, Matmul) else x
-            )
-            plan = plan.with_results(graphs.rewrite(plan.results, mark))
+        reason = next(filter(None, reasons), None)
+        plan = tiled.plan if reason is None else _with_reason(tiled.plan, reason)
         return self.runner(tiled.kind, plan)(*map(materialize, args))
+
+
+def _with_reason(plan: Plan, reason: Reason) -> Plan:
+    """The plan with all its matmuls marked to stay in float32."""
+
+    def mark(_: Term, term: Term) -> Term:
+        if not isinstance(term, Matmul):
+            return term
+        return term.but(dot=plans.marked(term.dot, reason))
+
+    return plan.with_results(graphs.rewrite(plan.results, mark))
 
 
 def _matmuls(op: Op) -> Iterator[Op]:

@@ -6,8 +6,10 @@ itself returns float32, and a custom rule gives it tangent matmuls that return h
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Final
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +37,10 @@ def _is_fenced(op: Op) -> bool:
 
 
 def _binder(op: Op, *, is_tangent: bool = False) -> Callable[..., jax.Array]:
-    """Rules outlive the trace, so they keep the primitive and not the `Op`."""
+    """A function `bind(dtype, *operands)` that runs the matmul with a result in that dtype.
+
+    Derivative rules outlive the trace, so it keeps the primitive and not the `Op`.
+    """
     primitive, params = op.primitive, op.params
 
     def bind(dtype: DTypeLike, *args: jax.Array, **changes: object) -> jax.Array:
@@ -53,18 +58,21 @@ def _binder(op: Op, *, is_tangent: bool = False) -> Callable[..., jax.Array]:
     return fenced if _is_fenced(op) else bind
 
 
-def _halves(dtype: DTypeLike, x: Array, y: Array, *rest: Any) -> tuple[Any, ...]:
+def _halves(dtype: DTypeLike, x: Array, y: Array, *rest: Array) -> tuple[Array, ...]:
+    """The operands with the two factors rounded. The rest, such as group sizes, are unchanged."""
     return lax.convert_element_type(x, dtype), lax.convert_element_type(y, dtype), *rest
 
 
-def transposable(op: Op, dtype: np.dtype, *args: Any) -> jax.Array:
+def transposable(op: Op, dtype: np.dtype, *args: Array) -> jax.Array:
     """The matmul of a tangent, which must be a plain linear operation."""
-    return _binder(op, is_tangent=True)(dtype, *_halves(dtype, *args)).astype(jnp.float32)
+    bind = _binder(op, is_tangent=True)
+    return bind(dtype, *_halves(dtype, *args)).astype(jnp.float32)
 
 
-def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
+def accumulating(op: Op, dtype: np.dtype, name: str, *args: Array) -> jax.Array:
     """The matmul of half operands, summed in float32. If `IN_HALF`, it is then rounded."""
-    bind, float32 = _binder(op), jnp.dtype(jnp.float32)
+    float32 = jnp.dtype(jnp.float32)
+    bind = _binder(op)
     bind_tangent = _binder(op, is_tangent=True)
     out = dtype if name == IN_HALF else float32
     # Asked for a float32 result, XLA runs a whole convolution in float32.
@@ -72,15 +80,16 @@ def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
     is_fenced = _is_fenced(op) and dtype == jnp.bfloat16
 
     def tangent(primals: Sequence[Array], tangents: Sequence[Array]) -> jax.Array:
-        (x, y, *rest), (dx, dy, *_) = primals, tangents
-        first, *second = (
-            bind_tangent(dtype, a, b, *rest).astype(out)
-            for a, b in ((dx, y), (x, dy))
-            if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
-        )
-        return sum(second, first)
+        x, y, *rest = primals
+        dx, dy, *_ = tangents
+        terms = []
+        if not isinstance(dx, SymbolicZero):
+            terms.append(bind_tangent(dtype, dx, y, *rest).astype(out))
+        if not isinstance(dy, SymbolicZero):
+            terms.append(bind_tangent(dtype, x, dy, *rest).astype(out))
+        return functools.reduce(operator.add, terms)
 
-    def matmul(*halves: Any) -> jax.Array:
+    def matmul(*halves: Array) -> jax.Array:
         return bind(asked, *halves).astype(out)
 
     def matmul_jvp(
@@ -89,9 +98,11 @@ def accumulating(op: Op, dtype: np.dtype, name: str, *args: Any) -> jax.Array:
         # The bare primitive, unlike a call of `matmul`, is seen by checkpoint policies, so it
         # gives what they should save. XLA sums in float32 whichever it gives.
         result = bind(out, *map(lax.stop_gradient, primals))
-        result = axis_first(result) if is_fenced else result
+        if is_fenced:
+            result = axis_first(result)
         return computed(result, *primals), tangent(primals, tangents)
 
+    # This gives the result its derivative back, so that a second derivative is in half too.
     @jax.custom_jvp
     def computed(result: jax.Array, *halves: Array) -> jax.Array:
         return result

@@ -48,7 +48,8 @@ class HalfMultiply:
 
     @property
     def itemsize(self) -> int:
-        return self.stored_as.itemsize if self.stored_as is not None else 4
+        dtype = np.dtype(np.float32) if self.stored_as is None else self.stored_as
+        return dtype.itemsize
 
     def unblocked(self) -> HalfMultiply:
         return dataclasses.replace(self, has_half_gradients=self.is_large)
@@ -78,9 +79,10 @@ class HalfMatmul(Fused):
         return [result]
 
     def _with(self, dot: Callable[..., Array], x: Array, y: Array) -> Array:
-        dtype, info = self.how.dtype, jnp.finfo(self.how.dtype)
+        dtype = self.how.dtype
         parts = [x]
         if self.how.is_split:
+            info = jnp.finfo(dtype)
             high = lax.reduce_precision(x, info.nexp, info.nmant)  # XLA may skip a pair of casts.
             parts = [high, x - high]
         matmuls = (dot(part.astype(dtype), y.astype(dtype), self.numbers) for part in parts)
@@ -92,15 +94,18 @@ class HalfMatmul(Fused):
             self._linear(a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None
         ]
         tangent = functools.reduce(jnp.add, terms)
-        return self(x, y), WrittenInHalf(self.how.dtype)(tangent) if self.how.is_large else [
-            tangent
-        ]
+        results = self(x, y)
+        if self.how.is_large:
+            return results, WrittenInHalf(self.how.dtype)(tangent)
+        return results, [tangent]
 
     def _linear(self, x: Array, y: Array) -> Array:
         dtype = self.how.dtype
         if self.how.has_half_gradients and dtype == jnp.bfloat16:
-            return TangentMatmul(self.numbers)(x.astype(dtype), y.astype(dtype))[0].astype(x.dtype)
-        return HalfMatmul(HalfMultiply(dtype), self.numbers)(x, y)[0]
+            (half,) = TangentMatmul(self.numbers)(x.astype(dtype), y.astype(dtype))
+            return half.astype(x.dtype)
+        (result,) = HalfMatmul(HalfMultiply(dtype), self.numbers)(x, y)
+        return result
 
     def transpose(
         self, cotangents: Some, args: Sequence[Array | jax.ShapeDtypeStruct | None]

@@ -2,6 +2,11 @@
 
 The vocabulary is padded. With bfloat16, two more features make the matmul subtract each token's
 mean logit, so what it writes keeps its precision in float16, however large the logits are.
+
+With `shift = high + low` as the mean logit in two bfloat16 parts, and the weights padded with ones:
+
+    offsets = ([x, -high, -low] / unit) @ [w, 1, 1]     This is what is written, in float16.
+    logits = offsets * unit + shift
 """
 
 from __future__ import annotations
@@ -27,6 +32,8 @@ from .in_tiles import HalfMultiply, Some
 
 # Matmuls are fastest with a multiple of this many classes, and a multiple of 8 features.
 _CLASSES, _FEATURES = 128, 8
+# The features that hold the shift: its high part and its low part.
+_SHIFT_FEATURES = 2
 # The unit of a stored logit. With it, float16 holds differences from 2e-5 to 2e7.
 _UNIT = 256.0
 # The mean logit is taken over this many classes, evenly spaced. Any shift gives the same function.
@@ -53,38 +60,42 @@ def prepared(
     def replace(_: Term, matmul: Term) -> Term:
         if not isinstance(matmul, Matmul) or not _is_head(plan, matmul):
             return matmul
+        # The features have the axis of the tokens, so they sort before the weights.
         x, w = sorted(matmul.inputs, key=lambda y: plan.row not in y.axes)
-        dot = matmul.dot
-        multiply, (feature,) = cast(HalfMultiply, dot.multiply), matmul.over
+        multiply = cast(HalfMultiply, matmul.dot.multiply)
+        (feature,) = matmul.over
         (column,) = (axis for axis in w.axes if axis is not feature)
         is_shifted = may_round and multiply.dtype == jnp.bfloat16
-        extra = 2 + -(feature.size + 2) % _FEATURES if is_shifted else 0
-        longer = {
-            feature: _longer(feature, extra),
-            column: _longer(column, -column.size % _CLASSES),
-        }
-        swap = lambda axes: tuple(longer.get(axis, axis) for axis in axes)
-        features, weights = (arrays[y].astype(multiply.dtype) for y in (x, w))
+        extra = _extra_features(feature.size) if is_shifted else 0
+        longer = {feature: _longer(feature, extra), column: _padded_classes(column)}
+
+        def lengthened(axes: Axes) -> Axes:
+            return tuple(longer.get(axis, axis) for axis in axes)
+
+        features = arrays[x].astype(multiply.dtype)
+        weights = arrays[w].astype(multiply.dtype)
         if not is_shared:
             (features,) = _RowMajor()(features)
         if is_shifted and is_shared:
             features, weights = lax.stop_gradient((features, weights))
-        widths = [
-            (0, new.size - old.size, 0) for old, new in zip(w.axes, swap(w.axes), strict=True)
-        ]
+        widths = [(0, longer[axis].size - axis.size, 0) for axis in w.axes]
         weights = lax.pad(weights, jnp.ones((), weights.dtype), widths)
         if is_shifted:
             mean = _mean_class(weights, w.axes.index(column), column.size)[: feature.size]
             features, shift = _with_shift(features, x.axes.index(feature), mean, extra)
-        stored_as = _FLOAT16 if is_shifted else _FLOAT32
+
+        multiply = dataclasses.replace(multiply, stored_as=_FLOAT16 if is_shifted else _FLOAT32)
         padded = matmul.but(
-            inputs=[stand_in(a, swap(y.axes), y.dtype) for a, y in ((features, x), (weights, w))],
-            axes=swap(matmul.axes),
-            over=swap(matmul.over),
+            inputs=[
+                stand_in(features, lengthened(x.axes), x.dtype),
+                stand_in(weights, lengthened(w.axes), w.dtype),
+            ],
+            axes=lengthened(matmul.axes),
+            over=lengthened(matmul.over),
             dtype=jnp.float32,
-            dot=dot._replace(multiply=dataclasses.replace(multiply, stored_as=stored_as)),
+            dot=matmul.dot._replace(multiply=multiply),
         )
-        logits = _first(padded, longer[column], column)
+        logits = _unpadded(padded, longer[column], column)
         if is_shifted:
             tokens = tuple(axis for axis in x.axes if axis is not feature)
             parts = logits, stand_in(shift, tokens, _FLOAT32)
@@ -96,7 +107,7 @@ def prepared(
 
     results = graphs.rewrite(plan.results, replace)
     used = [x for x in graphs.in_order(results) if isinstance(x, Operand)]
-    columns = (*plan.columns, *(_longer(axis, -axis.size % _CLASSES) for axis in plan.columns))
+    columns = (*plan.columns, *map(_padded_classes, plan.columns))
     plan = dataclasses.replace(plan, results=tuple(results), columns=tuple(dict.fromkeys(columns)))
     return plan.with_operands(used), tuple(arrays[x] for x in used)
 
@@ -127,6 +138,7 @@ class _RowMajor(Fused):
 
 
 def _is_head(plan: Plan, x: Matmul) -> bool:
+    """Whether it is a half matmul of tokens by a weight matrix, both operands of the plan."""
     if x.dot.multiply is None or not plan.is_large(x):
         return False
     are_operands = all(isinstance(y, Operand) and set(x.over) <= set(y.axes) for y in x.inputs)
@@ -144,11 +156,20 @@ def _ranks_logits(plan: Plan) -> bool:
     """Whether rounding could make a tie that changes a result, as that of an `argmax`."""
     logits = graphs.dependents(plan.results, plan.matmuls, smooth=False)
     smooth = graphs.in_order(plan.results, stop=lambda x: x.name == "stop_gradient")
-    is_read = lambda x: any(plan.is_large(y) and y in logits for y in x.inputs)
-    ranks = (x for x in plan.terms if x.name in families.RANKINGS | families.COMPARISONS)
-    return any(
-        map(is_read, (*ranks, *(x for x in smooth if x.name in ("reduce_max", "reduce_min"))))
-    )
+    rankings = [x for x in plan.terms if x.name in families.RANKINGS | families.COMPARISONS]
+    # A tie changes the derivative of a maximum, but not of one behind a `stop_gradient`.
+    rankings += [x for x in smooth if x.name in ("reduce_max", "reduce_min")]
+    return any(plan.is_large(y) and y in logits for x in rankings for y in x.inputs)
+
+
+def _extra_features(count: int) -> int:
+    """How many features to add: those of the shift, and then zeros up to a multiple."""
+    zeros = -(count + _SHIFT_FEATURES) % _FEATURES
+    return _SHIFT_FEATURES + zeros
+
+
+def _padded_classes(axis: Axis) -> Axis:
+    return _longer(axis, -axis.size % _CLASSES)
 
 
 def _longer(axis: Axis, by: int) -> Axis:
@@ -160,7 +181,7 @@ def _padded_axis(axis: Axis, by: int) -> Axis:
     return Axis(axis.size + by)
 
 
-def _first(x: Term, padded: Axis, axis: Axis) -> Term:
+def _unpadded(x: Term, padded: Axis, axis: Axis) -> Term:
     if padded is axis:
         return x
     axes = tuple(axis if each is padded else each for each in x.axes)
@@ -178,13 +199,12 @@ def _with_shift(x: Array, dim: int, mean: Array, extra: int) -> tuple[Array, Arr
     """The features with the negated mean logit appended, in units, and that mean logit."""
     info = jnp.finfo(x.dtype)
     shape = [n if i == dim else 1 for i, n in enumerate(x.shape)]
-    exact = lax.stop_gradient(
-        jnp.sum(x.astype(jnp.float32) * mean.reshape(shape), dim, keepdims=True)
-    )
+    products = x.astype(jnp.float32) * mean.reshape(shape)
+    exact = lax.stop_gradient(jnp.sum(products, dim, keepdims=True))
     exact = jnp.where(jnp.isfinite(exact), exact, 0)
     high = lax.reduce_precision(exact, info.nexp, info.nmant)  # XLA may skip a pair of casts.
     low = lax.reduce_precision(exact - high, info.nexp, info.nmant)
-    zeros = jnp.zeros_like(x, shape=(*x.shape[:dim], extra - 2, *x.shape[dim + 1 :]))
+    zeros = jnp.zeros_like(x, shape=(*x.shape[:dim], extra - _SHIFT_FEATURES, *x.shape[dim + 1 :]))
     features = jnp.concatenate([x, -high.astype(x.dtype), -low.astype(x.dtype), zeros], dim)
     return features / _UNIT, jnp.squeeze(high + low, dim)
 
