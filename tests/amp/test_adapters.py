@@ -217,3 +217,12 @@ def test_force_rounds_an_updated_weight():
     assert (row.dtype, row.reason) == ("float32", "would round away an update to its weight")
     (row,) = jf.amp.explain(jf.autocast(fn, force="delta"), X, BASE, BASE).products
     assert row.dtype == "bfloat16"
+
+
+def test_a_first_layer_with_a_bias_for_each_head_is_no_update():
+    def scores(table, w, bias, tokens):
+        q = jnp.einsum("bqm,mhd->bqhd", table[tokens], w) + bias
+        return jnp.einsum("bqhd,bkhd->bhqk", q, jnp.flip(q, 1))
+
+    args = normal(0, 50, 24), normal(1, 24, 4, 8), normal(2, 4, 8), jnp.ones((2, 40), int)
+    assert {x.dtype for x in jf.amp.explain(jf.autocast(scores), *args).products} == {"bfloat16"}

@@ -187,3 +187,12 @@ def test_a_hidden_layer_that_is_scaled_up_is_a_phase():
 def test_coordinates_that_a_network_predicts():
     fn = lambda x, w, turn: x @ w @ turn
     assert dtypes(fn, X, (256, 3), (3, 3)) == [16, 32]
+
+
+def test_a_nearest_neighbour_search_finds_the_same_neighbours():
+    def nearest(x, y):
+        return (jnp.square(x).sum(1)[:, None] + jnp.square(y).sum(1) - 2 * x @ y.T).argmin(1)
+
+    x = normal(0, 300, 32) + 30
+    assert "is part of a distance" in jf.amp.explain(jf.autocast(nearest), x, x).products[0].reason
+    assert jf.autocast(nearest)(x, x).tolist() == [*range(300)]

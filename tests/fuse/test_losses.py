@@ -164,3 +164,9 @@ def test_a_loss_that_is_printed(capsys):
 def test_an_empty_slice_of_the_logits():
     fn = lambda x, w: each_token(z := x @ w, Y).mean() + z[:, :0].sum()
     assert_rows_close(jf.fuse(fn)(X, W), fn(X, W))
+
+
+def test_a_loss_that_also_ranks_its_tokens_has_the_reason():
+    fn = lambda x, w: (each_token(z := x @ w, Y).mean(), z.argmax(1))
+    (fusion,) = fusions(fn, X, W)
+    assert not fusion.fused and "rows by argmax" in fusion.detail

@@ -231,3 +231,46 @@ def test_a_given_matrix_is_left_alone():
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs(seed):
     pair_programs.check(seed)
+
+
+def in_a_loop(d):
+    step = lambda least, _: (d.min(0), (d == least).sum(1))
+    return lax.scan(step, d[0], length=2)[1]
+
+
+TIES = {
+    "mutual": lambda d: ((d == d.min(0)) & (d <= d.min(1, keepdims=True))).sum(1),
+    "overall": lambda d: (d * (d == d.max())).sum(),
+    "a difference": lambda d: ((d - d.min(0) > 0) * jax.nn.softmax(d)).sum(1),
+    "a root": lambda d: (jnp.sqrt(d - d.min(0)) * jax.nn.softmax(d)).sum(1),
+    "a diagonal": lambda d: (d[:N, :N] >= jnp.diag(d[:N, :N])).sum(1),
+    "top k": lambda d: ((d >= lax.top_k(d.T, 3)[0][:, -1]) * jax.nn.softmax(d)).sum(1),
+    "a loop": in_a_loop,
+    "after a loop": lambda d: (d == lax.scan(lambda *_: (d.min(0), None), d[0], length=2)[0]).sum(
+        1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TIES)
+def test_a_test_for_ties_reads_the_array_that_its_element_came_from(name):
+    """Two loops over blocks may round the pairs differently, and then no element is the least."""
+    fn = lambda x, y: TIES[name](jnp.square(x[:, None] - y).sum(-1))
+    x, y = normal(0, N, 3), normal(1, N, 3)
+    assert [each.fused for each in fusions(fn, x, y)] == [False]
+    assert_rows_close(jax.jit(jf.fuse(fn))(x, y), jax.jit(fn)(x, y))
+
+
+def test_ties_within_a_row_and_thresholds_are_fused():
+    def fn(x, y):
+        d = jnp.square(x[:, None] - y).sum(-1)
+        return (d == d.min(1, keepdims=True)) @ y[:, 0], (d - d.min(0) < 0.5).sum(1)
+
+    assert {each.fused for each in fusions(fn, X, Y)} == {True}
+    assert_rows_close(jax.jit(jf.fuse(fn))(X, Y), fn(X, Y))
+
+
+def test_pairs_of_positions_alone_under_autocast():
+    fn = lambda: jnp.cos(jnp.arange(200.0)[:, None] * jnp.arange(200.0)).sum(1)
+    assert [each.fused for each in fusions(fn)] == [True]
+    assert_rows_close(jf.autocast(fn)(), fn(), 1e-4)

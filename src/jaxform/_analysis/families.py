@@ -28,6 +28,7 @@ BOUNDED = names("cos cospi erf erfc logistic sin sinpi tanh")
 COMPARISONS = names("eq eq_to ge gt le le_to lt lt_to ne")
 # Every bit of an operand of these may count.
 RANKINGS = names("approx_top_k argmax argmin bitcast_convert_type cumlogsumexp sort top_k")
+EXTREMES = names("approx_top_k argmax argmin reduce_max reduce_min sort top_k")
 ROUNDINGS = names("ceil floor rem round")
 # If the result is an integer, the first operand decides it.
 CASTS = names("convert_element_type select_n")
@@ -35,7 +36,7 @@ LINEAR_ALGEBRA = primitives.FACTORISATIONS | names(
     "householder_product linear_solve ormqr triangular_solve tridiagonal_solve"
 )
 # These need something of their operands, even if nothing is needed of their results.
-CREATES_DEMANDS = RANKINGS | SUMS | WAVES | EXPONENTIALS | LOGARITHMS
+CREATES_DEMANDS = RANKINGS | EXTREMES | SUMS | WAVES | EXPONENTIALS | LOGARITHMS
 
 # Nothing that is needed of their results is needed of their operands.
 STOPS_DEMANDS = MATMULS | names(

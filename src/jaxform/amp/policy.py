@@ -73,7 +73,7 @@ class Reason(enum.Enum):
     FILTER = "filters one channel at a time, or a few"
     LOOKUP = "is a lookup or a stencil"
     LOGARITHM = "is the argument of a logarithm"
-    DISTANCE = "is part of a distance that is exponentiated"
+    DISTANCE = "is part of a distance that is exponentiated or ranked"
     UPSTREAM = "feeds a cheap matmul that needs float32"
     PHASE = "is a phase"
     ROUTER = "is small, and chooses what happens next"

@@ -151,3 +151,20 @@ def test_weights_that_are_divided_by_other_rows_totals_reach_no_kernel():
     assert {(each.kind, each.fused) for each in found} == {("attention", True)}
     assert all("not in" in each.detail for each in found)
     assert_like_float32(fn, args)
+
+
+@pytest.mark.parametrize("stops_maximum", [False, True])
+def test_a_denominator_with_no_gradient(stops_maximum, plain_kernel):
+    """The maximum's gradient then does not cancel, and a kernel cannot give it."""
+
+    def softmax(scores):
+        top = scores.max(-1, keepdims=True)
+        terms = jnp.exp(scores - (jax.lax.stop_gradient(top) if stops_maximum else top))
+        return terms / jax.lax.stop_gradient(terms.sum(-1, keepdims=True))
+
+    # Half precision holds these exactly, so it finds the same maximum.
+    args = [x.astype(jnp.float16).astype(float) for x in spellings.qkv()]
+    fn = spellings.attend(softmax=softmax)
+    gradient = lambda f: jax.jit(jax.grad(lambda *xs: jnp.sin(f(*xs)).sum(), (0, 1, 2)))(*args)
+    assert ("; in the kernel" in fusions(fn, args)[0].detail) == stops_maximum
+    assert_close(gradient(jf.autocast(fn, jnp.float16)), gradient(fn), 1e-2)

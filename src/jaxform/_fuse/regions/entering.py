@@ -15,7 +15,7 @@ from jaxform.graph import Node, Value
 
 from ..terms import graphs
 from ..terms.named_axes import estimated_size, leaves
-from . import crossing, diagonals, lifting, masks, pairs, seeds
+from . import crossing, diagonals, lifting, masks, pairs, seeds, ties
 from .masks import Deferral
 
 
@@ -46,7 +46,7 @@ def _of_pairs(node: Node, index: int) -> Deferral | None:
     if elements < seeds.LARGE or value.producer is None or diagonals.lift(node):
         return None
     deferral = masks.deferral(value, node, with_matmuls=True)
-    if deferral is None or not _is_only_reduced(node.op, index):
+    if deferral is None or not _is_only_reduced(node.op, index) or _is_tested(value):
         return None
     result, operands, layout = deferral.recipe
     if any(seeds.SHRINKAGE * estimated_size(x.axes) > elements for x in operands):
@@ -55,6 +55,28 @@ def _of_pairs(node: Node, index: int) -> Deferral | None:
     large = (x for x in graphs.in_order([result]) if estimated_size(x.axes) >= elements)
     pays = elements >= pairs.HUGE or pairs.is_cheap(large, main, is_repeated_often=is_loop)
     return deferral if pays else None
+
+
+def _is_tested(start: Value) -> bool:
+    """Whether pairs go into a test for ties, inside a construct or beside it. See `ties`."""
+    pending, seen = [start], {start}
+    while pending:
+        value = pending.pop()
+        if any(map(ties.is_test, value.readers)):
+            return True
+        results = {x for node in value.readers for x in (*node.outputs, *_inside(node, value))}
+        limit = element_count(start.type) // seeds.SHRINKAGE
+        pending += [x for x in results - seen if element_count(x.type) > limit]
+        seen |= results
+    return False
+
+
+def _inside(node: Node, value: Value) -> list[Value]:
+    """What an operand is called in the bodies of a construct."""
+    indices = {i for i, x in enumerate(node.inputs) if x is value}
+    bodies = node.op.bodies if _takes_recipes(node.op) else ()
+    wired = (zip(values_of(body).inputs, body.operands, strict=True) for body in bodies)
+    return [x for pairs_of_body in wired for x, operand in pairs_of_body if operand in indices]
 
 
 def _is_only_reduced(op: Op, index: int) -> bool:

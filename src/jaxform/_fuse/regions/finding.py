@@ -109,15 +109,14 @@ def find(
             noun=_NOUNS[seed.kind],
             may_transpose=may_transpose,
         )
-        growth, is_grown = None, False
+        growth = None
         try:
             growth = Growth(graph, seed, choices, around)
             growth.grow()
-            is_grown = True
             return _region(seed._replace(kind=PAIRS) if may_transpose else seed, growth, runner)
         except CannotTile as error:
             reason = str(error) if seed.is_notable else ""
-            if misses and may_transpose and not is_grown:
+            if misses and may_transpose and reason != pairs.COSTLY:
                 reason = misses[-1].reason  # It names what mixes the rows, which is the cause.
             footprint.update(growth.footprint if growth else ())
             misses.append(Miss(seed, reason, growth.nodes if growth else set(), footprint))

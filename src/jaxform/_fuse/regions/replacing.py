@@ -12,7 +12,7 @@ from jax import Array
 from jaxform.graph import Node, Replacement, Value
 
 from ..devices import shares
-from ..terms import graphs
+from ..terms import build, graphs
 from ..terms.model import Operand, Slice, Term
 from ..terms.named_axes import Axes, Axis, Layout, size
 from ..terms.plans import Plan, Runner
@@ -61,7 +61,8 @@ def replacement(
     in_loop, finished, masks = ([next(remaining) for _ in each] for each in (parts, steps, masks))
     layouts = [frozen.layout(result.layout) for result in results]
     operands = [*filter(_is_before_loop, graphs.in_order(in_loop, stop=_is_before_loop))]
-    operands = [*dict.fromkeys([*operands, *masks])]
+    # The loops take their mesh from an operand, so a region of positions alone is given one.
+    operands = [*dict.fromkeys([*operands, *masks])] or [build.scalar(0, "int8")]
     planned: tuple[Term, ...] = ()
     run: Runner = lambda *operands: []
     if loop.row is not None:

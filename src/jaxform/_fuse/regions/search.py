@@ -11,7 +11,7 @@ from jaxform.graph import Graph, Node, Replacement
 
 from ..terms.model import Dot
 from ..terms.plans import Plan, Runner
-from . import finding, notes, pairs, seeds
+from . import finding, notes, pairs, seeds, ties
 from .choices import Surroundings
 from .finding import Miss, Region
 from .repeats import Repeats
@@ -85,10 +85,19 @@ class RegionSearch:
             self._miss(Miss(seed, "they meet the large arrays of another fusion", set()))
         elif not self._untouched.isdisjoint(found.nodes):
             self._miss(Miss(seed, "a custom derivative rule reads them", found.members))
+        elif broken := self._broken_tie(found):
+            self._miss(Miss(seed._replace(kind=found.seed.kind), broken.reason, found.members))
         else:
             self.regions.append(found)
             self._replacements += found.replacements
             taken.update(found.members)
+
+    @functools.cached_property
+    def _ties(self) -> list[ties.Tie]:
+        return ties.find(self._graph)
+
+    def _broken_tie(self, region: Region) -> ties.Tie | None:
+        return next((tie for tie in self._ties if tie.is_broken_by(region)), None)
 
     def _miss(self, miss: Miss) -> None:
         """One note serves for all the seeds of one large array."""

@@ -41,6 +41,7 @@ QUANTISED = 128  # Its author has rounded it, or something that has gone into it
 NEAR_ONE = 256  # It is 1 plus a weight, moved at most.
 ZERO = 512  # With no other fact, it is the constant 0.
 ONE = 1024  # With no other fact, it is the constant 1.
+EMBEDDED = 2048  # Rows of a table have gone into it, with no matmul since.
 
 MULTIPLIED = 1  # The only demand: a matmul reads it as part of an updated weight.
 
@@ -81,7 +82,9 @@ class _Updates(Facts):
         kind = _kind(op, operands) if op.inputs and op.outputs else 0
         if not kind and facts & _FROM_MATMUL:
             kind = ACTIVATION if facts & ACTIVATION else DERIVED
-        inherited = facts & (VARIES | QUANTISED)
+        inherited = facts & (VARIES | QUANTISED | EMBEDDED)
+        if op.primitive.name == "gather" and op.in_types[0].ndim == 2:
+            inherited |= EMBEDDED
         if _quantises(op):
             inherited |= QUANTISED
         return [kind | inherited] * len(op.outputs)
@@ -142,7 +145,7 @@ def _is_low_rank(op: Op, operands: Bits) -> bool:
     is_real = jnp.issubdtype(op.out_types[0].dtype, jnp.floating)
     if not is_real or not all(isinstance(n, int) for n in (rank, *sides)):
         return False
-    if union(operands) & _FROM_MATMUL:
+    if union(operands) & (_FROM_MATMUL | EMBEDDED):
         return rank * _VERY_LOW <= min(sides)
     return rank < min(sides)
 

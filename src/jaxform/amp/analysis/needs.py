@@ -36,8 +36,9 @@ INTEGER = 64  # It is used as an integer.
 EXPONENT = 128  # It is exponentiated, after linear steps, bounds and roots at most.
 DIFFERENCED = 256  # Its elements are subtracted from one another, and that is exponentiated.
 LOGARITHM = 512  # Its logarithm is taken, so a small element needs as many digits as a large one.
-DISTANCE = 1024  # It cancels against squared norms, and what is left is exponentiated.
+DISTANCE = 1024  # It cancels against squared norms, and what is left is exponentiated or ranked.
 UPSTREAM = 2048  # It goes into a cheap matmul whose result needs float32.
+RANKED = 4096  # Its extremes are taken, after linear steps, bounds and roots at most.
 
 NEEDS_FLOAT32 = EXACT | INTEGER | PHASE
 _LOGITS = LOGIT | AMPLIFIED
@@ -91,6 +92,7 @@ def _through_arithmetic(body: Body, index: int, facts: Bits, demand: int) -> lis
         (demand & NEEDS_FLOAT32)
         | _of_any_operand(body, op, demand)
         | _exponent(op, demand)
+        | _ranked(op, demand)
         | _up_to_a_layer(body, index, facts, demand)
         | _distance(op, facts, demand)
     )
@@ -160,7 +162,7 @@ def _ignores_small_elements(op: Op) -> bool:
 def _distance(op: Op, facts: Bits, demand: int) -> int:
     """The `DISTANCE` demand, which starts at the sums in `exp(2 * x @ y - x @ x - y @ y)`."""
     name = op.primitive.name
-    if name in families.ADDITIONS and demand & EXPONENT and union(facts) & NORM:
+    if name in families.ADDITIONS and demand & (EXPONENT | RANKED) and union(facts) & NORM:
         return DISTANCE
     return demand & DISTANCE if name in families.LINEAR_WITHOUT_SUMS else 0
 
@@ -228,6 +230,13 @@ def _exponent(op: Op, demand: int) -> int:
     if name == "sub" and _is_outer(op):
         return EXPONENT | DIFFERENCED
     return demand & (EXPONENT | DIFFERENCED)
+
+
+def _ranked(op: Op, demand: int) -> int:
+    name = op.primitive.name
+    if name in families.EXTREMES:
+        return RANKED
+    return demand & RANKED if name in _KEEPS_AN_EXPONENT else 0
 
 
 def _is_outer(op: Op) -> bool:

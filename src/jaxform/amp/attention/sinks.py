@@ -75,15 +75,19 @@ def _ignores_shift(plan: Plan) -> bool:
     if any(x in maxima and x not in shifts for x in terms):
         return False
 
-    def cancels(shift: Term) -> bool:
+    def cancels(shift: Term, *, in_derivative: bool) -> bool:
         responses: dict[Term, _Response | None] = dict.fromkeys(shifts, _UNCHANGED)
         responses[shift] = _Response(slope=1)
         for x in terms:
-            if x not in shifts:
+            if in_derivative and x.name == "stop_gradient" and x not in shifts:
+                responses[x] = _UNCHANGED
+            elif x not in shifts:
                 responses[x] = _response(x, [responses.get(y) for y in x.inputs])
         return all(responses[x] == _UNCHANGED for x in plan.results)
 
-    return all(map(cancels, shifts))
+    # A kernel's shift has no derivative. So that of the user's must cancel too, which it does not
+    # in `e / stop_gradient(sum(e))`.
+    return all(cancels(x, in_derivative=flag) for x in shifts for flag in (False, True))
 
 
 def _source(x: Term) -> Term:

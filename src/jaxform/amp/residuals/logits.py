@@ -95,7 +95,8 @@ def _after(op: Op, worst: _Stage) -> _Stage | None:
     name = op.primitive.name
     if not all(jnp.issubdtype(type_.dtype, jnp.floating) for type_ in op.out_types):
         return None
-    is_scaled = name in families.SCALINGS and type(op.inputs[1]) is Literal
+    scales = op.inputs if name == "mul" else op.inputs[1:]
+    is_scaled = name in families.SCALINGS and any(type(v) is Literal for v in scales)
     is_additive = name in linearity.ADDITIVE  # Then its derivative needs no float operand.
     if worst >= _Stage.LOGITS:
         return _Stage.RAW if is_additive or is_scaled else None
