@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jax import Array
-from jax._src import api_util, config, core, linear_util, util
+from jax._src import api_util, config, core, linear_util, state, util
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -173,10 +173,31 @@ def _nested(plain: Jaxpr) -> set[Jaxpr]:
 _PRUNED: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
 
 
+def effects(eqn: JaxprEqn) -> frozenset[object]:
+    """In JAX 0.10, a hijax primitive such as the new scan does not declare that it writes a Ref."""
+    if SINCE_0_11 or eqn.effects or not _may_hide_effects(eqn):
+        return frozenset(eqn.effects)
+    refs = (v for v in eqn.invars if isinstance(v.aval, state.AbstractRef))
+    return frozenset(map(state.WriteEffect, refs))
+
+
+def _may_hide_effects(eqn: JaxprEqn) -> bool:
+    bodies = core.jaxprs_in_params(eqn.params)
+    return eqn.primitive.name == "call_hi_primitive" or any(body.is_high for body in bodies)
+
+
+def _hides_effects(plain: Jaxpr) -> bool:
+    """Whether JAX's own pruning could drop a write."""
+    if SINCE_0_11 or not plain.is_high:
+        return False
+    every = (eqn for each in (plain, *_nested(plain)) for eqn in each.eqns)
+    return any(effects(eqn) and not eqn.effects for eqn in every)
+
+
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     """A jaxpr of the same class, with the same binders."""
     inner = _open(jaxpr)
-    if inner in _PRUNED:
+    if inner in _PRUNED or _hides_effects(inner):
         return jaxpr
     pruned, _ = pe.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
     _PRUNED.update(_nested(pruned) - _nested(inner))
@@ -196,7 +217,8 @@ def is_high(jaxpr: Jaxpr) -> bool:
 def has_side_effects(code: Jaxpr | JaxprEqn) -> bool:
     """Whether running it twice can be told from running it once."""
     harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
-    return any(not isinstance(effect, harmless) for effect in code.effects)
+    found = effects(code) if isinstance(code, JaxprEqn) else code.effects
+    return any(not isinstance(effect, harmless) for effect in found)
 
 
 def trace_context() -> Any:

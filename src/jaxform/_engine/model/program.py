@@ -85,7 +85,7 @@ class Op:
     @property
     def effects(self) -> frozenset[Any]:
         """Its JAX effects, and those of its bodies: callbacks, Refs and collectives."""
-        return frozenset(self._eqn.effects)
+        return jaxprs.effects(self._eqn)
 
     @property
     def has_side_effects(self) -> bool:
