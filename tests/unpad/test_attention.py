@@ -44,7 +44,7 @@ def test_a_row_whose_largest_score_is_read_is_not_skipped():
     def fn(q, k, v):
         scores = causal(spellings.scores_of(q, k))
         rows = spellings.mix(jax.nn.softmax(scores), v).reshape(B, T, -1)
-        return jnp.where(AT_THE_END[..., None], rows @ W, 0).sum() + scores.max(-1).mean()
+        return jnp.where(AT_THE_END[..., None], rows @ W, 0) + scores.max(-1).mean()
 
     args = qkv()
     unpadded = jf.unpad(fn, jf.live_rows(fn, *args))
