@@ -174,10 +174,10 @@ _PRUNED: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
 
 
 def effects(eqn: JaxprEqn) -> frozenset[object]:
-    """In JAX 0.10, a hijax primitive such as the new scan does not declare that it writes a Ref."""
-    if SINCE_0_11 or eqn.effects or not _may_hide_effects(eqn):
+    """Includes the writes to Refs that a hijax primitive, such as the new scan, leaves out."""
+    refs = [v for v in eqn.invars if isinstance(v.aval, state.AbstractRef)]
+    if eqn.effects or not refs or not _may_hide_effects(eqn):
         return frozenset(eqn.effects)
-    refs = (v for v in eqn.invars if isinstance(v.aval, state.AbstractRef))
     return frozenset(map(state.WriteEffect, refs))
 
 
@@ -188,7 +188,7 @@ def _may_hide_effects(eqn: JaxprEqn) -> bool:
 
 def _hides_effects(plain: Jaxpr) -> bool:
     """Whether JAX's own pruning could drop a write."""
-    if SINCE_0_11 or not plain.is_high:
+    if not plain.is_high:
         return False
     every = (eqn for each in (plain, *_nested(plain)) for eqn in each.eqns)
     return any(effects(eqn) and not eqn.effects for eqn in every)
