@@ -95,7 +95,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 _FUNCTION = re.compile(r"func\.func \w+ @(\"[^\"]*\"|[\w.]+)")
-_CALL = re.compile(r"(?<!custom_)call @(\"[^\"]*\"|[\w.]+)")
+_CALL = re.compile(r"(?:(?<!custom_)call|decomposition =) @(\"[^\"]*\"|[\w.]+)")
 _MATMUL = re.compile(
     r"(?:stablehlo\.dot_general|stablehlo\.convolution|chlo\.ragged_dot).*"
     r": \(tensor<([^>]*)>, tensor<([^>]*)>"
