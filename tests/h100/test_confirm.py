@@ -7,7 +7,8 @@ import confirm
 import jaxform as jf
 
 # This JAX cannot give cuDNN a function of the scores.
-IN_TILES = "dropout", "cross-entropy", *(name for name in confirm.HALF if "a cap" in name)
+CAPPED = [name for name in confirm.HALF if "a cap" in name]
+WITHOUT_CUDNN = "dropout", "cross-entropy", "a mixture of experts", *CAPPED
 
 
 @pytest.mark.parametrize("name", confirm.HALF)
@@ -16,7 +17,7 @@ def test_each_case_reaches_its_kernel(name):
     assert [fusion.fused for fusion in jf.amp.explain(jf.autocast(fn), *args).fusions] == [True]
     traced = jax.jit(jax.grad(lambda *xs: jf.autocast(fn)(*xs).sum())).trace(*args)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert ("fmha" in text) == (name not in IN_TILES)
+    assert ("fmha" in text) == (name not in WITHOUT_CUDNN)
 
 
 def test_a_wrong_number_fails(monkeypatch):
