@@ -48,6 +48,9 @@ from .tile_functions import TileFunction
 # The longest block on a CPU, which wants one head's tile in its cache. A shorter block follows a
 # mask more closely.
 _SIDE, _MASKED_SIDE = 512, 256
+# In a short sequence, most blocks of that length would lie on the mask's edge. So it gets shorter
+# ones, if there are enough heads and examples to pay for the loop's extra steps.
+_SHORT_SEQUENCE, _SHORT_SIDE, _FEWEST_SHORT_SQUARES = 512, 128, 8
 # However many heads there are, a shorter block would make the matmuls too thin.
 _SHORTEST_SIDE = 8
 # The most scores in a tile. An accelerator wants few, large matmuls.
@@ -332,16 +335,23 @@ class _SquareCutter:
         grid = softmax.row, softmax.column
         # A tile has a square of scores for each head of each example.
         squares = estimated_size(axis for axis in softmax.scores.axes if axis not in grid)
-        of_examples = []
+        longest, of_examples = self._longest_on_cpu(squares), []
         if example is not None:
             count = self._examples_on_cpu(example, squares) if platform == "cpu" else example.size
             of_examples, squares = [Cut(example.size, count)], squares // example.size * count
         if platform in ("cpu", None):
-            longest = _MASKED_SIDE if bounds.hiders(softmax) else _SIDE
             side = min(_side_of(_SCORES_ON_CPU // squares), longest)
         else:
             side = _side_of(_SCORES_ON_ACCELERATOR // squares)
         return [*of_examples, *(Cut.of(axis.size, side) for axis in grid)]
+
+    def _longest_on_cpu(self, squares: int) -> int:
+        if not bounds.hiders(self.softmax):
+            return _SIDE
+        is_short = estimated_size([self.softmax.column]) <= _SHORT_SEQUENCE
+        if is_short and squares >= _FEWEST_SHORT_SQUARES:
+            return min(_SHORT_SIDE, _MASKED_SIDE)
+        return _MASKED_SIDE
 
     def _examples_on_cpu(self, example: Axis, squares: int) -> int:
         """As few as keep the cores busy. The number divides the batch, so no block overlaps."""
