@@ -1,6 +1,6 @@
 """Optimal transport between two clouds of 100,000 points, whose costs would take 40 GB.
 
-The clouds are Gaussian, so the exact answer is known. On two cores it takes about two minutes.
+The clouds are Gaussian, so the exact answer is known. On two cores it takes over a minute.
 """
 
 import argparse
