@@ -34,6 +34,9 @@ class SwapBoxed(jf.Transform):
     def other(self, op, *args):
         return Held((lax.cos if op.primitive is lax.sin_p else op)(*op.unbox(*args)))
 
+    def unbox_operand(self, op, box):
+        return jf.materialize(box)
+
 
 class Swapped(quax.ArrayValue):
     array: jax.Array
