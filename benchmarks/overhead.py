@@ -35,6 +35,7 @@ class SwapBoxed(jf.Transform):
         return Held((lax.cos if op.primitive is lax.sin_p else op)(*op.unbox(*args)))
 
     def unbox_operand(self, op, box):
+        # With a rule for any primitive, a scan refuses a box unless this is overridden.
         return jf.materialize(box)
 
 
